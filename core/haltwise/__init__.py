@@ -1,0 +1,3 @@
+from haltwise.errors import HaltwiseError, Notice, notice
+
+__all__ = ["HaltwiseError", "Notice", "notice"]
