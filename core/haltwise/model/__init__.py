@@ -1,0 +1,1 @@
+"""The recurrent core, in plain PyTorch. Start reading at `recurrence`."""

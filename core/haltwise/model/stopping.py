@@ -1,0 +1,29 @@
+"""What the core asks after each step: which segments have had enough?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import final
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+
+@final
+@dataclass(frozen=True)
+class Running:
+    """The segments that took the latest step, as a stop rule sees them."""
+
+    inputs: Int[Tensor, " running"]  # The input that each belongs to.
+    segments: Int[Tensor, " running"]  # Its id within that input.
+    means: Float[Tensor, "running dim"]  # Its mean read-out.
+    pooled: Float[Tensor, "batch dim"]  # Each input's mean read-out, halted segments included.
+    step: Int[Tensor, " batch"]  # The steps that each input has taken.
+
+
+StopRule = Callable[[Running], Tensor]
+"""Gives each running segment a score. A segment halts when its score reaches the threshold."""
+
+
+def forced_depths(depths: Int[Tensor, "batch segment"]) -> StopRule:
+    """A rule that stops each segment at a given depth, under any threshold above 0."""
+    return lambda running: (running.step[running.inputs] >= depths[running.inputs, running.segments]).float()

@@ -1,0 +1,68 @@
+"""What goes into the core, and what comes out of it."""
+
+from dataclasses import dataclass
+from typing import Self, final
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+
+@final
+@dataclass(frozen=True)
+class Tokens:
+    """A padded batch of encoded inputs. Tokens of one input that share a `segment` id halt together.
+
+    Segments may be uneven and need not be contiguous. Padding may lie anywhere; its values and ids are ignored.
+    """
+
+    values: Float[Tensor, "batch token dim"]
+    is_padding: Bool[Tensor, "batch token"]
+    segment: Int[Tensor, "batch token"]
+    positions: Float[Tensor, "batch token axis"]
+
+    @classmethod
+    def from_sequences(
+        cls,
+        values: Float[Tensor, "batch token dim"],
+        lengths: Int[Tensor, " batch"] | None = None,
+        *,
+        segment_size: int | None = 1,
+    ) -> Self:
+        """Right-padded sequences, cut into windows of `segment_size` tokens. `None` halts each input as a whole."""
+        batch, length, _ = values.shape
+        place = torch.arange(length, device=values.device).expand(batch, length)
+        is_padding = place >= (length if lengths is None else lengths[:, None])
+        return cls(values, is_padding, place // (segment_size or length), place[..., None].float())
+
+    def segment_sizes(self) -> Int[Tensor, "batch segment"]:
+        """Real tokens in each segment; 0 where an input has no such segment."""
+        segment = self.segment.masked_fill(self.is_padding, 0).long()
+        sizes = segment.new_zeros(len(segment), int(segment.max()) + 1)
+        return sizes.scatter_add_(1, segment, (~self.is_padding).long())
+
+
+@final
+@dataclass(frozen=True)
+class Readout:
+    """Every token as it left the core, in one space whatever its depth. Padding is zero, and in segment 0."""
+
+    values: Float[Tensor, "batch token dim"]
+    is_padding: Bool[Tensor, "batch token"]
+    segment: Int[Tensor, "batch token"]
+    positions: Float[Tensor, "batch token axis"]
+    sizes: Int[Tensor, "batch segment"]
+    depths: Int[Tensor, "batch segment"]
+
+    def pooled(self) -> Float[Tensor, "batch dim"]:
+        """The mean over each input's real tokens."""
+        return self.values.sum(dim=1) / self.sizes.sum(dim=1, keepdim=True)
+
+    def segment_means(self) -> Float[Tensor, "batch segment dim"]:
+        sums = self.values.new_zeros(*self.sizes.shape, self.values.shape[-1])
+        sums = sums.scatter_add(1, self.segment[..., None].expand_as(self.values), self.values)
+        return sums / self.sizes.clamp(min=1)[..., None]
+
+    def token_depths(self) -> Int[Tensor, " real_token"]:
+        """The steps that each real token took."""
+        return self.depths.gather(1, self.segment)[~self.is_padding]
