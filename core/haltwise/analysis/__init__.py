@@ -1,0 +1,1 @@
+"""Measuring a model: its quality, its depth and its time."""

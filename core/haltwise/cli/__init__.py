@@ -1,0 +1,69 @@
+"""The command line. A command imports its work only when it runs, so that `--help` answers at once."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from haltwise.cli import bench, demo, evaluate, plugins, predict, train
+from haltwise.errors import HaltwiseError, Notice
+
+_COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict, "bench": bench, "plugins": plugins}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with warnings.catch_warnings():
+            _show_notices_plainly()
+            arguments.run(arguments)
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if arguments.debug:
+            raise
+        is_plain = isinstance(error, HaltwiseError | OSError)
+        message = error if is_plain else f"{type(error).__name__}: {error}\nRun with --debug to see the traceback."
+        print(f"error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="haltwise", description="Adaptive-depth Transformers, with halting that saves measured time."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+        shared = command.add_argument_group("for every command")
+        shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
+        shared.add_argument("--device", help="cpu, cuda, cuda:1, mps, ...; by default an accelerator, if there is one")
+        shared.add_argument("--debug", action="store_true", help="show tracebacks")
+    if argv and argv[0] in commands.choices:  # Only a command's own parser lets inputs stand among the options.
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv or ["--help"])
+
+
+def _show_notices_plainly() -> None:
+    shown: set[str] = set()
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **details: Any) -> None:
+        if not issubclass(category, Notice):
+            show_others(message, category, *where, **details)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"notice: {message}", file=sys.stderr)
+
+    warnings.simplefilter("always", Notice)
+    warnings.showwarning = show

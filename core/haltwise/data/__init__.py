@@ -1,0 +1,1 @@
+"""Examples, splits and batches, with no knowledge of any modality."""

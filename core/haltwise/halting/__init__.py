@@ -1,0 +1,1 @@
+"""How a model learns when to stop, and how its threshold is chosen."""

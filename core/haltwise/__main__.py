@@ -1,0 +1,5 @@
+import sys
+
+from haltwise.cli import main
+
+sys.exit(main())

@@ -1,0 +1,162 @@
+"""Does halting save time? Adaptive depth against full, the best fixed and shuffled depths, in one run."""
+
+import os
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from haltwise.analysis.evaluation import score_depths
+from haltwise.analysis.flops import core_flops, encoder_and_head_flops, gate_flops
+from haltwise.analysis.scoring import score
+from haltwise.analysis.verdict import paired_interval, verdict
+from haltwise.data.datasets import source_of
+from haltwise.data.discovery import DataSource
+from haltwise.data.loading import SampleStore
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Depth, Outcome, chunks, infer
+from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_examples
+from haltwise.errors import HaltwiseError
+from haltwise.extension.registry import PluginFiles
+from haltwise.progress import tracked
+
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+_TIMED_EXAMPLES = 5_000  # Small data is repeated until about this many inputs have been timed.
+
+
+@dataclass
+class _Row:
+    depth: Depth
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+def bench(
+    model: Model | str | os.PathLike[str],
+    data: DataSource,
+    *,
+    split: str | None = None,
+    batch_size: int | Sequence[int] = BATCH_SIZE,
+    device: str | None = None,
+    plugins: PluginFiles = (),
+) -> dict[str, Any]:
+    """What `haltwise bench --json` prints. `seconds` and `flops` are totals over the examples."""
+    model = open_model(model, device, plugins)
+    bundle, cap = model._bundle, model.max_steps
+    batch_sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
+    if not batch_sizes or not all(isinstance(size, int) and size >= 1 for size in batch_sizes):
+        raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
+    examples = split_examples(model, data, split)
+    store = SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
+    targets = [example.target for example in examples]
+
+    rows, shared_flops = _run_rows(bundle, store)
+    full = rows["full"].outcomes
+    figures = {
+        name: {
+            **score(bundle.task, row.outcomes, targets),
+            "difference": paired_interval(bundle.task, row.outcomes, full, targets),
+            "flops": shared_flops + _depth_flops(bundle, row),
+        }
+        for name, row in rows.items()
+    }
+    report_rows = []
+    for size in batch_sizes:
+        seconds, read_seconds = _time_rows(bundle, store, rows, size)
+        for name, figure in figures.items():
+            speedup, saving = seconds["full"] / seconds[name], figures["full"]["flops"] / figure["flops"]
+            timing = {"seconds": seconds[name], "speedup": speedup, "efficiency": speedup / saving}
+            report_rows.append({"name": name, "batch_size": size, **figure, **timing})
+    by_steps = score_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
+    return {
+        "examples": len(examples),
+        "metric": bundle.task.metric,
+        "max_steps": cap,
+        "threshold": bundle.threshold,
+        "fixed_steps": rows["fixed"].depth.steps,
+        "max_drop": bundle.validation["max_drop"],
+        "device": str(bundle.device),
+        "threads": torch.get_num_threads(),
+        "read_seconds": read_seconds,
+        "rows": report_rows,
+        "by_steps": [{"steps": steps, "metrics": each["metrics"]} for steps, each in enumerate(by_steps, start=1)],
+        "verdict": verdict(bundle.task, report_rows),
+    }
+
+
+def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[int]]:
+    """The same depths, dealt out at random.
+
+    An input's depths stay together in the deck, as the gate's do: a deck mixed through would give every input
+    halted and running segments side by side, and make this baseline easier to beat.
+    """
+    generator = random.Random(seed)
+    hands = [[depth for depth in hand if depth] for hand in generator.sample(list(depths), len(depths))]
+    deck = iter([depth for hand in hands for depth in generator.sample(hand, len(hand))])
+    return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
+
+
+def _run_rows(bundle: Bundle, store: SampleStore) -> tuple[dict[str, _Row], int]:
+    """Every row's outcomes, and the FLOPs that no depth changes. Nothing is timed here."""
+    cap = bundle.config.core.max_steps
+    rows = {"full": _Row(Depth(cap)), "fixed": _Row(Depth(bundle.validation["fixed_steps"]))}
+    if bundle.threshold is not None:
+        rows = {"adaptive": _Row(Depth(cap, bundle.threshold)), **rows}
+    shared_flops = 0
+    stretches = chunks(range(len(store.examples)), BATCH_SIZE)
+    for indices in tracked(stretches, "Scoring"):
+        samples = [store[index] for index in indices]
+        shared_flops += encoder_and_head_flops(bundle, samples)
+        for row in rows.values():
+            row.outcomes += infer(bundle, samples, row.depth, BATCH_SIZE)
+    if bundle.threshold is not None:
+        forced = shuffle_depths([outcome.depths for outcome in rows["adaptive"].outcomes])
+        rows["shuffled"] = row = _Row(Depth(cap, forced=forced))
+        for indices in tracked(stretches, "Scoring shuffled depths"):
+            row.outcomes += infer(bundle, [store[index] for index in indices], _part(row.depth, indices), BATCH_SIZE)
+    return rows, shared_flops
+
+
+def _time_rows(
+    bundle: Bundle, store: SampleStore, rows: dict[str, _Row], batch_size: int
+) -> tuple[dict[str, float], float]:
+    """Seconds from decoded inputs to answers for each row, and the seconds spent decoding files.
+
+    Each chunk is run by every row in turn, in a new order each time, so that a slow spell falls on all alike.
+    A row's time is the sum of its median on each chunk.
+    """
+    modality, generator = bundle.modality, random.Random(0)
+    repeats = min(max(_TIMED_EXAMPLES // len(store.examples), _FEWEST_REPEATS), _MOST_REPEATS)
+    seconds: dict[str, float] = defaultdict(float)
+    read_seconds = 0.0
+    stretches = chunks(range(len(store.examples)), batch_size)
+    for indices in tracked(stretches, f"Timing at batch {batch_size}", is_timed=True):
+        started = time.perf_counter()
+        decoded = [modality.decode(source_of(store.examples[index])) for index in indices]
+        read_seconds += time.perf_counter() - started
+        times = defaultdict(list)
+        warm_ups = 1 if indices[0] == 0 else 0
+        for _ in range(warm_ups + repeats):
+            for name in generator.sample(list(rows), len(rows)):
+                depth = _part(rows[name].depth, indices)
+                started = time.perf_counter()
+                # Answers are Python objects, so an accelerator has finished by the time that they exist.
+                infer(bundle, [modality.read(source) for source in decoded], depth, batch_size)
+                times[name].append(time.perf_counter() - started)
+        for name, taken in times.items():
+            seconds[name] += statistics.median(taken[warm_ups:])
+    return seconds, read_seconds
+
+
+def _part(depth: Depth, indices: Sequence[int]) -> Depth:
+    return depth if depth.forced is None else replace(depth, forced=[depth.forced[index] for index in indices])
+
+
+def _depth_flops(bundle: Bundle, row: _Row) -> int:
+    network = bundle.network
+    flops = core_flops(network.core, [each.depths for each in row.outcomes], [each.sizes for each in row.outcomes])
+    return flops if row.depth.threshold is None else flops + gate_flops(network, row.outcomes)

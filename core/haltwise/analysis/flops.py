@@ -1,0 +1,60 @@
+"""Counts the arithmetic in matrix products and convolutions, at two FLOPs a multiply-add.
+
+The core and the gate are counted from the executed depths, and only for real tokens: time spent on padding or on
+gathering then shows as lost efficiency. Encoders and heads come from plugins, so torch counts those as they run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from haltwise.data.samples import Sample
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Outcome, length_batches
+from haltwise.halting.network import Network
+from haltwise.model.recurrence import Core
+
+_BATCH_SIZE = 32
+
+
+def linear_flops(module: nn.Module) -> int:
+    """For one row, through each of a module's linear layers."""
+    return sum(2 * layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+
+
+def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]) -> int:
+    """Each step of a token passes through the block's layers, and scores and mixes every token of its input."""
+    row, embedding, total = linear_flops(core.block), linear_flops(core.step_embedding), 0
+    for its_depths, its_sizes in zip(depths, sizes, strict=True):
+        token_steps = sum(depth * size for depth, size in zip(its_depths, its_sizes, strict=True))
+        total += token_steps * (row + 4 * core.options.dim * sum(its_sizes)) + max(its_depths) * embedding
+    return total
+
+
+@torch.no_grad()
+def gate_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
+    """The gate is asked after every step but the cap's."""
+    with FlopCounterMode(display=False) as signals:
+        network.head.signals(network.core.read_out.weight.new_zeros(1, network.core.options.dim))
+    per_input = signals.get_total_flops() + (network.gates != "segment") * linear_flops(network.gate.input)
+    per_segment = (network.gates != "input") * linear_flops(network.gate.segment)
+    last = network.core.options.max_steps - 1
+    return sum(
+        per_input * min(max(outcome.depths), last) + per_segment * sum(min(depth, last) for depth in outcome.depths)
+        for outcome in outcomes
+    )
+
+
+@torch.no_grad()
+def encoder_and_head_flops(bundle: Bundle, samples: Sequence[Sample]) -> int:
+    network, total = bundle.network, 0
+    for _, batch in length_batches(samples, _BATCH_SIZE):
+        with FlopCounterMode(display=False) as encoder:
+            tokens = network.encoder(batch.to(bundle.device))
+        readout = network.core.finish(network.core.start(tokens))
+        with FlopCounterMode(display=False) as head:
+            network.head(readout)
+        total += encoder.get_total_flops() + head.get_total_flops()
+    return total

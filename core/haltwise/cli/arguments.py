@@ -1,0 +1,36 @@
+"""Arguments that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+
+import haltwise
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR", help="a model folder")
+    parser.add_argument("--precision", default="32", choices=["32", "bf16-mixed", "16-mixed"], help="default: 32")
+    add_json(parser)
+
+
+def load_model(arguments: Namespace) -> "haltwise.Model":
+    return haltwise.load(
+        arguments.model, device=arguments.device, precision=arguments.precision, plugins=arguments.plugin
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+
+
+def add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, metavar="PATH", help="a table, or a folder of classes or of splits")
+
+
+def add_split(parser: ArgumentParser) -> None:
+    parser.add_argument("--split", metavar="NAME", help="default: test, or all of new data that has no splits")
+
+
+def add_depth(parser: ArgumentParser) -> None:
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--threshold", type=float, metavar="T", help="0 to 1, higher is deeper; default: the model's")
+    depth.add_argument("--steps", type=int, metavar="K", help="run exactly K steps, with no gate")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")

@@ -1,0 +1,1 @@
+"""Configs: what may be set, and where settings come from."""

@@ -1,0 +1,109 @@
+"""A config is built in layers: presets and files that extend one another, then the user's overrides."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, final
+
+import yaml
+
+from haltwise.config.schema import Config
+from haltwise.data.examples import located
+from haltwise.data.textfiles import read_text
+from haltwise.errors import HaltwiseError, suggest
+from haltwise.extension.options import parse_options
+
+ConfigSource = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | Iterable[str]
+_Settings = dict[str, Any]
+_COMPONENTS = ("task", "modality", "encoder")
+
+
+@final
+@dataclass(frozen=True)
+class Layers:
+    """Lowest first. A layer's `by_modality` section applies once the modality is known."""
+
+    layers: tuple[_Settings, ...]
+
+    def resolve(self, modality: str | None = None) -> Config:
+        merged: _Settings = {}
+        for layer in self.layers:
+            merged = _merge(merged, {key: value for key, value in layer.items() if key != "by_modality"})
+            merged = _merge(merged, layer.get("by_modality", {}).get(modality, {}))
+        if modality is not None:
+            merged = _merge(merged, {"modality": {"name": modality}})
+        return parse_options(Config, merged)
+
+
+def read_layers(config: ConfigSource, overrides: Overrides = ()) -> Layers:
+    if not isinstance(overrides, Mapping):
+        overrides = dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
+    return Layers((*_chain(os.fspath(config), Path(), ()), _nest(overrides)))
+
+
+def presets() -> dict[str, Path]:
+    folder = Path(str(resources.files("haltwise_configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _chain(name: str, folder: Path, visited: tuple[Path, ...]) -> tuple[_Settings, ...]:
+    path = presets().get(name, folder / name)
+    if not path.is_file():
+        raise HaltwiseError(f"{name!r} is neither a file nor a preset. {suggest(name, presets(), listed_as='Presets')}")
+    if path.resolve() in visited:
+        raise HaltwiseError(f"{path} extends itself.")
+    try:
+        settings = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}:{mark.line + 1}" if mark else path
+        raise HaltwiseError(f"{where}: this is not valid YAML: {getattr(error, 'problem', error)}.") from error
+    if not isinstance(settings, dict):
+        raise HaltwiseError(f"{path}: a config holds `key: value` lines, such as `extends: classify`.")
+    parent = settings.pop("extends", None)
+    below = () if parent is None else _chain(str(parent), path.parent, (*visited, path.resolve()))
+    with located(str(path)):
+        layer = _nest(settings)
+    return (*below, layer)
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise HaltwiseError(f"{text!r} is not an override. Write key=value, such as core.max_steps=6.")
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError:
+        return key, value
+
+
+def _nest(settings: Mapping[Any, Any]) -> _Settings:
+    """Expand dotted keys, and `encoder: conv` to `encoder: {name: conv}`."""
+    nested: _Settings = {}
+    for dotted, value in settings.items():
+        key, *inner = str(dotted).split(".")
+        for part in reversed(inner):
+            value = {part: value}
+        if key in _COMPONENTS and isinstance(value, str):
+            value = {"name": value}
+        if key == "by_modality":
+            if not (isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values())):
+                raise HaltwiseError("by_modality must hold a section of settings for each modality.")
+            value = {name: _nest(section) for name, section in value.items()}
+        nested = _merge(nested, {key: value})
+    return nested
+
+
+def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> _Settings:
+    merged = dict(lower)
+    for key, value in upper.items():
+        below = merged.get(key)
+        if isinstance(below, Mapping) and isinstance(value, Mapping):
+            # The options of one plugin mean nothing to another.
+            swaps_plugin = below.get("name") and value.get("name") and below["name"] != value["name"]
+            value = value if swaps_plugin else _merge(below, value)
+        merged[key] = value
+    return merged

@@ -1,0 +1,106 @@
+"""Every setting that is not a plugin's own."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from haltwise.extension.options import Options
+from haltwise.model.shape import CoreOptions
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(time: object) -> object:
+    """Lightning's forms of a duration ("DD:HH:MM:SS", a timedelta or its keywords), and "90s", "10m" or "2h"."""
+    if isinstance(time, dict):
+        try:
+            time = timedelta(**time)
+        except TypeError as error:
+            raise ValueError("its keys must be among days, hours, minutes and seconds") from error
+    if isinstance(time, timedelta):
+        return time.total_seconds()
+    if isinstance(time, str):
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", time):
+            return float(match[1]) * _SECONDS[match[2] or "s"]
+        if re.fullmatch(r"\d+(:\d+){1,3}", time):
+            parts = reversed(time.split(":"))
+            return sum(int(part) * unit for part, unit in zip(parts, _SECONDS.values(), strict=False))
+        raise ValueError("write a time as 90s, 10m, 2h or DD:HH:MM:SS")
+    return time
+
+
+class Component(Options):
+    """A plugin's name, beside that plugin's own options."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Halting(Options):
+    objective: str = "supervised"
+    options: dict[str, Any] = Field(default_factory=dict)
+    weight: float = Field(1.0, ge=0)
+    gates: Literal["both", "segment", "input"] = "both"
+    threshold: float | None = Field(None, ge=0, le=1)
+    max_drop: float = Field(0.005, ge=0, le=1)
+
+
+class Data(Options):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    reader: str | None = None
+    input_column: str | None = None
+    target_column: str | None = None
+    group_column: str | None = None
+    validation_share: float = Field(0.1, gt=0, lt=0.5)
+    test_share: float = Field(0.1, ge=0, lt=0.5)
+    split_seed: int = 0
+    batch_size: int = Field(64, ge=1)
+    batch_tokens: int = Field(8192, ge=1)
+    workers: int = Field(0, ge=0)
+    cache_mb: int = Field(1024, ge=0)
+
+
+class Optimizer(Options):
+    lr: float = Field(2e-3, gt=0)
+    matrix_lr: float | None = Field(4e-3, gt=0)
+    embedding_lr: float = Field(2e-2, gt=0)
+    weight_decay: float = Field(0.05, ge=0)
+    warmup: float = Field(0.05, ge=0, lt=1)
+
+
+class Trainer(Options):
+    """The arguments of Lightning's Trainer. Those not named here pass through."""
+
+    model_config = ConfigDict(extra="allow")
+    max_epochs: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(None, ge=1)
+    max_time: Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_seconds)] = None
+    precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"] = "32-true"
+    accelerator: str = "auto"
+    devices: int | list[int] = 1
+    gradient_clip_val: float | None = Field(1.0, ge=0)
+
+
+class Tracking(Options):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    uri: str | None = None
+    experiment: str = Field("haltwise", min_length=1)
+
+
+class Config(Options):
+    seed: int = Field(0, ge=0, lt=2**32)
+    task: Component = Component()
+    modality: Component = Component()
+    encoder: Component = Component()
+    core: CoreOptions = CoreOptions()
+    halting: Halting = Halting()
+    data: Data = Data()
+    optimizer: Optimizer = Optimizer()
+    trainer: Trainer = Trainer()
+    tracking: Tracking = Tracking()

@@ -1,0 +1,120 @@
+"""From what the user gave as `data` to examples: finds the splits by name, and a reader for each."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from haltwise.config.schema import Data
+from haltwise.data.datasets import dataset_examples
+from haltwise.data.examples import Example
+from haltwise.errors import HaltwiseError, suggest
+from haltwise.extension.modality import Modality
+from haltwise.extension.reader import Reader, ReadRequest
+from haltwise.extension.registry import Registry, summary
+from haltwise.extension.task import Task
+
+_OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
+DataSource = _OneSource | Mapping[str, _OneSource]
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_name(name: str) -> str:
+    """The usual names of a split, as one of train, validation and test."""
+    if name.lower() not in _SPLIT_NAMES:
+        raise HaltwiseError(f"unknown split {name!r}. {suggest(name, set(_SPLIT_NAMES.values()))}")
+    return _SPLIT_NAMES[name.lower()]
+
+
+def read_request(options: Data, task: type[Task], modalities: Iterable[type[Modality]]) -> ReadRequest:
+    modalities = list(modalities)
+    return ReadRequest(
+        suffixes=frozenset(suffix for each in modalities for suffix in each.suffixes),
+        is_inline=modalities[0].is_inline if len(modalities) == 1 else None,
+        input_columns=tuple(name for each in modalities for name in each.columns),
+        target_columns=task.columns,
+        excerpt_columns=tuple(name for each in modalities for name in each.excerpt_columns),
+        input_column=options.input_column,
+        target_column=options.target_column,
+        group_column=options.group_column,
+    )
+
+
+def find_examples(data: DataSource, request: ReadRequest, registry: Registry, reader: str | None) -> list[Example]:
+    """Every example, with its split where the data names one."""
+    if isinstance(data, Mapping):
+        parts = [(split_name(name), find_examples(part, request, registry, reader)) for name, part in data.items()]
+        return [replace(example, split=name) for name, examples in parts for example in examples]
+    if not isinstance(data, str | os.PathLike):
+        return dataset_examples(data)
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise HaltwiseError(f"{path}: no such file or folder.")
+    readers = {name: cls() for name, cls in registry.load_all("reader").items()}
+    if reader and (request.is_training or (reader in readers and readers[reader].recognises(path, request))):
+        readers = {reader: registry.find("reader", reader).load()()}
+    is_one_layout = any(each.finds_splits and each.recognises(path, request) for each in readers.values())
+    if path.is_dir() and not is_one_layout and (splits := _split_paths(path, readers, request)):
+        return [replace(each, split=name) for name, part in splits.items() for each in _read(part, readers, request)]
+    return [_with_usual_split(example) for example in _read(path, readers, request)]
+
+
+def _split_paths(folder: Path, readers: Mapping[str, Reader], request: ReadRequest) -> dict[str, Path]:
+    """Folders called `train`, and files called `train.csv` or `reviews_train.csv`. A file wins over a folder."""
+    found: dict[str, list[Path]] = {}
+    others = []
+    for child in sorted(folder.iterdir()):
+        if child.name.startswith("."):
+            continue
+        words = [child.name.lower()] if child.is_dir() else re.split(r"[-_. ]", child.stem.lower())
+        names = {_SPLIT_NAMES[word] for word in (words[0], words[-1]) if word in _SPLIT_NAMES}
+        is_readable = any(reader.recognises(child, request) for reader in readers.values()) if names else False
+        if len(names) == 1 and is_readable:
+            found.setdefault(names.pop(), []).append(child)
+        elif child.is_dir():
+            others.append(child)
+    if others and len(found) == 1 and all(path.is_dir() for paths in found.values() for path in paths):
+        (only,), *_ = found.values()
+        if not any(child.is_dir() for child in only.iterdir()):
+            return {}  # A class called "train", beside "bus" and "car".
+    splits = {}
+    for name, paths in found.items():
+        paths = [path for path in paths if path.is_file()] or paths
+        if len(paths) > 1:
+            listed = " and ".join(path.name for path in paths)
+            raise HaltwiseError(f"{folder}: both {listed} could be the {name} split. Move one away, or name a file.")
+        splits[name] = paths[0]
+    return splits
+
+
+def _read(path: Path, readers: Mapping[str, Reader], request: ReadRequest) -> list[Example]:
+    willing = {name: reader for name, reader in readers.items() if reader.recognises(path, request)}
+    if not willing:
+        offers = "".join(f"\n  {name}: {summary(type(reader))}" for name, reader in readers.items())
+        raise HaltwiseError(f"{path}: no reader recognises this. The readers are:{offers}")
+    highest = max(reader.priority for reader in willing.values())
+    names = [name for name, reader in willing.items() if reader.priority == highest]
+    if len(names) > 1:
+        raise HaltwiseError(f"{path}: the readers {' and '.join(names)} both recognise this. Set data.reader to one.")
+    examples = list(willing[names[0]].read(path, request))
+    if not examples:
+        raise HaltwiseError(f"{path}: there are no examples here.")
+    return examples
+
+
+def _with_usual_split(example: Example) -> Example:
+    if example.split is None or example.split in _SPLIT_NAMES.values():
+        return example
+    try:
+        return replace(example, split=split_name(example.split))
+    except HaltwiseError as error:
+        raise HaltwiseError(f"{example.where}: {error}") from error

@@ -1,0 +1,47 @@
+"""A labelled input, before anything is decoded."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+from haltwise.errors import HaltwiseError
+
+
+@final
+@dataclass(frozen=True)
+class Excerpt:
+    """A part of a file, as a table's row picks it: `fields` holds the row's `Modality.excerpt_columns`."""
+
+    path: Path
+    fields: Mapping[str, str]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class Example:
+    source: Any
+    """What the modality reads: a `Path`, an `Excerpt`, text, or an object in memory."""
+    target: Any
+    where: str
+    """Its place in the user's data, for messages: "train.csv:12"."""
+    split: str | None = None
+    """Set where the data itself says so."""
+    group: str | None = None
+    """Examples of one group, such as a speaker, are never cut into different splits."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put an example's place in front of any error raised inside."""
+    try:
+        yield
+    except HaltwiseError as error:
+        if str(error).startswith(where):
+            raise
+        raise HaltwiseError(f"{where}: {error}") from error

@@ -1,0 +1,143 @@
+"""Finds the inputs and the targets among a table's columns."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import final
+
+from haltwise.data.examples import Example, Excerpt
+from haltwise.data.tables import TABLE_SUFFIXES, Table, column_name, read_table
+from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.extension.reader import Reader, ReadRequest
+
+_PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
+_GROUP_COLUMNS = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id")
+_FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
+_ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0")
+_SPLIT_COLUMN = "split"
+_MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
+_PROBED_ROWS = 100
+
+
+@final
+class TableReader(Reader):
+    """CSV, TSV and JSONL: a row an example, holding its text or the path of its file."""
+
+    priority = 10
+
+    def recognises(self, path: Path, request: ReadRequest) -> bool:
+        return _table_at(path) is not None
+
+    def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
+        chosen = [column_name(name) for name in (request.input_column, request.target_column) if name]
+        expected = {*chosen, *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
+        table = read_table(_table_at(path) or path, expected=expected)
+        source_column, target_column = _choose_columns(table, request)
+        holds_paths = _holds_paths(table, source_column, request)
+        group_column = _group_column(table, request, holds_paths, taken=(source_column, target_column))
+        for row in table.rows:
+            where, cells = f"{table.path}:{row.line}", row.cells
+            for column in (source_column, target_column):
+                if column is not None and not cells[column].strip():
+                    raise HaltwiseError(f"{where}: the {column!r} cell is empty. Fill it in, or remove the row.")
+            source: str | Path | Excerpt = cells[source_column]
+            if holds_paths:
+                source = file = _resolve(cells[source_column].strip(), table.path.parent)
+                if fields := {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}:
+                    source = Excerpt(file, fields)
+            yield Example(
+                source,
+                None if target_column is None else cells[target_column].strip(),
+                where,
+                split=cells[_SPLIT_COLUMN].strip() if _SPLIT_COLUMN in cells and request.needs_targets else None,
+                group=None if group_column is None else cells[group_column].strip() or None,
+            )
+
+
+def _table_at(path: Path) -> Path | None:
+    """The file itself, or the one table that describes a folder. A stray table beside class folders does not."""
+    if path.is_file():
+        return path if path.suffix.lower() in (*TABLE_SUFFIXES, ".xlsx", ".xls") else None
+    visible = [child for child in path.iterdir() if not child.name.startswith(".")]
+    tables = [child for child in visible if child.is_file() and child.suffix.lower() in TABLE_SUFFIXES]
+    if len(tables) > 1 or sum(child.is_dir() for child in visible) > 1:
+        tables = [table for table in tables if table.stem.lower() in _MANIFEST_NAMES and table.suffix != ".json"]
+    return tables[0] if len(tables) == 1 else None
+
+
+def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None]:
+    source = _named(table, request, request.input_column, "data.input_column")
+    target = _named(table, request, request.target_column, "data.target_column") if request.needs_targets else None
+    if target is None and request.needs_targets:
+        target = _only(table, request.target_columns, "target", but=source)
+    if source is None and not request.is_inline:
+        with_files = [name for name in table.columns if _names_files(table, name, request.suffixes)]
+        source = _only(table, with_files, "input", but=target)
+    if source is None:
+        known = request.input_columns if request.is_inline else (*request.input_columns, *_PATH_COLUMNS)
+        source = _only(table, known, "input", but=target)
+
+    spoken_for = (source, target, _SPLIT_COLUMN, *_ID_COLUMNS, *_GROUP_COLUMNS, *request.excerpt_columns)
+    rest = [name for name in table.columns if name not in (*spoken_for, *request.target_columns)]
+    needs_target = target is None and request.needs_targets
+    if len(rest) == 1 and (source is None) != needs_target:
+        source, target = (rest[0], target) if source is None else (source, rest[0])
+    elif source is None or needs_target:
+        missing = [role for role, is_missing in (("input", source is None), ("target", needs_target)) if is_missing]
+        raise _ambiguous(table, missing, table.columns)
+    assert source is not None
+    if source == target:
+        raise HaltwiseError(f"{table.path}: the column {source!r} cannot be both the input and the target.")
+    return source, target
+
+
+def _named(table: Table, request: ReadRequest, name: str | None, option: str) -> str | None:
+    if name is None:
+        return None
+    if column_name(name) not in table.columns:
+        if not request.is_training:
+            notice(f"{table.path} lacks the column {name!r} that training used, so its columns are guessed.")
+            return None
+        way_out = suggest(column_name(name), table.columns, listed_as="Its columns")
+        raise HaltwiseError(f"{table.path}: {option} is {name!r}, but there is no such column. {way_out}")
+    return column_name(name)
+
+
+def _only(table: Table, names: Iterable[str], role: str, *, but: str | None) -> str | None:
+    found = [name for name in table.columns if name in names and name != but]
+    if len(found) > 1:
+        raise _ambiguous(table, [role], found)
+    return found[0] if found else None
+
+
+def _ambiguous(table: Table, roles: list[str], candidates: Iterable[str]) -> HaltwiseError:
+    listed = ", ".join(repr(name[:40]) for name in candidates)
+    options = " and ".join(f"data.{role}_column=NAME" for role in roles)
+    return HaltwiseError(
+        f"{table.path}: cannot tell which column holds the {' and which the '.join(roles)}, among {listed}. "
+        f"The first row must name the columns; choose with {options} when you train, or rename the column."
+    )
+
+
+def _names_files(table: Table, column: str, suffixes: frozenset[str]) -> bool:
+    cells = [row.cells[column].strip() for row in table.rows[:_PROBED_ROWS]]
+    return 2 * sum(PurePath(cell).suffix.lower() in suffixes for cell in cells) > len(cells)
+
+
+def _holds_paths(table: Table, column: str, request: ReadRequest) -> bool:
+    if request.is_inline is False or column in _PATH_COLUMNS:
+        return True
+    return request.is_inline is None and _names_files(table, column, request.suffixes)
+
+
+def _group_column(table: Table, request: ReadRequest, holds_paths: bool, taken: Iterable[str | None]) -> str | None:
+    if request.group_column == "none" or not request.is_training:
+        return None
+    usual = (*_GROUP_COLUMNS, *(_FILE_GROUP_COLUMNS if holds_paths else ()))
+    found = (name for name in usual if name in table.columns and name not in taken)
+    return _named(table, request, request.group_column, "data.group_column") or next(found, None)
+
+
+def _resolve(cell: str, folder: Path) -> Path:
+    """Paths count from the table's folder, and may have been written on Windows."""
+    path = folder / cell
+    return folder / cell.replace("\\", "/") if "\\" in cell and not path.exists() else path

@@ -1,0 +1,118 @@
+"""One input as a modality reads it, and several padded into a batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self, final
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from haltwise.errors import HaltwiseError
+from haltwise.model.tokens import Tokens
+
+
+@final
+@dataclass(frozen=True)
+class Segments:
+    """Which segment each place of an input belongs to, and where each segment lies in the source."""
+
+    ids: Int[Tensor, "*place"]
+    """Shaped like the sample's leading axes: (time,) for a sequence, (height, width) for an image."""
+    places: Float[Tensor, "segment bound"]
+    """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
+    unit: str
+
+
+@lru_cache(maxsize=512)
+def windows(length: int, size: int | None, unit: str, *, scale: float = 1.0) -> Segments:
+    """Cut a sequence into windows of `size` places; `None` keeps it whole. One place spans `scale` units."""
+    size = size or max(length, 1)
+    starts = torch.arange(0, length, size)
+    places = torch.stack([starts, (starts + size).clamp(max=length)], dim=1) * float(scale)
+    return Segments(torch.arange(length, dtype=torch.int32) // size, places, unit)
+
+
+@lru_cache(maxsize=64)
+def tiles(height: int, width: int, size: int | None, *, scale: tuple[float, float] = (1.0, 1.0)) -> Segments:
+    """Cut an image into tiles of `size` pixels, row by row. One pixel spans `scale` (y, x) pixels of the source."""
+    down, across = windows(height, size, "pixel", scale=scale[0]), windows(width, size, "pixel", scale=scale[1])
+    y = down.places.repeat_interleave(len(across.places), dim=0)
+    x = across.places.repeat(len(down.places), 1)
+    places = torch.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], dim=1)
+    return Segments(down.ids[:, None] * len(across.places) + across.ids, places, "pixel")
+
+
+@final
+@dataclass(frozen=True)
+class Sample:
+    """One input. Its leading axes (time, or height and width) may vary in length; any others are channels."""
+
+    values: Tensor
+    segments: Segments
+
+    def __post_init__(self) -> None:
+        places = self.segments.ids.shape
+        if self.values.shape[: len(places)] != places:
+            raise HaltwiseError(
+                f"a sample's values have shape {tuple(self.values.shape)}, but its segments cover {tuple(places)}. "
+                "Put the axes that are cut into segments first."
+            )
+        if math.prod(places) == 0:
+            raise HaltwiseError("the input is empty.")
+
+
+@final
+@dataclass(frozen=True)
+class Batch:
+    """Samples padded with zeros, at the end of each leading axis."""
+
+    values: Tensor
+    segment_ids: Int[Tensor, "batch *place"]
+    """-1 at padding."""
+    segments: tuple[Segments, ...]
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> Self:
+        segments = tuple(sample.segments for sample in samples)
+        return cls(_pad([sample.values for sample in samples], 0), _pad([each.ids for each in segments], -1), segments)
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, values=self.values.to(device), segment_ids=self.segment_ids.to(device))
+
+    def is_padding(self, stride: int = 1) -> Tensor:
+        """True at padding, taking every `stride`-th place along each leading axis."""
+        return self._ids(stride) < 0
+
+    def tokens(self, values: Tensor, *, stride: int = 1) -> Tokens:
+        """Wrap an encoder's output, shaped (batch, *leading axes, dim), with a token for every `stride` places.
+
+        A token belongs to the segment of the first place that it covers.
+        """
+        ids = self._ids(stride)
+        if values.shape[:-1] != ids.shape:
+            raise HaltwiseError(
+                f"the encoder gave shape {tuple(values.shape)}, but at stride {stride} this batch needs "
+                f"{(*ids.shape, 'dim')}. Pass the encoder's stride to batch.tokens."
+            )
+        axes = [torch.arange(length, device=ids.device, dtype=torch.float32) for length in ids.shape[1:]]
+        positions = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
+        ids = ids.flatten(1).long()
+        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(len(ids), -1, -1))
+
+    def _ids(self, stride: int) -> Tensor:
+        return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]
+
+
+def _pad(tensors: Sequence[Tensor], value: int) -> Tensor:
+    shapes = {tensor.shape for tensor in tensors}
+    if len(shapes) == 1:
+        return torch.stack(list(tensors))
+    if len({shape[1:] for shape in shapes}) == 1:
+        return torch.nn.utils.rnn.pad_sequence(list(tensors), batch_first=True, padding_value=value)
+    padded = tensors[0].new_full((len(tensors), *(max(lengths) for lengths in zip(*shapes, strict=True))), value)
+    for into, tensor in zip(padded, tensors, strict=True):
+        into[tuple(map(slice, tensor.shape))] = tensor
+    return padded

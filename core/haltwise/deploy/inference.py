@@ -1,0 +1,104 @@
+"""The one path from samples to answers, which prediction, evaluation and timing all take."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, final
+
+import torch
+
+from haltwise.data.samples import Batch, Sample
+from haltwise.deploy.bundle import Bundle
+from haltwise.errors import HaltwiseError, notice
+from haltwise.model.stopping import forced_depths
+from haltwise.model.tokens import Readout, Tokens
+
+_Item = TypeVar("_Item")
+_BATCHES_A_CHUNK = 16
+_SMALLEST_CHUNK = 128
+
+
+@final
+@dataclass(frozen=True)
+class Depth:
+    """How deep to run: under the gate at a `threshold`, to depths `forced` on each sample, or for `steps` steps."""
+
+    steps: int
+    threshold: float | None = None
+    forced: Sequence[Sequence[int]] | None = None
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One input's result. A segment on which no token falls has size 0 and depth 0."""
+
+    answer: dict[str, Any]
+    depths: list[int]
+    sizes: list[int]
+    loss: float | None
+
+
+def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> Depth:
+    """The user's choice, checked; by default, what the model was saved with."""
+    cap = bundle.config.core.max_steps
+    if threshold is not None and steps is not None:
+        raise HaltwiseError("give either a threshold or a number of steps, not both.")
+    if steps is not None:
+        if not isinstance(steps, int) or steps < 1:
+            raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
+        if steps > cap:
+            notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
+        return Depth(steps)
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
+    if threshold is not None and bundle.threshold is None:
+        raise HaltwiseError("this model was trained at a fixed depth, so it has no threshold. Give steps instead.")
+    return Depth(cap, bundle.threshold if threshold is None else threshold)
+
+
+def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
+    """Stretches long enough to sort by length, and short enough to hold decoded in memory."""
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
+    size = max(batch_size * _BATCHES_A_CHUNK, _SMALLEST_CHUNK)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def length_batches(samples: Sequence[Sample], batch_size: int) -> Iterator[tuple[list[int], Batch]]:
+    order = sorted(range(len(samples)), key=lambda index: samples[index].segments.ids.numel())
+    for start in range(0, len(order), batch_size):
+        indices = order[start : start + batch_size]
+        yield indices, Batch.of([samples[index] for index in indices])
+
+
+@torch.inference_mode()
+def infer(
+    bundle: Bundle, samples: Sequence[Sample], depth: Depth, batch_size: int, targets: Sequence[Any] | None = None
+) -> list[Outcome]:
+    """Outcomes in the order of `samples`, with losses if the user's `targets` are given."""
+    network, device = bundle.network, bundle.device
+    outcomes: dict[int, Outcome] = {}
+    for indices, batch in length_batches(samples, batch_size):
+        with torch.autocast(device.type, bundle.autocast, enabled=bundle.autocast is not None):
+            readout = _run_core(bundle, network.encoder(batch.to(device)), depth, indices)
+            output = network.head(readout)
+            losses: Iterable[float | None] = [None] * len(indices)
+            if targets is not None:
+                encoded = [bundle.task.encode(targets[index], samples[index]) for index in indices]
+                losses = network.head.loss(output, encoded).tolist()
+        answers, depths, sizes = bundle.task.decode(output, batch), readout.depths.tolist(), readout.sizes.tolist()
+        for index, answer, its_depths, its_sizes, loss in zip(indices, answers, depths, sizes, losses, strict=True):
+            count = samples[index].segments.places.shape[0]
+            outcomes[index] = Outcome(answer, its_depths[:count], its_sizes[:count], loss)
+    return [outcomes[index] for index in range(len(samples))]
+
+
+def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth, indices: Sequence[int]) -> Readout:
+    core = bundle.network.core
+    if depth.forced is not None:
+        width = max(len(depth.forced[index]) for index in indices)
+        rows = [[*depth.forced[index], *[0] * (width - len(depth.forced[index]))] for index in indices]
+        return core.forward(tokens, forced_depths(torch.tensor(rows, device=bundle.device)), max_steps=depth.steps)
+    if depth.threshold is not None:
+        return core.forward(tokens, bundle.network.rule, threshold=depth.threshold, max_steps=depth.steps)
+    return core.forward(tokens, max_steps=depth.steps)

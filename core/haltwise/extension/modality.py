@@ -1,0 +1,71 @@
+"""A modality reads a source into a sample; its encoder turns a batch of samples into tokens."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from haltwise.data.samples import Batch, Sample
+from haltwise.extension import options as base
+from haltwise.model.tokens import Tokens
+
+
+class Modality(ABC):
+    """One kind of input. It holds no weights, because it runs in the data loader."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
+    default_encoder: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The endings of its files, in lower case."""
+    is_inline: ClassVar[bool] = False
+    """Whether a string is the input itself, rather than the path of a file."""
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Headers under which a table usually holds this input."""
+    excerpt_columns: ClassVar[tuple[str, ...]] = ()
+    """Columns that pick a part of a file. Where a row fills one, its source is an `Excerpt`."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    @classmethod
+    def recognises(cls, source: object) -> bool:
+        """Whether a source is of this kind. Asked when a config names no modality."""
+        if isinstance(source, str):
+            return cls.is_inline
+        return isinstance(source, os.PathLike) and Path(source).suffix.lower() in cls.suffixes
+
+    def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
+        """Learn a vocabulary or statistics from the training split. The result is saved, as JSON."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take up what `fit` returned. Called before any `read`, in training and after loading."""
+
+    def encoder_options(self) -> dict[str, Any]:
+        """Facts that an encoder needs, such as a vocabulary's size. They fill its options of the same name."""
+        return {}
+
+    def decode(self, source: Any) -> Any:
+        """Bring a file into memory, as a source that `read` accepts too. This is what `bench` times apart."""
+        return source
+
+    @abstractmethod
+    def read(self, source: Any) -> Sample:
+        """One input's values and segments. Raise `HaltwiseError` for a source that cannot be used."""
+
+    def augment(self, sample: Sample) -> Sample:
+        """A random variation for training. The generators are seeded; `sample` is cached, so leave it unchanged."""
+        return sample
+
+
+class Encoder(nn.Module, ABC):
+    """The weights between a modality and the core. Subclasses are built as `cls(options, dim)`."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tokens:
+        """An input's tokens must not depend on its padding, nor in evaluation on its neighbours."""

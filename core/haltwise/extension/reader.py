@@ -1,0 +1,44 @@
+"""A reader turns a file or a folder of some layout into examples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, final
+
+from haltwise.data.examples import Example
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class ReadRequest:
+    """What the task and the modality (or, until that is known, every modality) expect of the data."""
+
+    suffixes: frozenset[str]
+    """The endings of files that can be inputs."""
+    is_inline: bool | None
+    """Whether a table's cell is the input itself rather than a path; `None` until the modality is known."""
+    input_columns: tuple[str, ...]
+    target_columns: tuple[str, ...]
+    excerpt_columns: tuple[str, ...]
+    input_column: str | None = None
+    """This and the next two are the user's own choice, where they made one."""
+    target_column: str | None = None
+    group_column: str | None = None
+    needs_targets: bool = True
+    is_training: bool = True
+    """If not, the user's choices were made for other data, and apply only where they fit."""
+
+
+class Reader(ABC):
+    priority: ClassVar[int] = 0
+    """Where several readers recognise a path, the highest reads it."""
+    finds_splits: ClassVar[bool] = False
+    """Whether its layout names the splits in a way of its own. If not, it is handed each split in turn."""
+
+    @abstractmethod
+    def recognises(self, path: Path, request: ReadRequest) -> bool: ...
+
+    @abstractmethod
+    def read(self, path: Path, request: ReadRequest) -> Iterable[Example]:
+        """Name the examples, without decoding their media."""

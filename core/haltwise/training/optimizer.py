@@ -1,0 +1,82 @@
+"""Muon for the hidden matrices, and AdamW for all else."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.config.schema import Optimizer
+from haltwise.halting.network import Network
+
+_SMALLEST_MATRIX = 16  # Thinner ones, such as a first convolution, have too few directions to even out.
+_GATE_LR_FACTOR = 5.0  # The gate starts far from its answer, and chases labels that move.
+_MOMENTUM = 0.95
+
+
+@final
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, but for groups marked `is_matrix`, whose momentum is orthogonalised (Muon, Jordan et al. 2024).
+
+    torch and timm orthogonalise in bfloat16, which on most CPUs is slower than the rest of an update.
+    """
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        for group in self.param_groups:
+            for weight in group["params"] if group.get("is_matrix") else ():
+                if weight.grad is not None:
+                    self._step_matrix(weight, weight.grad, group)
+                    weight.grad = None  # So that AdamW passes it over.
+        super().step()
+        return loss
+
+    @torch.no_grad()
+    def _step_matrix(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[weight]
+        if not state:
+            state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+        momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+        update = orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
+        scale = 0.2 * max(update.shape) ** 0.5  # The typical size of an AdamW update, so that rates carry over.
+        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=group["lr"] * scale)
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Bring every singular value near 1, by five steps of a quintic Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T.contiguous()
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+    return matrix
+
+
+def make_optimizer(network: Network, options: Optimizer) -> MuonAdamW:
+    """Each group keeps its `peak_lr`, for the schedule to scale."""
+    groups: dict[str, dict[str, Any]] = {
+        "matrix": {"peak_lr": options.matrix_lr, "is_matrix": True},
+        "embedding": {"peak_lr": options.embedding_lr},
+        "gate": {"peak_lr": options.lr * _GATE_LR_FACTOR},
+        "decayed": {"peak_lr": options.lr},
+        "plain": {"peak_lr": options.lr, "weight_decay": 0.0},
+    }
+    for name, weight in network.named_parameters():
+        layer, part = network.get_submodule(name.rpartition(".")[0]), name.partition(".")[0]
+        is_hidden = part != "head" and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
+        if weight.dim() < 2:
+            kind = "plain" if part != "gate" else "gate"
+        elif part == "gate":
+            kind = "gate"
+        elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            kind = "embedding"
+        elif options.matrix_lr and is_hidden and min(weight.flatten(1).shape) > _SMALLEST_MATRIX:
+            kind = "matrix"
+        else:
+            kind = "decayed"
+        groups[kind].setdefault("params", []).append(weight)
+    used = [{**group, "lr": group["peak_lr"]} for group in groups.values() if "params" in group]
+    # Lightning refuses to clip gradients for a fused optimizer under a GPU's loss scaling.
+    is_fused = next(network.parameters()).device.type == "cpu"
+    return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=is_fused)

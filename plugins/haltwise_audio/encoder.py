@@ -1,0 +1,38 @@
+"""From frames to tokens."""
+
+import math
+from typing import Annotated, final
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import nn
+
+import haltwise
+
+
+@final
+class FrameConv(haltwise.Encoder):
+    """Strided convolutions over time: by default, one token for 40 ms."""
+
+    class Options(haltwise.Options):
+        bands: int = Field(40, ge=1)
+        """Set by the modality."""
+        strides: tuple[Annotated[int, Field(ge=1)], ...] = Field((2, 2), min_length=1)
+        """One for each convolution."""
+
+    def __init__(self, options: Options, dim: int) -> None:
+        super().__init__()
+        self.strides = options.strides
+        self.convolutions = nn.ModuleList(
+            nn.Conv1d(dim if index else options.bands, dim, 2 * stride + 1, stride, padding=stride)
+            for index, stride in enumerate(options.strides)
+        )
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
+        features = batch.values.transpose(1, 2)  # batch, band, frame
+        for index, convolution in enumerate(self.convolutions):
+            if index:  # Padding must be zero again, or a clip's last tokens would depend on its batch.
+                features = F.gelu(features) * ~batch.is_padding(math.prod(self.strides[:index]))[:, None]
+            features = convolution(features)
+        return batch.tokens(self.norm(features.transpose(1, 2)), stride=math.prod(self.strides))

@@ -1,0 +1,108 @@
+"""Reads text into token ids, and cuts it into words or windows."""
+
+import json
+import os
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, final
+
+import numpy as np
+import torch
+from pydantic import Field
+from tokenizers import Tokenizer
+
+import haltwise
+from haltwise_text.vocabulary import BYTE_COUNT, halves, train_vocabulary
+
+_FITTED_TEXTS = 100_000
+_MOST_CHARACTERS_A_TOKEN = 32  # Lets a huge text be cut before it is tokenised.
+
+
+@final
+class Text(haltwise.Modality):
+    """Strings, or .txt files in class folders."""
+
+    default_encoder = "text_embedding"
+    suffixes = (".txt",)
+    is_inline = True
+    columns = ("text", "sentence", "review", "message", "comment", "utterance", "tweet", "content", "body", "input")
+
+    class Options(haltwise.Options):
+        vocabulary: Literal["subwords", "bytes"] = "subwords"
+        """Subwords are learned from the training split."""
+        vocabulary_size: int = Field(2000, ge=BYTE_COUNT)
+        """The most subwords to learn, the 256 bytes included."""
+        lowercase: bool = True
+        """Fold case before tokenising."""
+        segment: Literal["word", "input"] | Annotated[int, Field(ge=1)] = "word"
+        """What halts together: a word, the whole input, or a window of this many tokens."""
+        max_tokens: int = Field(512, ge=1)
+        """Longer text is cut here, with a notice."""
+        split_rate: float = Field(0.1, ge=0, lt=1)
+        """In training, the chance that a subword is split in two, and again for its halves."""
+        drop_rate: float = Field(0.1, ge=0, lt=1)
+        """In training, the chance that a token is left out."""
+
+    options: Options
+
+    def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
+        size = self.options.vocabulary_size if self.options.vocabulary == "subwords" else BYTE_COUNT
+        texts = (self._cut(self.decode(source)) for source in sources[:: 1 + len(sources) // _FITTED_TEXTS])
+        return {"tokenizer": train_vocabulary(texts, size, lowercase=self.options.lowercase)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._tokenizer = Tokenizer.from_str(json.dumps(state["tokenizer"]))
+        self._halves = halves(state["tokenizer"])
+
+    def encoder_options(self) -> dict[str, Any]:
+        return {"token_count": self._tokenizer.get_vocab_size()}
+
+    def decode(self, source: Any) -> str:
+        if isinstance(source, os.PathLike):
+            return haltwise.read_text(Path(source))
+        if not isinstance(source, str):
+            raise haltwise.HaltwiseError(f"a text model reads strings, but got {type(source).__name__}.")
+        return source
+
+    def read(self, source: Any) -> haltwise.Sample:
+        text, limit, segment = self.decode(source), self.options.max_tokens, self.options.segment
+        kept = self._cut(text)
+        encoding = self._tokenizer.encode(kept)
+        if len(encoding) == 0:
+            raise haltwise.HaltwiseError("the text is empty.")
+        if len(encoding) > limit or len(kept) < len(text):
+            haltwise.notice(f"text longer than {limit} tokens is cut there. See modality.max_tokens.")
+        tokens, spans = encoding.ids[:limit], encoding.offsets[:limit]
+        if segment == "word":
+            ids = encoding.word_ids[:limit]
+        else:
+            ids = [index // (limit if segment == "input" else segment) for index in range(len(tokens))]
+        starts, ends = {}, {}
+        for id_, (start, end) in zip(ids, spans, strict=True):
+            starts.setdefault(id_, start)
+            ends[id_] = end
+        places = torch.from_numpy(np.array([list(starts.values()), list(ends.values())], dtype=np.float32).T)
+        return haltwise.Sample(_tensor(tokens), haltwise.Segments(_tensor(ids), places, "character"))
+
+    def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
+        """Splitting subwords teaches the pieces that a misspelt or unseen word will arrive in."""
+        pairs = zip(sample.values.tolist(), sample.segments.ids.tolist(), strict=True)
+        pieces = [(piece, segment) for token, segment in pairs for piece in self._split(token)]
+        kept = [piece for piece in pieces if random.random() >= self.options.drop_rate] or pieces
+        tokens, ids = zip(*kept, strict=True)
+        return haltwise.Sample(_tensor(tokens), replace(sample.segments, ids=_tensor(ids)))
+
+    def _split(self, token: int) -> list[int]:
+        if token in self._halves and random.random() < self.options.split_rate:
+            return [piece for half in self._halves[token] for piece in self._split(half)]
+        return [token]
+
+    def _cut(self, text: str) -> str:
+        """Also replaces lone surrogates, which the tokenizer refuses."""
+        return text[: self.options.max_tokens * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
+
+
+def _tensor(numbers: Sequence[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(numbers, dtype=np.int32))  # Several times faster than torch.tensor.
