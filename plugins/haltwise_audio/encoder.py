@@ -15,9 +15,9 @@ class FrameConv(haltwise.Encoder):
     """Strided convolutions over time: by default, one token for 40 ms."""
 
     class Options(haltwise.Options):
-        bands: int = Field(40, ge=1)
+        bands: int = Field(default=40, ge=1)
         """Set by the modality."""
-        strides: tuple[Annotated[int, Field(ge=1)], ...] = Field((2, 2), min_length=1)
+        strides: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(2, 2), min_length=1)
         """One for each convolution."""
 
     def __init__(self, options: Options, dim: int) -> None:

@@ -27,19 +27,19 @@ class Audio(haltwise.Modality):
     excerpt_columns = ("offset", "duration")
 
     class Options(haltwise.Options):
-        sample_rate_hz: int | None = Field(None, ge=4000, le=96_000, multiple_of=100)
+        sample_rate_hz: int | None = Field(default=None, ge=4000, le=96_000, multiple_of=100)
         """Clips are resampled to this. By default 16,000, or 8,000 if the training clips have less than that."""
-        bands: int = Field(40, ge=1, le=128)
+        bands: int = Field(default=40, ge=1, le=128)
         """Mel bands in each 10 ms frame."""
-        segment_ms: int | None = Field(160, ge=FRAME_MS, multiple_of=FRAME_MS)
+        segment_ms: int | None = Field(default=160, ge=FRAME_MS, multiple_of=FRAME_MS)
         """The stretch that halts together; null halts the clip as a whole."""
-        max_seconds: float = Field(60, gt=0, le=MAX_SECONDS)
+        max_seconds: float = Field(default=60, gt=0, le=MAX_SECONDS)
         """A longer clip is cut here, with a notice."""
-        stretch: float = Field(0.2, ge=0, lt=1)
+        stretch: float = Field(default=0.2, ge=0, lt=1)
         """In training, change the tempo by up to this share."""
-        band_mask: float = Field(0.15, ge=0, lt=1)
+        band_mask: float = Field(default=0.15, ge=0, lt=1)
         """In training, blank two runs of up to this share of the bands (SpecAugment)."""
-        time_mask: float = Field(0.15, ge=0, lt=1)
+        time_mask: float = Field(default=0.15, ge=0, lt=1)
         """In training, blank one run of up to this share of the frames."""
 
     options: Options
@@ -79,7 +79,8 @@ class Audio(haltwise.Modality):
             length = max(1, round(bands.shape[1] * (1 + random.uniform(-options.stretch, options.stretch))))
             bands = F.interpolate(bands[None], length, mode="linear")[0]
         for axis, share in ((0, options.band_mask), (0, options.band_mask), (1, options.time_mask)):
-            bands = mask_along_axis(bands, round(share * bands.shape[axis]), 0.0, axis)
+            if widest := round(share * bands.shape[axis]):
+                bands = mask_along_axis(bands, widest, 0.0, axis)
         return self._sample(bands.T)
 
     def _sample(self, frames: torch.Tensor) -> haltwise.Sample:

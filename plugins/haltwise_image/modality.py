@@ -28,19 +28,19 @@ class Image(haltwise.Modality):
     columns = ("image", "image_path", "img")
 
     class Options(haltwise.Options):
-        size: int | None = Field(None, ge=2, le=2048)
+        size: int | None = Field(default=None, ge=2, le=2048)
         """Each image is scaled, whole, to this square. By default the training images' usual side, up to 64."""
         channels: Literal[1, 3] | None = None
         """By default 1 if the training images are grey, and else 3."""
-        segment_px: int | None = Field(16, ge=1)
+        segment_px: int | None = Field(default=16, ge=1)
         """The side of a tile that halts together, after scaling; null halts the image as a whole."""
         flip: bool = False
         """In training, mirror half of the images. Off, because it would change digits and letters."""
-        shift: float = Field(0.06, ge=0, lt=0.5)
+        shift: float = Field(default=0.06, ge=0, lt=0.5)
         """In training, move an image by up to this share of its side."""
-        crop: float = Field(1.0, gt=0, le=1)
+        crop: float = Field(default=1.0, gt=0, le=1)
         """In training, zoom in on as little as this share of the area."""
-        erase: float = Field(0.0, ge=0, le=1)
+        erase: float = Field(default=0.0, ge=0, le=1)
         """In training, the chance that a rectangle is blanked."""
 
     options: Options

@@ -14,7 +14,7 @@ class Patches(haltwise.Encoder):
     """timm's patch embedding: one linear map, which leaves nearly all the work to the core."""
 
     class Options(PixelOptions):
-        patch_px: int = Field(4, ge=1)
+        patch_px: int = Field(default=4, ge=1)
         """The side of a patch."""
 
     def __init__(self, options: Options, dim: int) -> None:

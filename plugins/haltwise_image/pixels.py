@@ -8,13 +8,13 @@ import haltwise
 
 
 class PixelOptions(haltwise.Options):
-    size: int = Field(32, ge=1)
+    size: int = Field(default=32, ge=1)
     """Set by the modality."""
-    channels: int = Field(3, ge=1)
+    channels: int = Field(default=3, ge=1)
     """Set by the modality."""
     mean: float = 0.5
     """Set by the modality."""
-    std: float = Field(0.25, gt=0)
+    std: float = Field(default=0.25, gt=0)
     """Set by the modality."""
 
 

@@ -18,9 +18,9 @@ class ConvStem(haltwise.Encoder):
     """A few convolutions. Every input pays for them, whatever its depth, so keep them light."""
 
     class Options(PixelOptions):
-        strides: tuple[Annotated[int, Field(ge=1, le=4)], ...] | None = Field(None, min_length=1)
+        strides: tuple[Annotated[int, Field(ge=1, le=4)], ...] | None = Field(default=None, min_length=1)
         """One for each convolution. By default, enough halvings to leave at most 8 tokens a side."""
-        width: int = Field(32, ge=1)
+        width: int = Field(default=32, ge=1)
         """The first convolution's channels. Later ones have twice as many, and the last has `core.dim`."""
 
     def __init__(self, options: Options, dim: int) -> None:
@@ -33,7 +33,7 @@ class ConvStem(haltwise.Encoder):
             kernel = 5 if stride > 2 or (index == 0 and stride > 1) else 3
             convolution = nn.Conv2d(widths[index], widths[index + 1], kernel, stride, kernel // 2, bias=False)
             layers += [convolution, nn.BatchNorm2d(widths[index + 1]), nn.ReLU(inplace=True)]
-        self.layers = nn.Sequential(*layers[:-1]).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.layers = nn.Sequential(*layers[:-1]).to(memory_format=torch.channels_last)
         self.grid = PixelGrid(options, math.prod(strides), dim)
 
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:

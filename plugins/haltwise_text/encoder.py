@@ -15,9 +15,9 @@ class TextEmbedding(haltwise.Encoder):
     """An embedding table, and a channel-wise mix of each token with its two neighbours."""
 
     class Options(haltwise.Options):
-        token_count: int = Field(256, ge=1)
+        token_count: int = Field(default=256, ge=1)
         """Set by the modality."""
-        dropout: float = Field(0.2, ge=0, lt=1)
+        dropout: float = Field(default=0.2, ge=0, lt=1)
         """On the embeddings."""
 
     def __init__(self, options: Options, dim: int) -> None:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, final
+from typing import Annotated, Any, Literal, cast, final
 
 import numpy as np
 import torch
@@ -32,17 +32,17 @@ class Text(haltwise.Modality):
     class Options(haltwise.Options):
         vocabulary: Literal["subwords", "bytes"] = "subwords"
         """Subwords are learned from the training split."""
-        vocabulary_size: int = Field(2000, ge=BYTE_COUNT)
+        vocabulary_size: int = Field(default=2000, ge=BYTE_COUNT)
         """The most subwords to learn, the 256 bytes included."""
         lowercase: bool = True
         """Fold case before tokenising."""
         segment: Literal["word", "input"] | Annotated[int, Field(ge=1)] = "word"
         """What halts together: a word, the whole input, or a window of this many tokens."""
-        max_tokens: int = Field(512, ge=1)
+        max_tokens: int = Field(default=512, ge=1)
         """Longer text is cut here, with a notice."""
-        split_rate: float = Field(0.1, ge=0, lt=1)
+        split_rate: float = Field(default=0.1, ge=0, lt=1)
         """In training, the chance that a subword is split in two, and again for its halves."""
-        drop_rate: float = Field(0.1, ge=0, lt=1)
+        drop_rate: float = Field(default=0.1, ge=0, lt=1)
         """In training, the chance that a token is left out."""
 
     options: Options
@@ -76,10 +76,11 @@ class Text(haltwise.Modality):
             haltwise.notice(f"text longer than {limit} tokens is cut there. See modality.max_tokens.")
         tokens, spans = encoding.ids[:limit], encoding.offsets[:limit]
         if segment == "word":
-            ids = encoding.word_ids[:limit]
+            ids = cast("list[int]", encoding.word_ids[:limit])  # Only special tokens have none.
         else:
             ids = [index // (limit if segment == "input" else segment) for index in range(len(tokens))]
-        starts, ends = {}, {}
+        starts: dict[int, int] = {}
+        ends: dict[int, int] = {}
         for id_, (start, end) in zip(ids, spans, strict=True):
             starts.setdefault(id_, start)
             ends[id_] = end

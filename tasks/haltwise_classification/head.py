@@ -38,15 +38,20 @@ class ClassHead(haltwise.Head):
         return torch.stack([first.exp(), first.exp() - second.exp(), first - second, entropy], dim=1)
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
-        """An input is adequate if its answer is already the last step's.
+        """An input is adequate as far as its answer is already the last step's.
 
-        A segment is adequate if that answer would stand were every segment as far from its last read-out as this
-        one is. Swapping in the one segment alone would pass them all in a long input, where each weighs little.
+        A segment is adequate as far as that answer would stand were every segment as far from its last read-out as
+        this one is. Swapping in the one segment alone would pass them all in a long input, where each weighs little.
         """
         last = self.project(final.pooled())
-        answer = last.argmax(dim=1)
         moved = last[:, None] + F.linear(early.segment_means() - final.segment_means(), self.project.weight)
-        return haltwise.Adequacy(
-            segments=(moved.argmax(dim=2) == answer[:, None]).float(),
-            inputs=(self.project(early.pooled()).argmax(dim=1) == answer).float(),
-        )
+        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self.project(early.pooled()), last))
+
+
+def _agreement(logits: Tensor, reference: Tensor) -> Tensor:
+    """0 where the best labels differ; else the probability that the two distributions have in common.
+
+    Labels alone nearly always agree on data that the model has fitted, and would leave the gate nothing to rank by.
+    """
+    overlap = torch.minimum(logits.float().softmax(dim=-1), reference.float().softmax(dim=-1)).sum(dim=-1)
+    return overlap * (logits.argmax(dim=-1) == reference.argmax(dim=-1))

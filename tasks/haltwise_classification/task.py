@@ -20,9 +20,9 @@ class Classification(haltwise.Task):
     metric = "accuracy"
 
     class Options(haltwise.Options):
-        label_smoothing: float = Field(0.1, ge=0, lt=1)
+        label_smoothing: float = Field(default=0.1, ge=0, lt=1)
         """In training only: the loss that `eval` reports is plain cross-entropy."""
-        dropout: float = Field(0.0, ge=0, lt=1)
+        dropout: float = Field(default=0.0, ge=0, lt=1)
         """On the pooled read-out."""
 
     options: Options

@@ -54,7 +54,8 @@ def bench(
     store = SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
     targets = [example.target for example in examples]
 
-    rows, shared_flops = _run_rows(bundle, store)
+    rows = _run_rows(bundle, store)
+    shared_flops = encoder_and_head_flops(bundle, (store[index] for index in range(len(examples))))
     full = rows["full"].outcomes
     figures = {
         name: {
@@ -100,17 +101,15 @@ def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[
     return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
 
 
-def _run_rows(bundle: Bundle, store: SampleStore) -> tuple[dict[str, _Row], int]:
-    """Every row's outcomes, and the FLOPs that no depth changes. Nothing is timed here."""
+def _run_rows(bundle: Bundle, store: SampleStore) -> dict[str, _Row]:
+    """Every row's outcomes. Nothing is timed here."""
     cap = bundle.config.core.max_steps
     rows = {"full": _Row(Depth(cap)), "fixed": _Row(Depth(bundle.validation["fixed_steps"]))}
     if bundle.threshold is not None:
         rows = {"adaptive": _Row(Depth(cap, bundle.threshold)), **rows}
-    shared_flops = 0
     stretches = chunks(range(len(store.examples)), BATCH_SIZE)
     for indices in tracked(stretches, "Scoring"):
         samples = [store[index] for index in indices]
-        shared_flops += encoder_and_head_flops(bundle, samples)
         for row in rows.values():
             row.outcomes += infer(bundle, samples, row.depth, BATCH_SIZE)
     if bundle.threshold is not None:
@@ -118,7 +117,7 @@ def _run_rows(bundle: Bundle, store: SampleStore) -> tuple[dict[str, _Row], int]
         rows["shuffled"] = row = _Row(Depth(cap, forced=forced))
         for indices in tracked(stretches, "Scoring shuffled depths"):
             row.outcomes += infer(bundle, [store[index] for index in indices], _part(row.depth, indices), BATCH_SIZE)
-    return rows, shared_flops
+    return rows
 
 
 def _time_rows(

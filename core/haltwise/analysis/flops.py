@@ -1,22 +1,20 @@
 """Counts the arithmetic in matrix products and convolutions, at two FLOPs a multiply-add.
 
-The core and the gate are counted from the executed depths, and only for real tokens: time spent on padding or on
-gathering then shows as lost efficiency. Encoders and heads come from plugins, so torch counts those as they run.
+Only real tokens count, so time spent on padding or on gathering shows as lost efficiency. The core and the gate
+are counted from the executed depths. Encoders and heads come from plugins, so torch counts those as they run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.data.samples import Sample
+from haltwise.data.samples import Batch, Sample
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Outcome, length_batches
+from haltwise.deploy.inference import Outcome
 from haltwise.halting.network import Network
 from haltwise.model.recurrence import Core
-
-_BATCH_SIZE = 32
 
 
 def linear_flops(module: nn.Module) -> int:
@@ -48,13 +46,15 @@ def gate_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
 
 
 @torch.no_grad()
-def encoder_and_head_flops(bundle: Bundle, samples: Sequence[Sample]) -> int:
+def encoder_and_head_flops(bundle: Bundle, samples: Iterable[Sample]) -> int:
+    """Counted once for each shape of input, alone, so that no padding is counted."""
     network, total = bundle.network, 0
-    for _, batch in length_batches(samples, _BATCH_SIZE):
-        with FlopCounterMode(display=False) as encoder:
-            tokens = network.encoder(batch.to(bundle.device))
-        readout = network.core.finish(network.core.start(tokens))
-        with FlopCounterMode(display=False) as head:
-            network.head(readout)
-        total += encoder.get_total_flops() + head.get_total_flops()
+    by_shape: dict[torch.Size, int] = {}
+    for sample in samples:
+        if sample.values.shape not in by_shape:
+            with FlopCounterMode(display=False) as counter:
+                tokens = network.encoder(Batch.of([sample]).to(bundle.device))
+                network.head(network.core.finish(network.core.start(tokens)))
+            by_shape[sample.values.shape] = counter.get_total_flops()
+        total += by_shape[sample.values.shape]
     return total

@@ -45,10 +45,10 @@ class Component(Options):
 class Halting(Options):
     objective: str = "supervised"
     options: dict[str, Any] = Field(default_factory=dict)
-    weight: float = Field(1.0, ge=0)
+    weight: float = Field(default=1.0, ge=0)
     gates: Literal["both", "segment", "input"] = "both"
-    threshold: float | None = Field(None, ge=0, le=1)
-    max_drop: float = Field(0.005, ge=0, le=1)
+    threshold: float | None = Field(default=None, ge=0, le=1)
+    max_drop: float = Field(default=0.005, ge=0, le=1)
 
 
 class Data(Options):
@@ -57,44 +57,44 @@ class Data(Options):
     input_column: str | None = None
     target_column: str | None = None
     group_column: str | None = None
-    validation_share: float = Field(0.1, gt=0, lt=0.5)
-    test_share: float = Field(0.1, ge=0, lt=0.5)
+    validation_share: float = Field(default=0.1, gt=0, lt=0.5)
+    test_share: float = Field(default=0.1, ge=0, lt=0.5)
     split_seed: int = 0
-    batch_size: int = Field(64, ge=1)
-    batch_tokens: int = Field(8192, ge=1)
-    workers: int = Field(0, ge=0)
-    cache_mb: int = Field(1024, ge=0)
+    batch_size: int = Field(default=64, ge=1)
+    batch_tokens: int = Field(default=8192, ge=1)
+    workers: int = Field(default=0, ge=0)
+    cache_mb: int = Field(default=1024, ge=0)
 
 
 class Optimizer(Options):
-    lr: float = Field(2e-3, gt=0)
-    matrix_lr: float | None = Field(4e-3, gt=0)
-    embedding_lr: float = Field(2e-2, gt=0)
-    weight_decay: float = Field(0.05, ge=0)
-    warmup: float = Field(0.05, ge=0, lt=1)
+    lr: float = Field(default=2e-3, gt=0)
+    matrix_lr: float | None = Field(default=4e-3, gt=0)
+    embedding_lr: float = Field(default=2e-2, gt=0)
+    weight_decay: float = Field(default=0.05, ge=0)
+    warmup: float = Field(default=0.05, ge=0, lt=1)
 
 
 class Trainer(Options):
     """The arguments of Lightning's Trainer. Those not named here pass through."""
 
     model_config = ConfigDict(extra="allow")
-    max_epochs: int | None = Field(None, ge=1)
-    max_steps: int | None = Field(None, ge=1)
+    max_epochs: int | None = Field(default=None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     max_time: Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_seconds)] = None
     precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"] = "32-true"
     accelerator: str = "auto"
     devices: int | list[int] = 1
-    gradient_clip_val: float | None = Field(1.0, ge=0)
+    gradient_clip_val: float | None = Field(default=1.0, ge=0)
 
 
 class Tracking(Options):
     model_config = ConfigDict(coerce_numbers_to_str=True)
     uri: str | None = None
-    experiment: str = Field("haltwise", min_length=1)
+    experiment: str = Field(default="haltwise", min_length=1)
 
 
 class Config(Options):
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     task: Component = Component()
     modality: Component = Component()
     encoder: Component = Component()

@@ -64,7 +64,7 @@ def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def length_batches(samples: Sequence[Sample], batch_size: int) -> Iterator[tuple[list[int], Batch]]:
+def _length_batches(samples: Sequence[Sample], batch_size: int) -> Iterator[tuple[list[int], Batch]]:
     order = sorted(range(len(samples)), key=lambda index: samples[index].segments.ids.numel())
     for start in range(0, len(order), batch_size):
         indices = order[start : start + batch_size]
@@ -78,7 +78,7 @@ def infer(
     """Outcomes in the order of `samples`, with losses if the user's `targets` are given."""
     network, device = bundle.network, bundle.device
     outcomes: dict[int, Outcome] = {}
-    for indices, batch in length_batches(samples, batch_size):
+    for indices, batch in _length_batches(samples, batch_size):
         with torch.autocast(device.type, bundle.autocast, enabled=bundle.autocast is not None):
             readout = _run_core(bundle, network.encoder(batch.to(device)), depth, indices)
             output = network.head(readout)

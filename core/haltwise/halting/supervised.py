@@ -20,11 +20,11 @@ class Supervised(Objective):
     """Trains the answer after every step, and a gate that predicts whether it agrees with the last."""
 
     class Options(base.Options):
-        warmup: float = Field(0.2, ge=0, le=1)
+        warmup: float = Field(default=0.2, ge=0, le=1)
         """The share of training during which nothing halts."""
-        full_share: float = Field(0.5, gt=0, le=1)
+        full_share: float = Field(default=0.5, gt=0, le=1)
         """After that, the share of inputs that still run to the cap, to label the gate. The others really halt."""
-        lowest_threshold: float = Field(0.6, ge=0, le=1)
+        lowest_threshold: float = Field(default=0.6, ge=0, le=1)
         """Those others each draw a threshold between this and 1."""
 
     options: Options

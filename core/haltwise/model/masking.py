@@ -1,7 +1,7 @@
 """Masked execution: compute every token at every step, and throw away what had halted. The reference."""
 
 from dataclasses import dataclass, replace
-from typing import Self, final
+from typing import final
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -23,7 +23,7 @@ class Masked:
     memory: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> Self:
+    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> "Masked":
         return cls(values.masked_fill(~is_real[..., None], 0), slots, is_real, is_real, rotation)
 
     @property
@@ -34,7 +34,7 @@ class Masked:
     def slots(self) -> Int[Tensor, " row"]:
         return self.token_slots[self.is_running]
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> Self:
+    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> "Masked":
         rows = (self.states + step_embedding[:, None]).flatten(0, 1)
         queries, keys, values = (part.unflatten(0, self.is_real.shape) for part in block.project(rows, self.rotation))
         if self.memory is not None:
@@ -44,7 +44,7 @@ class Masked:
         states = torch.where(self.is_running[..., None], updated, self.states)
         return replace(self, states=states, memory=(keys, values))
 
-    def keep(self, is_running: Bool[Tensor, " slot"]) -> Self:
+    def keep(self, is_running: Bool[Tensor, " slot"]) -> "Masked":
         return replace(self, is_running=self.is_real & is_running[self.token_slots])
 
     def dense(self) -> Float[Tensor, "batch token dim"]:

@@ -1,7 +1,7 @@
 """Packed execution: only running tokens are rows, so padding and halted segments cost no time."""
 
 from dataclasses import dataclass, replace
-from typing import Self, final
+from typing import final
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -27,7 +27,7 @@ class _Layout:
     has_halted_keys: bool
 
     @classmethod
-    def of(cls, owners: Int[Tensor, " row"], ranks: Int[Tensor, " row"], lengths: Int[Tensor, " batch"]) -> Self:
+    def of(cls, owners: Int[Tensor, " row"], ranks: Int[Tensor, " row"], lengths: Int[Tensor, " batch"]) -> "_Layout":
         inputs, line, counts = owners.unique_consecutive(return_inverse=True, return_counts=True)
         lengths = lengths[inputs]
         query_width, key_width, key_count = torch.stack([counts.max(), lengths.max(), lengths.sum()]).tolist()
@@ -50,7 +50,7 @@ class _Layout:
                 rows = onto.flatten(0, 1).index_copy(0, cells, rows)
             else:
                 rows = onto.flatten(0, 1).index_copy_(0, cells, rows)
-        return rows.unflatten(0, (-1, width))
+        return torch.unflatten(rows, 0, (-1, width))
 
 
 @final
@@ -68,7 +68,7 @@ class Packed:
     exits: tuple[tuple[Tensor, Tensor], ...] = ()  # The cells and final states of halted tokens.
 
     @classmethod
-    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> Self:
+    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> "Packed":
         width = is_real.shape[1]
         cells = is_real.flatten().nonzero()[:, 0]
         owners, ranks = cells // width, (is_real.cumsum(dim=1) - 1).flatten()[cells]
@@ -84,7 +84,7 @@ class Packed:
     def slots(self) -> Int[Tensor, " row"]:
         return self.labels[0]
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> Self:
+    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> "Packed":
         """Take every row through the block once."""
         layout = self.layout
         if layout.query_cells is None:
@@ -102,7 +102,7 @@ class Packed:
             attended = attended.index_select(0, layout.query_cells)
         return replace(self, rows=block.update(rows, attended), memory=(keys, values))
 
-    def keep(self, is_running: Bool[Tensor, " slot"]) -> Self:
+    def keep(self, is_running: Bool[Tensor, " slot"]) -> "Packed":
         """Set aside the rows of segments that have halted. At least one segment must still be running."""
         stays = is_running[self.slots]
         kept, gone = stays.nonzero()[:, 0], (~stays).nonzero()[:, 0]
@@ -130,4 +130,4 @@ class Packed:
             states = states.new_zeros(cell_count, states.shape[1])
             for cells, rows in (*self.exits, (self.labels[3], self.rows)):
                 states.index_copy_(0, cells, rows)
-        return states.unflatten(0, (-1, self.width))
+        return torch.unflatten(states, 0, (-1, self.width))

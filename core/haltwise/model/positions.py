@@ -23,7 +23,7 @@ def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Float[Tenso
     """The cosines and signed sines with which `rotate` applies rotary positions."""
     angles = _angles(positions, head_dim // 2)
     cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, head_dim))
+    return torch.cat([cos, cos, -sin, sin], dim=-1).view(-1, 2, head_dim)
 
 
 def rotate(

@@ -1,7 +1,7 @@
 """What goes into the core, and what comes out of it."""
 
 from dataclasses import dataclass
-from typing import Self, final
+from typing import final
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -28,7 +28,7 @@ class Tokens:
         lengths: Int[Tensor, " batch"] | None = None,
         *,
         segment_size: int | None = 1,
-    ) -> Self:
+    ) -> "Tokens":
         """Right-padded sequences, cut into windows of `segment_size` tokens. `None` halts each input as a whole."""
         batch, length, _ = values.shape
         place = torch.arange(length, device=values.device).expand(batch, length)

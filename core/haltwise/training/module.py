@@ -74,7 +74,9 @@ class HaltingModule(LightningModule):
         return score(self.bundle.task, list(outcomes.values()), targets)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return make_optimizer(self.network, self.bundle.config.optimizer)
+        # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
+        is_fused = self.device.type in ("cpu", "cuda") and self.trainer.precision == "32-true"
+        return make_optimizer(self.network, self.bundle.config.optimizer, is_fused=is_fused)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return (batch[0].to(device), batch[1]) if isinstance(batch, tuple) else batch

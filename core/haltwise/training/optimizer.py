@@ -53,7 +53,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def make_optimizer(network: Network, options: Optimizer) -> MuonAdamW:
+def make_optimizer(network: Network, options: Optimizer, *, is_fused: bool) -> MuonAdamW:
     """Each group keeps its `peak_lr`, for the schedule to scale."""
     groups: dict[str, dict[str, Any]] = {
         "matrix": {"peak_lr": options.matrix_lr, "is_matrix": True},
@@ -77,6 +77,4 @@ def make_optimizer(network: Network, options: Optimizer) -> MuonAdamW:
             kind = "decayed"
         groups[kind].setdefault("params", []).append(weight)
     used = [{**group, "lr": group["peak_lr"]} for group in groups.values() if "params" in group]
-    # Lightning refuses to clip gradients for a fused optimizer under a GPU's loss scaling.
-    is_fused = next(network.parameters()).device.type == "cpu"
     return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=is_fused)
