@@ -1,0 +1,220 @@
+import copy
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from haltwise import Core, CoreOptions, Gate, HaltwiseError, Tokens
+from haltwise.model.positions import rotate, rotation
+from haltwise.model.stopping import forced_depths
+
+DIM = 16
+EXECUTIONS = ["packed", "masked"]
+DEVICES = ["cpu", *([torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else [])]
+
+
+def make_core(**options):
+    torch.manual_seed(0)
+    core = Core(CoreOptions(**{"dim": DIM, "heads": 2, **options})).double()
+    torch.nn.init.normal_(core.step_embedding.project.weight, std=0.3)
+    return core
+
+
+def make_gate():
+    """Scores spread around one half, so that segments halt at all sorts of depths."""
+    torch.manual_seed(1)
+    gate = Gate(DIM).double()
+    for scorer, mean_logit in ((gate.segment, -0.5), (gate.input, -1.0)):
+        torch.nn.init.normal_(scorer.out.weight, std=0.7)
+        scorer.out.bias.data += mean_logit - scorer(torch.randn(500, DIM), torch.full((500, 1), 0.5)).mean().item()
+    return gate
+
+
+@st.composite
+def batches(draw):
+    """Uneven, scattered segments with gaps in their ids, and padding anywhere."""
+    batch, length = draw(st.integers(1, 4)), draw(st.integers(1, 9))
+    line = st.lists(st.integers(-1, 4), min_size=length, max_size=length).filter(lambda ids: max(ids) >= 0)
+    segment = torch.tensor(draw(st.lists(line, min_size=batch, max_size=batch)))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    values = torch.randn(batch, length, DIM, generator=generator, dtype=torch.double)
+    return Tokens(values, segment < 0, segment, 5 * torch.rand(batch, length, 2, generator=generator))
+
+
+def alone(tokens, index):
+    real = ~tokens.is_padding[index]
+    parts = (tokens.values, tokens.is_padding, tokens.segment, tokens.positions)
+    return Tokens(*(part[index, real][None] for part in parts))
+
+
+def rows_through_feed_forward(core, *arguments, **options):
+    rows = []
+    hook = core.block.feed_forward.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    core(*arguments, **options)
+    hook.remove()
+    return sum(rows)
+
+
+@settings(max_examples=60)
+@given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
+def test_packed_equals_masked_in_outputs_depths_and_gradients(tokens, threshold, rotary, gates):
+    core, rule = make_core(rotary=rotary), make_gate().rule(gates=gates)
+    tokens.values.requires_grad_()
+    results = []
+    for execution in EXECUTIONS:
+        readout = core(tokens, rule, threshold=threshold, execution=execution)
+        gradients = torch.autograd.grad(readout.values.sin().sum(), [tokens.values, *core.parameters()])
+        results.append((readout.values, readout.depths, gradients))
+    torch.testing.assert_close(*results)
+    with torch.no_grad():  # Here the packed path writes into its cache in place.
+        torch.testing.assert_close(core(tokens, rule, threshold=threshold).values, results[0][0])
+
+
+@settings(max_examples=40)
+@given(batches())
+def test_neighbours_and_padding_change_nothing(tokens):
+    core, rule = make_core(), make_gate().rule()
+    tokens.values[tokens.is_padding] = math.nan
+    for execution in EXECUTIONS:
+        together = core(tokens, rule, execution=execution)
+        for index in range(len(tokens.values)):
+            single = core(alone(tokens, index), rule)
+            torch.testing.assert_close(together.pooled()[index], single.pooled()[0])
+            assert (
+                together.depths[index][together.sizes[index] > 0].tolist() == single.depths[single.sizes > 0].tolist()
+            )
+
+
+def test_the_test_gate_really_halts_at_mixed_depths():
+    core = make_core()
+    tokens = Tokens.from_sequences(torch.randn(8, 9, DIM, dtype=torch.double), segment_size=2)
+    assert len(core(tokens, make_gate().rule()).depths.unique()) >= 3
+
+
+@pytest.mark.parametrize("execution", EXECUTIONS)
+def test_matches_a_token_by_token_calculation(execution):
+    """A halted token keeps its state, and offers the keys and values that it computed during its last step."""
+    core, depths = make_core(heads=1, rotary=False, max_steps=3), [1, 3, 2]
+    values, block = torch.randn(1, 3, DIM, dtype=torch.double), core.block
+    states, offered = list(values[0]), {}
+    for step in (1, 2, 3):
+        running, queries = [token for token in range(3) if depths[token] >= step], {}
+        for token in running:
+            states[token] = states[token] + core.step_embedding(torch.tensor([step]))[0]
+            queries[token], *offered[token] = block.attention_in(block.attention_norm(states[token])).chunk(3)
+        for token in running:
+            weights = torch.stack([queries[token] @ key / DIM**0.5 for key, _ in offered.values()]).softmax(0)
+            mixed = sum(weight * value for weight, (_, value) in zip(weights, offered.values(), strict=True))
+            states[token] = states[token] + block.attention_out(mixed)
+            states[token] = states[token] + block.feed_forward(states[token])
+    readout = core(Tokens.from_sequences(values), forced_depths(torch.tensor([depths])), execution=execution)
+    torch.testing.assert_close(readout.values[0], core.read_out(torch.stack(states)))
+
+
+@settings(max_examples=25)
+@given(batches())
+def test_the_rule_sees_what_finishing_now_would_give(tokens):
+    core, gate, seen = make_core(), make_gate().rule(), []
+    state = core.start(tokens)
+    while not state.is_done:
+        seen.clear()
+        state = core.step(state, lambda running: seen.append(running) or gate(running))
+        for running in seen:
+            now = core.finish(state)
+            torch.testing.assert_close(running.pooled, now.pooled().float())
+            torch.testing.assert_close(running.means, now.segment_means()[running.inputs, running.segments].float())
+
+
+def test_halted_segments_send_no_rows_through_the_block():
+    core, rule = make_core(), forced_depths(torch.tensor([[1, 1, 2, 4]]))
+    tokens = Tokens.from_sequences(torch.randn(1, 64, DIM), segment_size=16)
+    assert rows_through_feed_forward(core, tokens, rule) == 128
+    assert rows_through_feed_forward(core, tokens, rule, execution="masked") == 256
+
+
+def test_one_deep_input_does_not_hold_its_batch_back():
+    tokens, depths = Tokens.from_sequences(torch.randn(8, 1, DIM)), torch.tensor([[1]] * 7 + [[8]])
+    assert rows_through_feed_forward(make_core(max_steps=8), tokens, forced_depths(depths)) == 15
+
+
+def test_padding_sends_no_rows_through_the_block():
+    tokens = Tokens.from_sequences(torch.randn(2, 9, DIM), torch.tensor([9, 2]))
+    assert rows_through_feed_forward(make_core(max_steps=2), tokens) == 22
+
+
+@settings(max_examples=20)
+@given(batches())
+def test_a_higher_threshold_never_halts_an_input_sooner(tokens):
+    core, rule = make_core(), make_gate().rule(gates="input")
+    depths = torch.stack([core(tokens, rule, threshold=each).depths.amax(1) for each in (0, 0.2, 0.4, 0.6, 1)])
+    assert (depths.diff(dim=0) >= 0).all()
+    assert (depths[0] == 1).all()
+    assert (depths[-1] == 4).all()
+
+
+def test_a_saturated_gate_still_runs_to_the_cap_at_threshold_one():
+    gate = make_gate()
+    torch.nn.init.constant_(gate.input.out.bias, 100)
+    assert make_core()(Tokens.from_sequences(torch.randn(1, 1, DIM)), gate.rule(), threshold=1).depths.item() == 4
+
+
+def test_min_steps_and_each_inputs_own_threshold_and_cap():
+    tokens, rule = Tokens.from_sequences(torch.randn(3, 2, DIM), segment_size=None), make_gate().rule()
+    limits = {"threshold": torch.tensor([0.0, 1, 1]), "max_steps": torch.tensor([4, 3, 20])}
+    readout = make_core(min_steps=2)(tokens, rule, **limits)
+    assert readout.depths.flatten().tolist() == [2, 3, 20]
+    assert readout.values.isfinite().all()
+
+
+@pytest.mark.parametrize("execution", EXECUTIONS)
+def test_a_step_after_everything_has_halted_changes_nothing(execution):
+    core, rule = make_core(), make_gate().rule()
+    state = core.step(core.start(Tokens.from_sequences(torch.randn(1, 1, DIM)), threshold=0, execution=execution), rule)
+    again = core.finish(core.step(state, rule))
+    assert again.depths.item() == 1
+    assert again.values.isfinite().all()
+    assert torch.equal(again.values, core.finish(state).values)
+
+
+def test_more_steps_add_no_weights():
+    shallow, deep = make_core(max_steps=2), copy.deepcopy(make_core(max_steps=12))
+    assert sum(map(torch.numel, shallow.parameters())) == sum(map(torch.numel, deep.parameters()))
+    tokens = Tokens.from_sequences(torch.randn(2, 3, DIM))
+    deep.load_state_dict(shallow.state_dict())
+    torch.testing.assert_close(deep(tokens, max_steps=2).values, shallow(tokens).values)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("execution", EXECUTIONS)
+def test_mixed_precision_stays_near_float32(device, dtype, execution):
+    core = make_core().float().to(device)
+    values, lengths = torch.randn(3, 6, DIM, device=device), torch.tensor([6, 3, 1], device=device)
+    tokens = Tokens.from_sequences(values, lengths, segment_size=2)
+    rule = forced_depths(torch.tensor([[1, 4, 2], [3, 1, 0], [2, 0, 0]], device=device))
+    with torch.autocast(device, dtype):
+        low = core(tokens, rule, execution=execution).values
+        gated = core(tokens, make_gate().float().to(device).rule(), execution=execution).values
+    (low.sin().sum() + gated.sin().sum()).backward()
+    assert all(weight.grad.isfinite().all() for weight in core.parameters())
+    torch.testing.assert_close(low.float(), core(tokens, rule).values, atol=0.08, rtol=0)
+
+
+def test_rotary_scores_depend_on_offsets_alone():
+    query, key = torch.randn(2, 1, 1, 8)
+
+    def score(query_at, key_at):
+        turns = (rotation(torch.tensor([at]), 8) for at in (query_at, key_at))
+        return (rotate(query, next(turns)) * rotate(key, next(turns))).sum()
+
+    torch.testing.assert_close(score([1.0, 2.0], [4.0, 3.0]), score([6.0, 9.0], [9.0, 10.0]))
+    assert not torch.isclose(score([1.0, 2.0], [4.0, 3.0]), score([1.0, 2.0], [4.0, 9.0]))
+
+
+def test_unusable_batches_are_refused():
+    with pytest.raises(HaltwiseError, match="at least one real token"):
+        make_core()(Tokens.from_sequences(torch.randn(2, 3, DIM), torch.tensor([3, 0])))
+    with pytest.raises(HaltwiseError, match="8 channels"):
+        make_core()(Tokens.from_sequences(torch.randn(2, 3, 8)))

@@ -1,0 +1,16 @@
+"""The untuned preset, briefly, on real files as they lie. Chance is 0.1, 0.013 and 0.2."""
+
+import pytest
+
+import haltwise
+
+
+@pytest.mark.parametrize(
+    ("name", "epochs", "examples", "floor"),
+    [("fsdd", 2, 300, 0.8), ("banking77", 1, 3080, 0.6), ("flowers", 2, 800, 0.4)],
+)
+def test_classify_learns(real_data, tmp_path, name, epochs, examples, floor):
+    model = haltwise.train("classify", real_data / name, tmp_path, overrides={"trainer.max_epochs": epochs})
+    report = haltwise.evaluate(model, real_data / name)
+    assert report["examples"] == examples
+    assert report["metrics"]["accuracy"] > floor
