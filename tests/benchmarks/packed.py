@@ -2,7 +2,8 @@
 
 Run on an idle machine: python tests/benchmarks/packed.py [--device cuda]
 
-Depths are forced to average a third of the cap. The real gate runs after every step and its answer is then
+Depths are forced to average a third of the cap: evenly from 1 to 7, or mostly shallow with a tail up to the cap,
+which leaves many steps with few rows. The real gate runs after every step and its answer is then
 replaced, so its time is paid. Efficiency is the speed-up in time over the same core at full depth with no gate,
 divided by the speed-up in the core's FLOPs. Overhead is the time with the gate on and nothing halting, against
 a plain loop over the same block that knows nothing of halting.
@@ -12,6 +13,7 @@ import argparse
 import random
 import statistics
 import time
+from functools import partial
 
 import torch
 
@@ -34,12 +36,20 @@ SHAPES = [  # dim, tokens, batch, tokens a segment (None: the whole input)
 ]
 
 
-def draw_depths(count, generator):
-    """Mostly shallow with a tail to the cap, as a trained gate's are; then nudged to a mean of exactly CAP / 3."""
-    depths = [min(CAP, 1 + int(generator.expovariate(1 / 3.6))) for _ in range(count)]
+SPREADS = {
+    "even": lambda generator: generator.randint(1, 7),
+    "tail": lambda generator: min(CAP, 1 + int(generator.expovariate(1 / 3.6))),
+}
+
+
+def draw_depths(count, spread):
+    """Drawn, and then nudged to a mean of exactly a third of the cap."""
+    generator = random.Random(0)
+    depths = [spread(generator) for _ in range(count)]
+    deepest = max(depths)
     while excess := sum(depths) - count * CAP // 3:
         index = generator.randrange(count)
-        depths[index] = min(CAP, max(1, depths[index] - (1 if excess > 0 else -1)))
+        depths[index] = min(deepest, max(1, depths[index] - (1 if excess > 0 else -1)))
     return torch.tensor(depths)
 
 
@@ -47,10 +57,10 @@ def plain_loop(core, tokens):
     batch, length, dim = tokens.values.shape
     turn = rotation(tokens.positions.flatten(0, 1), dim // core.options.heads)
     rows = tokens.values.flatten(0, 1)
-    for embedding in core.step_embedding(torch.arange(1, CAP + 1, device=rows.device)):
+    for embedding in core.step_embedding(CAP):
         rows = rows + embedding
         parts = (part.unflatten(0, (batch, length)) for part in core.block.project(rows, turn))
-        rows = core.block.update(rows, attend(*parts, None))
+        rows = core.block.update(rows, attend(*parts, None, core.options.heads))
     return core.read_out(rows).view(batch, length, dim)
 
 
@@ -72,26 +82,27 @@ def measure(dim, length, batch, segment_size, repeats, device):
     core = haltwise.Core(haltwise.CoreOptions(dim=dim, heads=max(2, dim // 64), mlp_ratio=4, max_steps=CAP))
     core, gate = core.eval().to(device), haltwise.Gate(dim).to(device).rule()
     tokens = haltwise.Tokens.from_sequences(torch.randn(batch, length, dim, device=device), segment_size=segment_size)
-    sizes = tokens.segment_sizes()
-    depths = draw_depths(sizes.numel(), random.Random(0)).view_as(sizes).to(device)
-    forced = forced_depths(depths)
-
-    def rule(running):
-        gate(running)
-        return forced(running)
-
-    assert torch.equal(core(tokens, rule).depths, depths)
+    sizes = core(tokens, max_steps=1).sizes
     torch.testing.assert_close(core(tokens, gate, threshold=1).values, plain_loop(core, tokens), atol=1e-3, rtol=1e-3)
     runs = {
-        "plain": lambda: plain_loop(core, tokens),
-        "full": lambda: core(tokens),
-        "never": lambda: core(tokens, gate, threshold=1),
-        "packed": lambda: core(tokens, rule),
+        "plain": partial(plain_loop, core, tokens),
+        "full": partial(core, tokens),
+        "never": partial(core, tokens, gate, threshold=1),
     }
+    for name, spread in SPREADS.items():
+        depths = draw_depths(sizes.numel(), spread).view_as(sizes).to(device)
+        runs[name] = partial(core, tokens, partial(paid_for, gate, forced_depths(depths)))
+        assert torch.equal(runs[name]().depths, depths)
     seconds = median_seconds(runs, repeats, device)
-    full, executed = (core_flops(core, each.tolist(), sizes.tolist()) for each in (depths * 0 + CAP, depths))
-    speedup = seconds["full"] / seconds["packed"]
-    return speedup, speedup * executed / full, seconds["never"] / seconds["plain"] - 1
+    flops = {name: core_flops(core, runs[name]().depths.tolist(), sizes.tolist()) for name in ("full", *SPREADS)}
+    speedups = {name: seconds["full"] / seconds[name] for name in SPREADS}
+    cells = [f"{each * flops[name] / flops['full']:.2f} ({each:.2f}x)" for name, each in speedups.items()]
+    return [*cells, f"{seconds['never'] / seconds['plain'] - 1:+.0%}"]
+
+
+def paid_for(gate, forced, running):
+    gate(running)
+    return forced(running)
 
 
 def main():
@@ -100,11 +111,10 @@ def main():
     parser.add_argument("--repeats", default=15, type=int)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
-    print("| dim | Tokens | Batch | Segment | Speed-up | Efficiency | Overhead |\n|---|---|---|---|---|---|---|")
+    print("| dim | Tokens | Batch | Segment | Even | Tail | Overhead |\n|---|---|---|---|---|---|---|")
     for dim, length, batch, size in SHAPES:
-        speedup, efficiency, overhead = measure(dim, length, batch, size, arguments.repeats, arguments.device)
-        shape = f"{dim} | {length} | {batch} | {size or 'input'}"
-        print(f"| {shape} | {speedup:.2f}x | {efficiency:.2f} | {overhead:+.0%} |", flush=True)
+        cells = measure(dim, length, batch, size, arguments.repeats, arguments.device)
+        print(f"| {dim} | {length} | {batch} | {size or 'input'} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

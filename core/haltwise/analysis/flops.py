@@ -24,23 +24,27 @@ def linear_flops(module: nn.Module) -> int:
 
 def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]) -> int:
     """Each step of a token passes through the block's layers, and scores and mixes every token of its input."""
-    row, embedding, total = linear_flops(core.block), linear_flops(core.step_embedding), 0
+    row, total = linear_flops(core.block), 0
     for its_depths, its_sizes in zip(depths, sizes, strict=True):
         token_steps = sum(depth * size for depth, size in zip(its_depths, its_sizes, strict=True))
-        total += token_steps * (row + 4 * core.options.dim * sum(its_sizes)) + max(its_depths) * embedding
+        total += token_steps * (row + 4 * core.options.dim * sum(its_sizes))
     return total
 
 
 @torch.no_grad()
 def gate_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
-    """The gate is asked after every step but the cap's."""
+    """The gate is asked after every step from `min_steps` on, but for the cap's."""
+    gate, options = network.gate, network.core.options
     with FlopCounterMode(display=False) as signals:
-        network.head.signals(network.core.read_out.weight.new_zeros(1, network.core.options.dim))
-    per_input = signals.get_total_flops() + (network.gates != "segment") * linear_flops(network.gate.input)
-    per_segment = (network.gates != "input") * linear_flops(network.gate.segment)
-    last = network.core.options.max_steps - 1
+        network.head.signals(network.core.read_out.weight.new_zeros(1, options.dim))
+    per_segment = linear_flops(gate.from_segment) + linear_flops(gate.segment_out)
+    per_input = signals.get_total_flops() + linear_flops(gate) - per_segment
+
+    def times_asked(depth: int) -> int:
+        return max(0, min(depth, options.max_steps - 1) - options.min_steps + 1)
+
     return sum(
-        per_input * min(max(outcome.depths), last) + per_segment * sum(min(depth, last) for depth in outcome.depths)
+        per_input * times_asked(max(outcome.depths)) + per_segment * sum(map(times_asked, outcome.depths))
         for outcome in outcomes
     )
 
@@ -52,9 +56,11 @@ def encoder_and_head_flops(bundle: Bundle, samples: Iterable[Sample]) -> int:
     by_shape: dict[torch.Size, int] = {}
     for sample in samples:
         if sample.values.shape not in by_shape:
-            with FlopCounterMode(display=False) as counter:
+            with FlopCounterMode(display=False) as encoder:
                 tokens = network.encoder(Batch.of([sample]).to(bundle.device))
-                network.head(network.core.finish(network.core.start(tokens)))
-            by_shape[sample.values.shape] = counter.get_total_flops()
+            readout = network.core.finish(network.core.start(tokens))
+            with FlopCounterMode(display=False) as head:
+                network.head(readout)
+            by_shape[sample.values.shape] = encoder.get_total_flops() + head.get_total_flops()
         total += by_shape[sample.values.shape]
     return total

@@ -56,19 +56,20 @@ def _gate_losses(
 ) -> Float[Tensor, " 2"]:
     """The gate's cross-entropy against the head's adequacy, as its two halves. Only the gate gets a gradient."""
     final = readouts[-1]
+    inputs, segments = (final.sizes * ran_to_cap[:, None]).nonzero(as_tuple=True)
     input_weights = ran_to_cap / ran_to_cap.sum().clamp(min=1)
-    segment_weights = input_weights[:, None] * final.sizes / final.sizes.sum(dim=1, keepdim=True)
+    segment_weights = input_weights[inputs] * final.sizes[inputs, segments] / final.sizes.sum(dim=1)[inputs]
     halves = []
     for step in range(network.core.options.min_steps, len(readouts)):
         early = readouts[step - 1]
         with torch.no_grad():
             adequacy = network.head.adequacy(early, final)
-            means, pooled = early.segment_means(), early.pooled()
+            means, pooled = early.segment_means()[inputs, segments], early.pooled()
             signals = network.head.signals(pooled)
-        segment_logits, input_logits = network.gate(means, pooled, torch.full_like(final.sizes[:, 0], step), signals)
+        segment_logits, input_logits = network.gate(means, inputs, pooled, step, signals)
         halves.append(
-            split_cross_entropy(segment_logits, adequacy.segments, segment_weights)
-            + split_cross_entropy(input_logits, adequacy.inputs, input_weights)
+            split_cross_entropy(segment_logits.float(), adequacy.segments[inputs, segments], segment_weights)
+            + split_cross_entropy(input_logits.float(), adequacy.inputs, input_weights)
         )
     return torch.stack(halves).mean(dim=0) if halves else input_weights.new_zeros(2)
 

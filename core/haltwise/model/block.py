@@ -1,18 +1,12 @@
 """The Transformer block that every step shares."""
 
-from typing import NamedTuple, final
+from typing import final
 
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from haltwise.model.positions import rotate
-
-
-class Projected(NamedTuple):
-    queries: Float[Tensor, "row head head_dim"]
-    keys: Float[Tensor, "row head head_dim"]
-    values: Float[Tensor, "row head head_dim"]
+from haltwise.model.positions import rotate_
 
 
 @final
@@ -24,36 +18,45 @@ class Block(nn.Module):
 
     def __init__(self, *, dim: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.heads = heads
+        self.dim, self.heads, self.dropout = dim, heads, dropout
         self.attention_norm = nn.LayerNorm(dim)
-        self.attention_in = nn.Linear(dim, 3 * dim)
-        self.attention_out = nn.Linear(dim, dim)
-        self.feed_forward = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
-        self.dropout = nn.Dropout(dropout)
+        self.attention_in = _linear(dim, 3 * dim)
+        self.attention_out = _linear(dim, dim)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(dim), _linear(dim, hidden), nn.GELU(), _linear(hidden, dim))
 
-    def project(self, rows: Float[Tensor, "row dim"], rotation: Float[Tensor, "row 2 head_dim"] | None) -> Projected:
-        heads = self.attention_in(self.attention_norm(rows)).unflatten(1, (3 * self.heads, -1))
-        queries_and_keys, values = heads.split([2 * self.heads, self.heads], dim=1)
+    def project(
+        self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
+    ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
+        """Each row's query, and what it offers to others: its key and its value, side by side."""
+        projected = self.attention_in(self.attention_norm(rows))
         if rotation is not None:
-            queries_and_keys = rotate(queries_and_keys, rotation)
-        queries, keys = queries_and_keys.chunk(2, dim=1)
-        return Projected(queries, keys, values)
+            rotate_(projected[:, : 2 * self.dim], rotation)
+        return projected[:, : self.dim], projected[:, self.dim :]
 
     def update(self, rows: Float[Tensor, "row dim"], attended: Float[Tensor, "row dim"]) -> Float[Tensor, "row dim"]:
-        rows = rows + self.dropout(self.attention_out(attended))
-        updated: Tensor = rows + self.dropout(self.feed_forward(rows))
-        return updated
+        rows = rows + self._drop(self.attention_out(attended))
+        return rows + self._drop(self.feed_forward(rows))
+
+    def _drop(self, rows: Tensor) -> Tensor:
+        return F.dropout(rows, self.dropout) if self.training and self.dropout else rows
 
 
 def attend(
-    queries: Float[Tensor, "batch query head head_dim"],
-    keys: Float[Tensor, "batch token head head_dim"],
-    values: Float[Tensor, "batch token head head_dim"],
+    queries: Float[Tensor, "batch query dim"],
+    memory: Float[Tensor, "batch token 2*dim"],
     is_key: Bool[Tensor, "batch token"] | None,
+    heads: int,
 ) -> Float[Tensor, "row dim"]:
     """Full attention within each input. Returns one row a query."""
-    mask = None if is_key is None else is_key[:, None, None, :]
-    attended = F.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), attn_mask=mask
-    )
-    return attended.transpose(1, 2).flatten(2).flatten(0, 1)
+    batch, count, dim = queries.shape
+    keys, values = memory.view(batch, -1, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
+    mask = None if is_key is None else is_key.view(batch, 1, 1, -1)
+    attended = F.scaled_dot_product_attention(queries.view(batch, count, heads, -1).transpose(1, 2), keys, values, mask)
+    return attended.transpose(1, 2).reshape(-1, dim)
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    """Stored transposed: on the few dozen rows of a late step, CPU kernels are then up to twice as fast."""
+    layer = nn.Linear(inputs, outputs)
+    layer.weight.data = layer.weight.data.T.contiguous().T
+    return layer

@@ -4,48 +4,50 @@ from dataclasses import dataclass, replace
 from typing import final
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from haltwise.model.block import Block, attend
+from haltwise.model.roster import Flags, Indices, beside
 
 
 @final
 @dataclass(frozen=True)
 class Masked:
-    """Offers what `Packed` offers. A slot numbers a segment across the whole batch."""
+    """Offers what `Packed` offers."""
 
     states: Float[Tensor, "batch token dim"]
-    token_slots: Int[Tensor, "batch token"]
     is_real: Bool[Tensor, "batch token"]
-    is_running: Bool[Tensor, "batch token"]
+    cells: Indices
     rotation: Tensor | None
-    memory: tuple[Tensor, Tensor] | None = None
+    memory: Tensor | None = None
 
     @classmethod
-    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> "Masked":
-        return cls(values.masked_fill(~is_real[..., None], 0), slots, is_real, is_real, rotation)
+    def start(cls, values: Tensor, cells: Indices, rotation: Tensor | None) -> "Masked":
+        is_real = _marked(values, cells)
+        return cls(values.masked_fill(~is_real[..., None], 0), is_real, cells, rotation)
 
     @property
     def rows(self) -> Float[Tensor, "row dim"]:
-        return self.states[self.is_running]
+        return self.states.flatten(0, 1)[beside(self.cells, self.states)]
 
-    @property
-    def slots(self) -> Int[Tensor, " row"]:
-        return self.token_slots[self.is_running]
-
-    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> "Masked":
-        rows = (self.states + step_embedding[:, None]).flatten(0, 1)
-        queries, keys, values = (part.unflatten(0, self.is_real.shape) for part in block.project(rows, self.rotation))
+    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"]) -> "Masked":
+        is_running = _marked(self.states, self.cells)[..., None]
+        rows = (self.states + step_embedding).flatten(0, 1)
+        queries, memory = (part.unflatten(0, self.is_real.shape) for part in block.project(rows, self.rotation))
         if self.memory is not None:
-            keys = torch.where(self.is_running[..., None, None], keys, self.memory[0])
-            values = torch.where(self.is_running[..., None, None], values, self.memory[1])
-        updated = block.update(rows, attend(queries, keys, values, self.is_real)).view_as(self.states)
-        states = torch.where(self.is_running[..., None], updated, self.states)
-        return replace(self, states=states, memory=(keys, values))
+            memory = torch.where(is_running, memory, self.memory)
+        updated = block.update(rows, attend(queries, memory, self.is_real, block.heads)).view_as(self.states)
+        return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
 
-    def keep(self, is_running: Bool[Tensor, " slot"]) -> "Masked":
-        return replace(self, is_running=self.is_real & is_running[self.token_slots])
+    def keep(self, stays: Flags) -> "Masked":
+        return replace(self, cells=self.cells[stays])
 
     def dense(self) -> Float[Tensor, "batch token dim"]:
         return self.states
+
+
+def _marked(states: Tensor, cells: Indices) -> Bool[Tensor, "batch token"]:
+    marks = torch.zeros(states.shape[:2], dtype=torch.bool, device=states.device)
+    marks.view(-1)[beside(cells, states)] = True
+    return marks

@@ -1,133 +1,128 @@
 """Packed execution: only running tokens are rows, so padding and halted segments cost no time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import final
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.block import Block, attend
+from haltwise.model.roster import Flags, Indices, beside
 
 
 @final
 @dataclass(frozen=True)
-class _Layout:
-    """Where the rows lie in attention's two grids, which have a line for each input that is still running.
+class _Grid:
+    """Rows laid out for attention, with a line for each input. Spare cells repeat a row, which saves zeroing them."""
 
-    Keys keep a cell for halted tokens too; queries close ranks. Cells are `None` when the rows fill their grid.
-    """
-
-    inputs: Int[Tensor, " line"]
-    query_width: int
-    query_cells: Tensor | None
-    key_width: int
-    key_cells: Tensor | None
-    is_key: Tensor | None
-    has_halted_keys: bool
+    width: int
+    sources: Tensor | None = None  # The row in each cell; `None` when the rows fill the grid as they are.
+    is_filled: Flags | None = None
 
     @classmethod
-    def of(cls, owners: Int[Tensor, " row"], ranks: Int[Tensor, " row"], lengths: Int[Tensor, " batch"]) -> "_Layout":
-        inputs, line, counts = owners.unique_consecutive(return_inverse=True, return_counts=True)
-        lengths = lengths[inputs]
-        query_width, key_width, key_count = torch.stack([counts.max(), lengths.max(), lengths.sum()]).tolist()
-        rows, lines = len(owners), len(inputs)
-        query_cells = key_cells = is_key = None
-        if rows < lines * query_width:
-            query_cells = (torch.arange(query_width, device=counts.device) < counts[:, None]).flatten().nonzero()[:, 0]
-        if rows < lines * key_width:
-            key_cells = line * key_width + ranks
-        if key_count < lines * key_width:
-            is_key = torch.arange(key_width, device=lengths.device) < lengths[:, None]
-        return cls(inputs, query_width, query_cells, key_width, key_cells, is_key, rows < key_count)
+    def of(cls, counts: Indices, rows: Tensor) -> "_Grid":
+        width = max(counts.tolist())
+        if rows.shape[0] == width * len(counts):
+            return cls(width)
+        columns = np.arange(width)
+        sources = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
+        return cls(width, beside(sources.ravel(), rows), columns < counts[:, None])
 
-    def spread(self, rows: Tensor, cells: Tensor | None, width: int, onto: Tensor | None = None) -> Tensor:
-        """Lay rows out as (line, width, ...), over zeros or over an earlier grid."""
-        if cells is not None:
-            if onto is None:
-                rows = rows.new_zeros(len(self.inputs) * width, *rows.shape[1:]).index_copy_(0, cells, rows)
-            elif torch.is_grad_enabled():  # Backpropagation needs the earlier grid as it was.
-                rows = onto.flatten(0, 1).index_copy(0, cells, rows)
-            else:
-                rows = onto.flatten(0, 1).index_copy_(0, cells, rows)
-        return torch.unflatten(rows, 0, (-1, width))
+    def spread(self, rows: Float[Tensor, "row channel"]) -> Float[Tensor, "line width channel"]:
+        cells = rows if self.sources is None else rows.index_select(0, self.sources)
+        return cells.view(-1, self.width, rows.shape[1])
+
+    def gather(self, cells: Tensor) -> Tensor:
+        if self.is_filled is None:
+            return cells
+        return cells.index_select(0, beside(self.is_filled.ravel().nonzero()[0], cells))
+
+
+@final
+@dataclass(frozen=True)
+class _Memory:
+    """The keys and values of the latest step, in which halted tokens keep their cells."""
+
+    grid: Float[Tensor, "line width channel"]
+    is_key: Tensor | None
+    inputs: Indices  # The input on each line.
+
+    def updated(self, offered: Tensor, inputs: Indices, lengths: Indices, owners: Indices, ranks: Indices) -> "_Memory":
+        """With the lines of `inputs` alone, and with what the running rows have `offered` written in."""
+        grid, is_key = self.grid, self.is_key
+        if len(inputs) < len(self.inputs):
+            lines, width = beside(self.inputs.searchsorted(inputs), grid), int(lengths.max())
+            grid = grid[:, :width].index_select(0, lines)
+            is_key = None if is_key is None else is_key[lines, :width]
+        elif torch.is_grad_enabled():  # Backpropagation needs the earlier grid as it was.
+            grid = grid.clone()
+        grid.view(-1, grid.shape[2])[beside(inputs.searchsorted(owners) * grid.shape[1] + ranks, grid)] = offered
+        return _Memory(grid, is_key, inputs)
 
 
 @final
 @dataclass(frozen=True)
 class Packed:
-    """The running tokens as one matrix, in batch order. A slot numbers a segment across the whole batch."""
+    """The running tokens as one matrix."""
 
     rows: Float[Tensor, "row dim"]
-    labels: Int[Tensor, "4 row"]  # Each row's slot, input, rank among its input's real tokens, and cell in the batch.
     rotation: Tensor | None
-    layout: _Layout
-    lengths: Int[Tensor, " batch"]
+    cells: Indices  # Each row's place in the flattened batch,
+    ranks: Indices  # and among the real tokens of its input.
+    lengths: Indices
     width: int
-    memory: tuple[Tensor, Tensor] | None = None  # The keys and values of the latest step, as grids.
-    exits: tuple[tuple[Tensor, Tensor], ...] = ()  # The cells and final states of halted tokens.
+    memory: _Memory | None = None
+    exits: tuple[tuple[Indices, Tensor], ...] = ()  # The cells and final states of halted tokens.
 
     @classmethod
-    def start(cls, values: Tensor, slots: Tensor, is_real: Tensor, rotation: Tensor | None) -> "Packed":
-        width = is_real.shape[1]
-        cells = is_real.flatten().nonzero()[:, 0]
-        owners, ranks = cells // width, (is_real.cumsum(dim=1) - 1).flatten()[cells]
-        rows = values.flatten(0, 1)
-        if len(cells) < len(rows):
-            rows = rows.index_select(0, cells)
-            rotation = None if rotation is None else rotation.index_select(0, cells)
-        lengths = is_real.sum(dim=1)
-        labels = torch.stack([slots.flatten()[cells], owners, ranks, cells])
-        return cls(rows, labels, rotation, _Layout.of(owners, ranks, lengths), lengths, width)
+    def start(cls, values: Tensor, cells: Indices, rotation: Tensor | None) -> "Packed":
+        batch, width, dim = values.shape
+        rows, lengths = values.reshape(-1, dim), np.bincount(cells // width, minlength=batch)
+        if not _is_everything(cells, batch * width):
+            rows = rows.index_select(0, beside(cells, rows))
+            rotation = None if rotation is None else rotation.index_select(0, beside(cells, rows))
+        ranks = np.arange(len(cells)) - (lengths.cumsum() - lengths).repeat(lengths)
+        return cls(rows, rotation, cells, ranks, lengths, width)
 
-    @property
-    def slots(self) -> Int[Tensor, " row"]:
-        return self.labels[0]
-
-    def advance(self, block: Block, step_embedding: Float[Tensor, "batch dim"]) -> "Packed":
+    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"]) -> "Packed":
         """Take every row through the block once."""
-        layout = self.layout
-        if layout.query_cells is None:
-            by_input = self.rows.unflatten(0, (-1, layout.query_width))
-            rows = (by_input + step_embedding[layout.inputs, None]).flatten(0, 1)
-        else:
-            rows = self.rows + step_embedding.index_select(0, self.labels[1])
-        queries, keys, values = block.project(rows, self.rotation)
-        old_keys, old_values = self.memory if self.memory and layout.has_halted_keys else (None, None)
-        queries = layout.spread(queries, layout.query_cells, layout.query_width)
-        keys = layout.spread(keys, layout.key_cells, layout.key_width, old_keys)
-        values = layout.spread(values, layout.key_cells, layout.key_width, old_values)
-        attended = attend(queries, keys, values, layout.is_key)
-        if layout.query_cells is not None:
-            attended = attended.index_select(0, layout.query_cells)
-        return replace(self, rows=block.update(rows, attended), memory=(keys, values))
+        owners = self.cells // self.width
+        counts = np.bincount(owners)
+        inputs = counts.nonzero()[0]
+        grid, lengths = _Grid.of(counts[inputs], self.rows), self.lengths[inputs]
 
-    def keep(self, is_running: Bool[Tensor, " slot"]) -> "Packed":
-        """Set aside the rows of segments that have halted. At least one segment must still be running."""
-        stays = is_running[self.slots]
-        kept, gone = stays.nonzero()[:, 0], (~stays).nonzero()[:, 0]
-        labels = self.labels.index_select(1, kept)
-        layout = _Layout.of(labels[1], labels[2], self.lengths)
-        memory = self.memory if layout.has_halted_keys else None
-        if memory is not None and len(layout.inputs) < len(self.layout.inputs):
-            lines = torch.searchsorted(self.layout.inputs, layout.inputs)
-            keys, values = (grid[:, : layout.key_width].index_select(0, lines) for grid in memory)
-            memory = (keys, values)
-        return replace(
-            self,
-            rows=self.rows.index_select(0, kept),
-            labels=labels,
-            rotation=None if self.rotation is None else self.rotation.index_select(0, kept),
-            layout=layout,
-            memory=memory,
-            exits=(*self.exits, (self.labels[3, gone], self.rows.index_select(0, gone))),
+        rows = self.rows + step_embedding
+        queries, offered = block.project(rows, self.rotation)
+        if self.memory is not None and len(owners) < sum(lengths.tolist()):
+            memory = self.memory.updated(offered, inputs, lengths, owners, self.ranks)
+        else:  # No running input has a halted token, so the rows are all the keys.
+            is_key = None if grid.is_filled is None else beside(grid.is_filled, rows)
+            memory = _Memory(grid.spread(offered), is_key, inputs)
+        rows = block.update(rows, grid.gather(attend(grid.spread(queries), memory.grid, memory.is_key, block.heads)))
+        return Packed(rows, self.rotation, self.cells, self.ranks, self.lengths, self.width, memory, self.exits)
+
+    def keep(self, stays: Flags) -> "Packed":
+        """Set aside the rows that have halted."""
+        kept, gone = beside(stays.nonzero()[0], self.rows), (~stays).nonzero()[0]
+        rotation = None if self.rotation is None else self.rotation.index_select(0, kept)
+        exits = (*self.exits, (self.cells[gone], self.rows.index_select(0, beside(gone, self.rows))))
+        rows = self.rows.index_select(0, kept)
+        return Packed(
+            rows, rotation, self.cells[stays], self.ranks[stays], self.lengths, self.width, self.memory, exits
         )
 
     def dense(self) -> Float[Tensor, "batch token dim"]:
-        """Every token's latest state, back in its place. Padding is zero."""
+        """Every token's latest state, back in its place. Padding holds a copy of some token."""
         states, cell_count = self.rows, len(self.lengths) * self.width
-        if len(states) < cell_count:
-            states = states.new_zeros(cell_count, states.shape[1])
-            for cells, rows in (*self.exits, (self.labels[3], self.rows)):
-                states.index_copy_(0, cells, rows)
-        return torch.unflatten(states, 0, (-1, self.width))
+        if not _is_everything(self.cells, cell_count):
+            cells, rows = zip(*self.exits, (self.cells, self.rows), strict=True)
+            sources, known = np.zeros(cell_count, np.int64), np.concatenate(cells)
+            sources[known] = np.arange(len(known))
+            states = (torch.cat(rows) if self.exits else self.rows).index_select(0, beside(sources, states))
+        return states.view(-1, self.width, states.shape[1])
+
+
+def _is_everything(cells: Indices, count: int) -> bool:
+    return len(cells) == count and bool((cells[1:] > cells[:-1]).all())

@@ -1,49 +1,52 @@
 """Where a token lies, and which step it is on, as angles."""
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Complex, Float
 from torch import Tensor, nn
+
+from haltwise.model.roster import beside
 
 _LONGEST_WAVE = 1000.0
 
 
-def _angles(positions: Float[Tensor, "*row axis"], count: int) -> Float[Tensor, "*row angle"]:
+def _angles(positions: Float[Tensor, "row axis"], count: int) -> Float[Tensor, "row angle"]:
     """`count` angles of falling frequency, dealt out to the axes in turn."""
-    index = torch.arange(count, device=positions.device)
-    return positions.float()[..., index % positions.shape[-1]] * _LONGEST_WAVE ** (-index / count)
+    index = np.arange(count)
+    frequencies = (_LONGEST_WAVE ** (-index / count)).astype(np.float32)
+    if positions.shape[1] > 1:
+        positions = positions.index_select(1, beside(index % positions.shape[1], positions))
+    return positions.float() * beside(frequencies, positions)
 
 
-def sinusoids(positions: Float[Tensor, "*row axis"], dim: int) -> Float[Tensor, "*row dim"]:
-    """Absolute positions, in any number of axes, as `dim` sines and cosines. `dim` must be even."""
-    angles = _angles(positions, dim // 2)
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Complex[Tensor, "row 1 pair"]:
+    """Rotary positions, in any number of axes: a turn for each pair of a head's channels."""
+    angles = _angles(positions, head_dim // 2)[:, None]
+    return torch.complex(angles.cos(), angles.sin())
 
 
-def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Float[Tensor, "row 2 head_dim"]:
-    """The cosines and signed sines with which `rotate` applies rotary positions."""
-    angles = _angles(positions, head_dim // 2)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos, -sin, sin], dim=-1).view(-1, 2, head_dim)
-
-
-def rotate(
-    heads: Float[Tensor, "row head head_dim"], by: Float[Tensor, "row 2 head_dim"]
-) -> Float[Tensor, "row head head_dim"]:
-    """Turn channels i and i + head_dim / 2 as a pair, so that a query times a key depends on their offset."""
-    cos, sin = by.to(heads.dtype).split(1, dim=1)
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), sin)
+def rotate_(heads: Float[Tensor, "row channel"], by: Complex[Tensor, "row 1 pair"]) -> None:
+    """Turn every head in place, so that a query times a key depends on their offset."""
+    pairs = heads.view(by.shape[0], -1, by.shape[2], 2)
+    if pairs.element_size() >= 4:
+        torch.view_as_complex(pairs).mul_(by)
+    else:  # Half precision has no complex arithmetic.
+        pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.float()) * by))
 
 
 class StepEmbedding(nn.Module):
     """Tells the shared block which step it is on. A function rather than a table, so it exists at any depth."""
 
-    _WAVES = 16
+    _WAVES = 8
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.project = nn.Linear(self._WAVES, dim, bias=False)
+        self.project = nn.Linear(2 * self._WAVES, dim, bias=False)
         nn.init.normal_(self.project.weight, std=0.02)
 
-    def forward(self, step: Tensor) -> Float[Tensor, "batch dim"]:
-        embedding: Tensor = self.project(sinusoids(step[:, None].float(), self._WAVES).to(self.project.weight.dtype))
-        return embedding
+    def forward(self, steps: int) -> Float[Tensor, "step dim"]:
+        """The embeddings of steps 1 to `steps`."""
+        weight = self.project.weight
+        angles = _angles(torch.arange(1.0, steps + 1, device=weight.device)[:, None], self._WAVES)
+        embeddings: Tensor = self.project(torch.cat([angles.sin(), angles.cos()], dim=1).to(weight.dtype))
+        return embeddings

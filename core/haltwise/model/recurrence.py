@@ -1,10 +1,12 @@
 """The recurrent core: one block, applied until each segment halts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, final
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from haltwise.errors import HaltwiseError
@@ -12,6 +14,7 @@ from haltwise.model.block import Block
 from haltwise.model.masking import Masked
 from haltwise.model.packing import Packed
 from haltwise.model.positions import StepEmbedding, rotation
+from haltwise.model.roster import Flags, Indices, Roster, beside
 from haltwise.model.shape import CoreOptions
 from haltwise.model.stopping import Running, StopRule
 from haltwise.model.tokens import Readout, Tokens
@@ -22,22 +25,31 @@ _EXECUTIONS: dict[str, type[Packed] | type[Masked]] = {"packed": Packed, "masked
 
 @final
 @dataclass(frozen=True)
+class _Job:
+    """What no step changes."""
+
+    tokens: Tokens
+    sizes: Int[Tensor, "batch segment"]
+    step_embeddings: Float[Tensor, "step dim"]
+    thresholds: NDArray[np.float32]
+    caps: Indices
+
+
+@final
+@dataclass(frozen=True)
 class State:
     """A batch between two steps. `Core.step` may reuse its memory, so step each state once."""
 
-    tokens: Tokens
-    work: Packed | Masked
-    step: Int[Tensor, " batch"]
-    threshold: Float[Tensor, " batch"]
-    cap: Int[Tensor, " batch"]
-    sizes: Int[Tensor, "batch segment"]
-    depths: Int[Tensor, "batch segment"]
-    is_running: Bool[Tensor, "batch segment"]
-    settled: Float[Tensor, "batch dim"]  # The summed read-outs of halted tokens.
+    step: int
+    _job: _Job
+    _work: Packed | Masked
+    _roster: Roster
+    _depths: Indices
+    _settled: Float[Tensor, "batch dim"]  # What the halted segments add to the pooled read-out.
 
     @property
     def is_done(self) -> bool:
-        return not self.is_running.any()
+        return len(self._roster.inputs) == 0
 
 
 @final
@@ -74,23 +86,34 @@ class Core(nn.Module):
         """Take the running segments through the block once, and halt those that have had enough."""
         if state.is_done:
             return state
-        step = state.step + state.is_running.any(dim=1)
-        state = replace(
-            state,
-            work=state.work.advance(self.block, self.step_embedding(step)),
-            step=step,
-            depths=state.depths + state.is_running,
-        )
-        goes_on = state.is_running & (step < state.cap)[:, None]
-        if rule is not None and goes_on.any():
-            running = self._observe(state)
-            may_halt = (step >= self.options.min_steps)[running.inputs]
-            halts = may_halt & (rule(running) >= state.threshold[running.inputs])
-            goes_on[running.inputs, running.segments] &= ~halts
-            state = replace(state, settled=self._settle(state, running, goes_on))
-        if goes_on.any() and not torch.equal(goes_on, state.is_running):
-            state = replace(state, work=state.work.keep(goes_on.flatten()))
-        return replace(state, is_running=goes_on)
+        job, roster, settled, step = state._job, state._roster, state._settled, state.step + 1
+        work = state._work.advance(self.block, job.step_embeddings[step - 1])
+        depths = state._depths.copy()
+        depths[roster.inputs, roster.segments] = step
+
+        halts = job.caps[roster.inputs] <= step
+        if rule is not None and np.count_nonzero(halts) < len(halts):
+            halts, settled = self._ask(rule, state, work.rows, halts)
+        if count := np.count_nonzero(halts):
+            work = work if count == len(halts) else work.keep((~halts).repeat(roster.sizes))
+            roster = roster.keep(~halts)
+        return State(step, job, work, roster, depths, settled)
+
+    def _ask(self, rule: StopRule, state: State, rows: Tensor, at_cap: Flags) -> tuple[Flags, Tensor]:
+        """Which segments halt, and the settled read-out with them in it."""
+        if torch.is_grad_enabled():  # A hard decision has no gradient.
+            with torch.no_grad():
+                return self._ask(rule, state, rows, at_cap)
+        roster, settled, step = state._roster, state._settled, state.step + 1
+        means, halts, batch = roster.means(self.read_out(rows).float()), at_cap, len(state._depths)
+        if step >= self.options.min_steps:
+            pooled = settled + roster.pool(means, np.arange(len(halts)), batch)
+            scores = rule(Running(beside(roster.inputs, rows), beside(roster.segments, rows), means, pooled, step))
+            halts = at_cap | (scores.float().numpy(force=True) >= state._job.thresholds[roster.inputs])
+        halted = halts.nonzero()[0]
+        if 0 < len(halted) < len(halts):
+            settled = settled + roster.pool(means, halted, batch)
+        return halts, settled
 
     def start(
         self,
@@ -100,57 +123,36 @@ class Core(nn.Module):
         max_steps: int | Tensor | None = None,
         execution: Execution = "packed",
     ) -> State:
-        """The state before the first step. `threshold` and `max_steps` are one value, or one for each input."""
+        """The state before the first step. `threshold` and `max_steps` are one value, or one for each input.
+
+        A threshold of 1 never halts early, even where a score rounds to 1.
+        """
         values = tokens.values.to(self.read_out.weight.dtype)  # Under autocast, the residual stream stays float32.
         batch, _, dim = values.shape
-        device, is_real = values.device, ~tokens.is_padding
-        cap = torch.as_tensor(self.options.max_steps if max_steps is None else max_steps, device=device).expand(batch)
+        caps = _for_each(self.options.max_steps if max_steps is None else max_steps, batch).astype(np.int64)
+        thresholds = _for_each(threshold, batch).astype(np.float32)
+        thresholds[thresholds >= 1] = np.inf
         if dim != self.options.dim:
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {self.options.dim}.")
         if execution not in _EXECUTIONS:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
-        if not (is_real.any(dim=1) & (cap >= 1)).all():
+        roster, cells, sizes = Roster.of(tokens)
+        if not (sizes.any(axis=1) & (caps >= 1)).all():
             raise HaltwiseError("every input needs at least one real token and at least one step.")
-        tokens = replace(tokens, segment=tokens.segment.masked_fill(tokens.is_padding, 0).long())
-        sizes = tokens.segment_sizes()
-        slots = tokens.segment + sizes.shape[1] * torch.arange(batch, device=device)[:, None]
         turn = rotation(tokens.positions.flatten(0, 1), dim // self.options.heads) if self.options.rotary else None
-        return State(
-            tokens=tokens,
-            work=_EXECUTIONS[execution].start(values, slots, is_real, turn),
-            step=sizes.new_zeros(batch),
-            threshold=torch.as_tensor(threshold, dtype=torch.float32, device=device).expand(batch),
-            cap=cap,
-            sizes=sizes,
-            depths=torch.zeros_like(sizes),
-            is_running=sizes > 0,
-            settled=torch.zeros(batch, dim, device=device),
-        )
+        job = _Job(tokens, beside(sizes, values), self.step_embedding(int(caps.max())), thresholds, caps)
+        work = _EXECUTIONS[execution].start(values, cells, turn)
+        return State(0, job, work, roster, np.zeros_like(sizes), torch.zeros(batch, dim, device=values.device))
 
     def finish(self, state: State) -> Readout:
         """The result if everything stopped now. It may be taken after any step."""
-        tokens = state.tokens
-        values = self.read_out(state.work.dense())
+        tokens, values = state._job.tokens, self.read_out(state._work.dense())
+        segment = tokens.segment.long()
         if tokens.is_padding.any():
-            values = values * ~tokens.is_padding[..., None]
-        return Readout(values, tokens.is_padding, tokens.segment, tokens.positions, state.sizes, state.depths)
+            values, segment = values * ~tokens.is_padding[..., None], segment * ~tokens.is_padding
+        depths = beside(state._depths, values)
+        return Readout(values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths)
 
-    @torch.no_grad()
-    def _observe(self, state: State) -> Running:
-        """Read out the running segments. A hard decision has no gradient, so none is recorded."""
-        inputs, segments = state.is_running.nonzero(as_tuple=True)
-        sums = means = self.read_out(state.work.rows).float()
-        rank = (state.is_running.flatten().cumsum(dim=0) - 1)[state.work.slots]
-        if not torch.equal(rank, torch.arange(len(inputs), device=rank.device)):  # Else each row is a segment.
-            sums = sums.new_zeros(len(inputs), sums.shape[1]).index_add_(0, rank, sums)
-            means = sums / state.sizes[inputs, segments, None]
-        pooled = state.settled.index_add(0, inputs, sums) / state.sizes.sum(dim=1, keepdim=True)
-        return Running(inputs, segments, means, pooled, state.step)
 
-    @staticmethod
-    def _settle(state: State, running: Running, goes_on: Tensor) -> Tensor:
-        """Add the segments that have just halted to `settled`, so that they are never read out again."""
-        halted = (~goes_on[running.inputs, running.segments]).nonzero()[:, 0]
-        inputs = running.inputs[halted]
-        sums = running.means.index_select(0, halted) * state.sizes[inputs, running.segments[halted], None]
-        return state.settled.index_add(0, inputs, sums)
+def _for_each(setting: float | Tensor, batch: int) -> NDArray[np.generic]:
+    return np.full(batch, setting.numpy(force=True) if isinstance(setting, Tensor) else setting)

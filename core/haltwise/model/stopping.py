@@ -17,7 +17,7 @@ class Running:
     segments: Int[Tensor, " running"]  # Its id within that input.
     means: Float[Tensor, "running dim"]  # Its mean read-out.
     pooled: Float[Tensor, "batch dim"]  # Each input's mean read-out, halted segments included.
-    step: Int[Tensor, " batch"]  # The steps that each input has taken.
+    step: int  # The steps that they have taken.
 
 
 StopRule = Callable[[Running], Tensor]
@@ -25,5 +25,5 @@ StopRule = Callable[[Running], Tensor]
 
 
 def forced_depths(depths: Int[Tensor, "batch segment"]) -> StopRule:
-    """A rule that stops each segment at a given depth, under any threshold above 0."""
-    return lambda running: (running.step[running.inputs] >= depths[running.inputs, running.segments]).float()
+    """A rule that stops each segment at a given depth, under any threshold between 0 and 1."""
+    return lambda running: depths[running.inputs, running.segments] <= running.step

@@ -35,12 +35,6 @@ class Tokens:
         is_padding = place >= (length if lengths is None else lengths[:, None])
         return cls(values, is_padding, place // (segment_size or length), place[..., None].float())
 
-    def segment_sizes(self) -> Int[Tensor, "batch segment"]:
-        """Real tokens in each segment; 0 where an input has no such segment."""
-        segment = self.segment.masked_fill(self.is_padding, 0).long()
-        sizes = segment.new_zeros(len(segment), int(segment.max()) + 1)
-        return sizes.scatter_add_(1, segment, (~self.is_padding).long())
-
 
 @final
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.pytorch import Trainer
 
 from haltwise.config import schema
 from haltwise.data.loading import training_loader

@@ -39,7 +39,9 @@ class MuonAdamW(torch.optim.AdamW):
         momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
         update = orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
         scale = 0.2 * max(update.shape) ** 0.5  # The typical size of an AdamW update, so that rates carry over.
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=group["lr"] * scale)
+        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+            update.reshape(weight.shape), alpha=group["lr"] * scale
+        )
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

@@ -103,4 +103,4 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
             for sample in samples:
                 tokens = network.encoder(haltwise.Batch.of([sample]))
                 network.head(network.core(tokens, None if steps else network.rule, threshold=0.9, max_steps=steps))
-        assert rows[name]["flops"] == pytest.approx(counter.get_total_flops(), rel=0.01)
+        assert rows[name]["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)

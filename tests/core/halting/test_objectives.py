@@ -68,7 +68,7 @@ def test_padding_counts_for_nothing():
 
 def test_training_ends_under_hard_halting():
     network, tokens = make_network(), make_tokens()
-    torch.nn.init.constant_(network.gate.input.out.bias, 20)
+    torch.nn.init.constant_(network.gate.input_out.bias, 20)
     assert supervised(network, tokens, progress=0.0).readout.token_depths().min() == 3
     late = supervised(network, tokens, progress=0.9, full_share=1e-9)
     assert late.readout.token_depths().max() == 1

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltwise import Core, CoreOptions, Gate, HaltwiseError, Tokens
-from haltwise.model.positions import rotate, rotation
+from haltwise.model.positions import rotate_, rotation
 from haltwise.model.stopping import forced_depths
 
 DIM = 16
@@ -25,10 +25,13 @@ def make_core(**options):
 def make_gate():
     """Scores spread around one half, so that segments halt at all sorts of depths."""
     torch.manual_seed(1)
-    gate = Gate(DIM).double()
-    for scorer, mean_logit in ((gate.segment, -0.5), (gate.input, -1.0)):
-        torch.nn.init.normal_(scorer.out.weight, std=0.7)
-        scorer.out.bias.data += mean_logit - scorer(torch.randn(500, DIM), torch.full((500, 1), 0.5)).mean().item()
+    gate, probe = Gate(DIM), torch.randn(500, DIM)
+    gate.from_step.data.zero_()
+    for layer in (gate.segment_out, gate.input_out):
+        torch.nn.init.normal_(layer.weight, std=0.7)
+    own, shared = gate(probe, torch.arange(500), probe.flip(0) / 2, 2)
+    gate.segment_out.bias.data -= own.mean().item() + 0.5
+    gate.input_out.bias.data -= shared.mean().item() + 1.0
     return gate
 
 
@@ -102,7 +105,7 @@ def test_matches_a_token_by_token_calculation(execution):
     for step in (1, 2, 3):
         running, queries = [token for token in range(3) if depths[token] >= step], {}
         for token in running:
-            states[token] = states[token] + core.step_embedding(torch.tensor([step]))[0]
+            states[token] = states[token] + core.step_embedding(step)[-1]
             queries[token], *offered[token] = block.attention_in(block.attention_norm(states[token])).chunk(3)
         for token in running:
             weights = torch.stack([queries[token] @ key / DIM**0.5 for key, _ in offered.values()]).softmax(0)
@@ -156,7 +159,7 @@ def test_a_higher_threshold_never_halts_an_input_sooner(tokens):
 
 def test_a_saturated_gate_still_runs_to_the_cap_at_threshold_one():
     gate = make_gate()
-    torch.nn.init.constant_(gate.input.out.bias, 100)
+    torch.nn.init.constant_(gate.input_out.bias, 100)
     assert make_core()(Tokens.from_sequences(torch.randn(1, 1, DIM)), gate.rule(), threshold=1).depths.item() == 4
 
 
@@ -203,11 +206,12 @@ def test_mixed_precision_stays_near_float32(device, dtype, execution):
 
 
 def test_rotary_scores_depend_on_offsets_alone():
-    query, key = torch.randn(2, 1, 1, 8)
+    pair = torch.randn(2, 8)
 
     def score(query_at, key_at):
-        turns = (rotation(torch.tensor([at]), 8) for at in (query_at, key_at))
-        return (rotate(query, next(turns)) * rotate(key, next(turns))).sum()
+        turned = pair.clone()
+        rotate_(turned, rotation(torch.tensor([query_at, key_at]), 8))
+        return turned[0] @ turned[1]
 
     torch.testing.assert_close(score([1.0, 2.0], [4.0, 3.0]), score([6.0, 9.0], [9.0, 10.0]))
     assert not torch.isclose(score([1.0, 2.0], [4.0, 3.0]), score([1.0, 2.0], [4.0, 9.0]))
