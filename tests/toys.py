@@ -2,6 +2,8 @@
 
 import csv
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -9,8 +11,14 @@ from PIL import Image
 
 import haltwise
 
+ROOT = Path(__file__).parents[1]
 QUICK = {"core.dim": 32, "core.max_steps": 3, "trainer.max_epochs": 8, "data.batch_size": 16}
 WORDS = {"007": ["agent", "spy", "martini"], "NA": ["sodium", "salt", "metal"], "猫": ["ねこ", "кошка", "kitten"]}
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 def write_csv(path, rows, **dialect):

@@ -3,4 +3,4 @@ task: classification
 modality: audio
 core: {dim: 96, dropout: 0.1}
 data: {batch_size: 32}
-trainer: {max_epochs: 60, max_time: 13m}
+trainer: {max_epochs: 40, max_time: 13m}

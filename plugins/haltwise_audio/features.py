@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
-from torchaudio.transforms import MelSpectrogram, Resample
+from torchaudio.functional import melscale_fbanks
+from torchaudio.transforms import Resample, Spectrogram
 
 FRAME_MS = 10
 _WINDOW_MS = 25
@@ -21,15 +22,12 @@ class LogMel:
     def __init__(self, sample_rate_hz: int, bands: int) -> None:
         self.sample_rate_hz = sample_rate_hz
         window = sample_rate_hz * _WINDOW_MS // 1000
-        self._mel = MelSpectrogram(
-            sample_rate_hz,
-            n_fft=1 << (window - 1).bit_length(),
-            win_length=window,
-            hop_length=sample_rate_hz * FRAME_MS // 1000,
-            f_max=_KEPT_BAND * sample_rate_hz / 2,
-            n_mels=bands,
-            pad_mode="constant",  # Reflection fails on a clip shorter than half a window.
-        )
+        size = 1 << (window - 1).bit_length()
+        # Reflection, the default padding, fails on a clip shorter than half a window.
+        self._spectrum = Spectrogram(size, window, sample_rate_hz * FRAME_MS // 1000, power=None, pad_mode="constant")
+        filters = melscale_fbanks(size // 2 + 1, 0.0, _KEPT_BAND * sample_rate_hz / 2, bands, sample_rate_hz)
+        # One row for the real part and one for the imaginary: a complex magnitude would take longer than all the rest.
+        self._filters = filters.repeat_interleave(2, dim=0)
 
     def __call__(self, samples: Float[Tensor, " sample"], rate_hz: int) -> Float[Tensor, "frame band"]:
         """Standardised over the clip, so that loudness does not matter. Silence gives zeros."""
@@ -37,11 +35,11 @@ class LogMel:
             samples = F.pad(samples, (0, 1))
         if rate_hz != self.sample_rate_hz:
             samples = _resampler(rate_hz, self.sample_rate_hz)(samples)
-        power = self._mel(samples)
-        logs = power.clamp(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)).log()
-        std, mean = torch.std_mean(logs, correction=0)
-        frames: Tensor = (logs - mean) / max(float(std), 1e-2)
-        return frames.T.contiguous()
+        power = torch.view_as_real(self._spectrum(samples).T).flatten(1).square() @ self._filters
+        logs = power.clamp_(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)).log_()
+        logs -= logs.mean()
+        frames: Tensor = logs.div_(max(float(logs.square().mean()) ** 0.5, 1e-2))
+        return frames
 
 
 @lru_cache(maxsize=8)

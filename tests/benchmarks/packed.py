@@ -64,7 +64,8 @@ def plain_loop(core, tokens):
     return core.read_out(rows).view(batch, length, dim)
 
 
-def median_seconds(runs, repeats, device):
+def timed_rounds(runs, repeats, device):
+    """Each round runs everything once, in a new order. The first is a warm-up."""
     generator, times = random.Random(0), {name: [] for name in runs}
     for _ in range(1 + repeats):
         for name in generator.sample(list(runs), len(runs)):
@@ -73,7 +74,12 @@ def median_seconds(runs, repeats, device):
             if device.type != "cpu":
                 torch.accelerator.synchronize()
             times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    return {name: taken[1:] for name, taken in times.items()}
+
+
+def ratio(first, second):
+    """Taken within each round, so that a slow spell of the machine cancels."""
+    return statistics.median(one / other for one, other in zip(first, second, strict=True))
 
 
 @torch.inference_mode()
@@ -93,11 +99,11 @@ def measure(dim, length, batch, segment_size, repeats, device):
         depths = draw_depths(sizes.numel(), spread).view_as(sizes).to(device)
         runs[name] = partial(core, tokens, partial(paid_for, gate, forced_depths(depths)))
         assert torch.equal(runs[name]().depths, depths)
-    seconds = median_seconds(runs, repeats, device)
+    seconds = timed_rounds(runs, repeats, device)
     flops = {name: core_flops(core, runs[name]().depths.tolist(), sizes.tolist()) for name in ("full", *SPREADS)}
-    speedups = {name: seconds["full"] / seconds[name] for name in SPREADS}
+    speedups = {name: ratio(seconds["full"], seconds[name]) for name in SPREADS}
     cells = [f"{each * flops[name] / flops['full']:.2f} ({each:.2f}x)" for name, each in speedups.items()]
-    return [*cells, f"{seconds['never'] / seconds['plain'] - 1:+.0%}"]
+    return [*cells, f"{ratio(seconds['never'], seconds['plain']) - 1:+.0%}"]
 
 
 def paid_for(gate, forced, running):
@@ -108,7 +114,7 @@ def paid_for(gate, forced, running):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", type=torch.device)
-    parser.add_argument("--repeats", default=15, type=int)
+    parser.add_argument("--repeats", default=31, type=int)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
     print("| dim | Tokens | Batch | Segment | Even | Tail | Overhead |\n|---|---|---|---|---|---|---|")

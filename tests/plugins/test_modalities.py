@@ -7,6 +7,7 @@ import soundfile
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchaudio.transforms import MelSpectrogram
 
 import haltwise
 import toys
@@ -87,6 +88,13 @@ def test_a_tone_lights_its_own_band_and_stretches_know_their_seconds():
     # 1000 Hz is 1000 mel; 40 bands up to 3800 Hz (2097 mel) are centred 51.1 mel apart.
     assert sample.values[20].argmax().item() in (18, 19)
     torch.testing.assert_close(sample.segments.places, torch.tensor([[0, 0.16], [0.16, 0.32], [0.32, 0.41]]))
+
+
+def test_frames_are_torchaudios_log_mel_standardised():
+    samples = torch.rand(3000, generator=torch.Generator().manual_seed(0)) - 0.5
+    logs = MelSpectrogram(8000, 256, 200, 80, f_max=3800, n_mels=40, pad_mode="constant")(samples).log().T
+    expected = (logs - logs.mean()) / logs.std(correction=0)
+    torch.testing.assert_close(audio().read((samples, 8000)).values, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("rate_hz", "subtype", "channels"), [(44_100, "PCM_24", 2), (16_000, "FLOAT", 1)])

@@ -6,15 +6,15 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from haltwise.analysis.evaluation import score_depths
+from haltwise.analysis.evaluation import run_depths
 from haltwise.analysis.flops import core_flops, encoder_and_head_flops, gate_flops
-from haltwise.analysis.scoring import score
-from haltwise.analysis.verdict import paired_interval, verdict
+from haltwise.analysis.scoring import paired_interval, score
+from haltwise.analysis.verdict import verdict
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
 from haltwise.data.loading import SampleStore
@@ -29,10 +29,10 @@ _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
 _TIMED_EXAMPLES = 5_000  # Small data is repeated until about this many inputs have been timed.
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Row:
     depth: Depth
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[Outcome]
 
 
 def bench(
@@ -50,17 +50,16 @@ def bench(
     batch_sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
     if not batch_sizes or not all(isinstance(size, int) and size >= 1 for size in batch_sizes):
         raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
-    examples = split_examples(model, data, split)
-    store = SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
-    targets = [example.target for example in examples]
-
-    rows = _run_rows(bundle, store)
-    shared_flops = encoder_and_head_flops(bundle, (store[index] for index in range(len(examples))))
-    full = rows["full"].outcomes
+    store = SampleStore(
+        split_examples(model, data, split), bundle.modality, bundle.task, bundle.config.data.cache_mb << 20
+    )
+    by_steps = run_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
+    rows = _make_rows(bundle, store, by_steps)
+    shared_flops = encoder_and_head_flops(bundle, (store[index] for index in range(len(store))))
     figures = {
         name: {
-            **score(bundle.task, row.outcomes, targets),
-            "difference": paired_interval(bundle.task, row.outcomes, full, targets),
+            **score(bundle.task, row.outcomes, store.targets),
+            "difference": paired_interval(bundle.task, row.outcomes, by_steps[-1], store.targets),
             "flops": shared_flops + _depth_flops(bundle, row),
         }
         for name, row in rows.items()
@@ -72,9 +71,8 @@ def bench(
             speedup, saving = seconds["full"] / seconds[name], figures["full"]["flops"] / figure["flops"]
             timing = {"seconds": seconds[name], "speedup": speedup, "efficiency": speedup / saving}
             report_rows.append({"name": name, "batch_size": size, **figure, **timing})
-    by_steps = score_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
     return {
-        "examples": len(examples),
+        "examples": len(store),
         "metric": bundle.task.metric,
         "max_steps": cap,
         "threshold": bundle.threshold,
@@ -84,7 +82,10 @@ def bench(
         "threads": torch.get_num_threads(),
         "read_seconds": read_seconds,
         "rows": report_rows,
-        "by_steps": [{"steps": steps, "metrics": each["metrics"]} for steps, each in enumerate(by_steps, start=1)],
+        "by_steps": [
+            {"steps": steps, "metrics": score(bundle.task, outcomes, store.targets)["metrics"]}
+            for steps, outcomes in enumerate(by_steps, start=1)
+        ],
         "verdict": verdict(bundle.task, report_rows),
     }
 
@@ -101,23 +102,17 @@ def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[
     return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
 
 
-def _run_rows(bundle: Bundle, store: SampleStore) -> dict[str, _Row]:
-    """Every row's outcomes. Nothing is timed here."""
-    cap = bundle.config.core.max_steps
-    rows = {"full": _Row(Depth(cap)), "fixed": _Row(Depth(bundle.validation["fixed_steps"]))}
-    if bundle.threshold is not None:
-        rows = {"adaptive": _Row(Depth(cap, bundle.threshold)), **rows}
-    stretches = chunks(range(len(store.examples)), BATCH_SIZE)
-    for indices in tracked(stretches, "Scoring"):
-        samples = [store[index] for index in indices]
-        for row in rows.values():
-            row.outcomes += infer(bundle, samples, row.depth, BATCH_SIZE)
-    if bundle.threshold is not None:
-        forced = shuffle_depths([outcome.depths for outcome in rows["adaptive"].outcomes])
-        rows["shuffled"] = row = _Row(Depth(cap, forced=forced))
-        for indices in tracked(stretches, "Scoring shuffled depths"):
-            row.outcomes += infer(bundle, [store[index] for index in indices], _part(row.depth, indices), BATCH_SIZE)
-    return rows
+def _make_rows(bundle: Bundle, store: SampleStore, by_steps: Sequence[list[Outcome]]) -> dict[str, _Row]:
+    def run(depth: Depth, description: str) -> _Row:
+        return _Row(depth, *run_depths(bundle, store, [depth], BATCH_SIZE, description))
+
+    cap, fixed = len(by_steps), bundle.validation["fixed_steps"]
+    ungated = {"full": _Row(Depth(cap), by_steps[-1]), "fixed": _Row(Depth(fixed), by_steps[fixed - 1])}
+    if bundle.threshold is None:
+        return ungated
+    adaptive = run(Depth(cap, bundle.threshold), "Adaptive depth")
+    shuffled = run(Depth(cap, forced=shuffle_depths([each.depths for each in adaptive.outcomes])), "Shuffled depths")
+    return {"adaptive": adaptive, **ungated, "shuffled": shuffled}
 
 
 def _time_rows(
@@ -129,10 +124,10 @@ def _time_rows(
     A row's time is the sum of its median on each chunk.
     """
     modality, generator = bundle.modality, random.Random(0)
-    repeats = min(max(_TIMED_EXAMPLES // len(store.examples), _FEWEST_REPEATS), _MOST_REPEATS)
+    repeats = min(max(_TIMED_EXAMPLES // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
     seconds: dict[str, float] = defaultdict(float)
     read_seconds = 0.0
-    stretches = chunks(range(len(store.examples)), batch_size)
+    stretches = chunks(range(len(store)), batch_size)
     for indices in tracked(stretches, f"Timing at batch {batch_size}", is_timed=True):
         started = time.perf_counter()
         decoded = [modality.decode(source_of(store.examples[index])) for index in indices]
@@ -141,7 +136,7 @@ def _time_rows(
         warm_ups = 1 if indices[0] == 0 else 0
         for _ in range(warm_ups + repeats):
             for name in generator.sample(list(rows), len(rows)):
-                depth = _part(rows[name].depth, indices)
+                depth = rows[name].depth.of(indices)
                 started = time.perf_counter()
                 # Answers are Python objects, so an accelerator has finished by the time that they exist.
                 infer(bundle, [modality.read(source) for source in decoded], depth, batch_size)
@@ -149,10 +144,6 @@ def _time_rows(
         for name, taken in times.items():
             seconds[name] += statistics.median(taken[warm_ups:])
     return seconds, read_seconds
-
-
-def _part(depth: Depth, indices: Sequence[int]) -> Depth:
-    return depth if depth.forced is None else replace(depth, forced=[depth.forced[index] for index in indices])
 
 
 def _depth_flops(bundle: Bundle, row: _Row) -> int:

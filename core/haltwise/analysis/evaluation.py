@@ -31,18 +31,18 @@ def evaluate(
     depth = choose_depth(bundle, threshold, steps)
     examples = split_examples(model, data, split)
     store = SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
-    (scored,) = score_depths(bundle, store, [depth], batch_size, "Evaluating")
+    (outcomes,) = run_depths(bundle, store, [depth], batch_size, "Evaluating")
+    scored = score(bundle.task, outcomes, store.targets)
     return {"examples": len(examples), "max_steps": depth.steps, "threshold": depth.threshold, **scored}
 
 
-def score_depths(
+def run_depths(
     bundle: Bundle, store: SampleStore, depths: Sequence[Depth], batch_size: int, description: str
-) -> list[dict[str, Any]]:
-    """The scores at each of several depths, reading the data once."""
-    targets = [example.target for example in store.examples]
+) -> list[list[Outcome]]:
+    """Every example's outcome at each of several depths, reading the data once."""
     outcomes: list[list[Outcome]] = [[] for _ in depths]
-    for indices in tracked(chunks(range(len(targets)), batch_size), description):
-        samples, its_targets = [store[index] for index in indices], [targets[index] for index in indices]
+    for indices in tracked(chunks(range(len(store)), batch_size), description):
+        samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
         for depth, found in zip(depths, outcomes, strict=True):
-            found += infer(bundle, samples, depth, batch_size, its_targets)
-    return [score(bundle.task, found, targets) for found in outcomes]
+            found += infer(bundle, samples, depth.of(indices), batch_size, targets)
+    return outcomes

@@ -3,36 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from haltwise.analysis.scoring import drop
-from haltwise.deploy.inference import Outcome
 from haltwise.extension.task import Task
 
-_RESAMPLES = 400
 _CLEAR_SPEEDUP = 1.05  # Below this, timing noise could have made the difference.
 _TOLERATED_DROP = 0.02  # Wider than on validation, because test sets are small.
-
-
-def paired_interval(
-    task: Task, outcomes: Sequence[Outcome], reference: Sequence[Outcome], targets: Sequence[Any]
-) -> dict[str, float]:
-    """The task's metric less the reference's, with a 95% bootstrap interval over the same examples."""
-    ours, theirs, truth = (np.empty(len(targets), dtype=object) for _ in range(3))
-    for index, target in enumerate(targets):
-        ours[index], theirs[index], truth[index] = outcomes[index].answer, reference[index].answer, target
-
-    def difference(indices: Any) -> float:
-        drawn = truth[indices].tolist()
-        first, second = (task.metrics(answers[indices].tolist(), drawn)[task.metric] for answers in (ours, theirs))
-        return first - second
-
-    if outcomes is reference:
-        return {"value": 0.0, "low": 0.0, "high": 0.0}
-    generator = np.random.default_rng(0)
-    draws = [difference(generator.integers(len(targets), size=len(targets))) for _ in range(_RESAMPLES)]
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return {"value": difference(slice(None)), "low": float(low), "high": float(high)}
 
 
 def verdict(task: Task, rows: Sequence[Mapping[str, Any]]) -> str:

@@ -30,6 +30,7 @@ class SampleStore:
 
     def __init__(self, examples: Sequence[Example], modality: Modality, task: Task, budget_bytes: int) -> None:
         self.examples, self.modality, self.task = examples, modality, task
+        self.targets = [example.target for example in examples]
         self.free_bytes = budget_bytes
         checked = for_each(examples, self._check, "Checking the data")
         self.lengths = [length for length, _ in checked]
@@ -44,6 +45,9 @@ class SampleStore:
             return sample.segments.ids.numel(), None
         self.free_bytes -= size
         return sample.segments.ids.numel(), sample
+
+    def __len__(self) -> int:
+        return len(self.examples)
 
     def __getitem__(self, index: int) -> Sample:
         if (sample := self._cache[index]) is not None:
@@ -64,7 +68,7 @@ class _Batches(Dataset[tuple[Batch, list[Any]]]):
             for index in indices:
                 reseed(self.seed, epoch, index)
                 samples.append(store.modality.augment(store[index]))
-                targets.append(store.task.encode(store.examples[index].target, samples[-1]))
+                targets.append(store.task.encode(store.targets[index], samples[-1]))
         return Batch.of(samples), targets
 
 

@@ -2,7 +2,7 @@
 
 A board is a row of squares. Each holds a colour, or a number of squares to jump. The first holds the opening
 throw, and the answer is the colour on which the jumps end. In "TWO red one gold blue" the throw lands on "one",
-which jumps to "gold". Most games end on the first square they reach; a few take four more jumps.
+which jumps to "gold". Most games end on the first square they reach; the others take up to six more jumps.
 """
 
 import random
@@ -15,20 +15,22 @@ THROWS = ("ONE", "TWO", "THREE")
 COLOURS = ("red", "green", "blue", "gold")
 SAMPLE_RATE_HZ = 8000
 
-_SHARE_BY_JUMPS = (0.5, 0.2, 0.12, 0.1, 0.08)
+_SQUARES = 16
+_SHARE_BY_JUMPS = (0.55, 0.1, 0.07, 0.07, 0.07, 0.07, 0.07)
 _BEEP_SAMPLES = 320  # 40 ms, which is one token.
 _PITCH_HZ = {word: 300 * 2 ** (rank / 3) for rank, word in enumerate((*JUMPS, *THROWS, *COLOURS))}
 
 
 def make_board(generator: random.Random) -> tuple[list[str], str]:
     """The squares, and the answer."""
-    length = 1 + len(JUMPS) * len(_SHARE_BY_JUMPS)
-    squares = [generator.choice(generator.choice((JUMPS, COLOURS))) for _ in range(length)]
-    (jumps,) = generator.choices(range(len(_SHARE_BY_JUMPS)), _SHARE_BY_JUMPS)
+    squares = [generator.choice(generator.choice((JUMPS, COLOURS))) for _ in range(_SQUARES)]
+    (count,) = generator.choices(range(len(_SHARE_BY_JUMPS)), _SHARE_BY_JUMPS)
+    while sum(moves := [generator.randint(1, len(JUMPS)) for _ in range(1 + count)]) >= _SQUARES:
+        pass  # Draw again until the game stays on the board.
     place = 0
-    for words in (THROWS, *[JUMPS] * jumps):
-        squares[place] = generator.choice(words)
-        place += 1 + words.index(squares[place])
+    for move in moves:
+        squares[place] = (JUMPS if place else THROWS)[move - 1]
+        place += move
     squares[place] = generator.choice(COLOURS)
     return squares, squares[place]
 

@@ -1,7 +1,7 @@
 """The one path from samples to answers, which prediction, evaluation and timing all take."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, final
 
 import torch
@@ -25,6 +25,10 @@ class Depth:
     steps: int
     threshold: float | None = None
     forced: Sequence[Sequence[int]] | None = None
+
+    def of(self, indices: Iterable[int]) -> "Depth":
+        """The same, for some of the samples."""
+        return self if self.forced is None else replace(self, forced=[self.forced[index] for index in indices])
 
 
 @final
@@ -80,7 +84,7 @@ def infer(
     outcomes: dict[int, Outcome] = {}
     for indices, batch in _length_batches(samples, batch_size):
         with torch.autocast(device.type, bundle.autocast, enabled=bundle.autocast is not None):
-            readout = _run_core(bundle, network.encoder(batch.to(device)), depth, indices)
+            readout = _run_core(bundle, network.encoder(batch.to(device)), depth.of(indices))
             output = network.head(readout)
             losses: Iterable[float | None] = [None] * len(indices)
             if targets is not None:
@@ -93,11 +97,11 @@ def infer(
     return [outcomes[index] for index in range(len(samples))]
 
 
-def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth, indices: Sequence[int]) -> Readout:
+def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:
     core = bundle.network.core
     if depth.forced is not None:
-        width = max(len(depth.forced[index]) for index in indices)
-        rows = [[*depth.forced[index], *[0] * (width - len(depth.forced[index]))] for index in indices]
+        width = max(map(len, depth.forced))
+        rows = [[*depths, *[0] * (width - len(depths))] for depths in depth.forced]
         return core.forward(tokens, forced_depths(torch.tensor(rows, device=bundle.device)), max_steps=depth.steps)
     if depth.threshold is not None:
         return core.forward(tokens, bundle.network.rule, threshold=depth.threshold, max_steps=depth.steps)

@@ -64,7 +64,7 @@ def fit(trainer: Trainer, prepared: Prepared, tracker: Tracker) -> None:
     module = HaltingModule(bundle, prepared.objective, prepared.validation)
     trainer.callbacks.append(Reporter(tracker, module))  # type: ignore[attr-defined]
     batches = training_loader(prepared.train, config.data, places_a_token=prepared.places_a_token, seed=config.seed)
-    validation = _Stretches(chunks(range(len(prepared.validation.examples)), config.data.batch_size))
+    validation = _Stretches(chunks(range(len(prepared.validation)), config.data.batch_size))
     try:
         with _quiet_lightning():
             trainer.fit(module, batches, validation)

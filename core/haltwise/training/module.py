@@ -64,13 +64,13 @@ class HaltingModule(LightningModule):
         config, store = self.bundle.config, self.validation
         threshold = _WATCHED_THRESHOLD if config.halting.threshold is None else config.halting.threshold
         depth = Depth(config.core.max_steps, threshold if self.objective.trains_gate else None)
-        samples, targets = [store[index] for index in indices], [store.examples[index].target for index in indices]
+        samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
         outcomes = infer(self.bundle, samples, depth, config.data.batch_size, targets)
         self._outcomes.update(zip(indices, outcomes, strict=True))
 
     def take_validation_scores(self) -> dict[str, Any]:
         outcomes, self._outcomes = self._outcomes, {}
-        targets = [self.validation.examples[index].target for index in outcomes]
+        targets = [self.validation.targets[index] for index in outcomes]
         return score(self.bundle.task, list(outcomes.values()), targets)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -74,7 +74,7 @@ def _params(prepared: Prepared, data: DataSource) -> dict[str, Any]:
     return {
         **bundle.config.model_dump(mode="json"),
         "source": Path(data).absolute() if isinstance(data, str | os.PathLike) else type(data).__name__,
-        "examples": {"train": len(prepared.train.examples), "validation": len(prepared.validation.examples)},
+        "examples": {"train": len(prepared.train), "validation": len(prepared.validation)},
         "plugins": {each["kind"]: f"{each['package']} {each['version'] or ''}" for each in plugins_needed(bundle)},
     }
 
@@ -86,7 +86,7 @@ def _opening(prepared: Prepared) -> str:
     return (
         f"Training {config.modality.name} {config.task.name}: {weights:,} weights, {config.core.max_steps} steps, "
         f"for at most {' or '.join(f'{limit:g} {unit}' for unit, limit in limits.items() if limit)}.\n"
-        f"Examples: {len(prepared.train.examples):,} train, {len(prepared.validation.examples):,} validation, "
+        f"Examples: {len(prepared.train):,} train, {len(prepared.validation):,} validation, "
         f"{prepared.test_count:,} test."
     )
 

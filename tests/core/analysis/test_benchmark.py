@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise
 from haltwise.analysis.benchmark import shuffle_depths
-from haltwise.analysis.scoring import score
+from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
-from haltwise.analysis.verdict import paired_interval, verdict
+from haltwise.analysis.verdict import verdict
 from haltwise.deploy.inference import Outcome
 from haltwise.deploy.predictor import split_examples
 from haltwise_classification.task import Classification
@@ -39,8 +39,9 @@ def test_depth_by_token_and_by_segment():
 def test_the_threshold_stops_at_the_first_failure_and_spends_a_negligible_extra():
     curve = [(1, 0.9, 4), (0.9, 0.9, 2.05), (0.8, 0.895, 2), (0.7, 0.88, 1.5), (0.6, 0.9, 1.1)]
     curve = [scores(accuracy, threshold=threshold, mean_steps=steps) for threshold, accuracy, steps in curve]
-    assert pick_threshold(TASK, curve, scores(0.9), 0.005)["threshold"] == 0.9
-    assert pick_threshold(TASK, curve, scores(0.9), 0.02)["threshold"] == 0.6
+    assert pick_threshold(TASK, curve, scores(0.9), 0.005, lambda _: 0)["threshold"] == 0.9
+    assert pick_threshold(TASK, curve, scores(0.9), 0.02, lambda _: 0)["threshold"] == 0.6
+    assert pick_threshold(TASK, curve, scores(0.9), 0.02, [0, 0, 0, 0.024, 0.03].__getitem__)["threshold"] == 0.7
 
 
 def test_the_fixed_depth_is_the_shallowest_within_the_tolerance_in_either_direction():

@@ -2,7 +2,6 @@ import ast
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,43 +12,13 @@ from haltwise import HaltwiseError, Notice
 from haltwise.extension.listing import list_plugins
 from haltwise.extension.registry import Registry
 
-ROOT = Path(__file__).parents[3]
-SERIES = """
-import numpy as np, torch, haltwise
-
-class Series(haltwise.Modality):
-    suffixes = (".npy",)
-    default_encoder = "series_linear"
-
-    def read(self, source):
-        values = torch.as_tensor(np.load(source)).float()
-        return haltwise.Sample(values, segments=haltwise.windows(len(values), size=8, unit="sample"))
-
-class SeriesLinear(haltwise.Encoder):
-    class Options(haltwise.Options):
-        channels: int = 12
-
-    def __init__(self, options, dim):
-        super().__init__()
-        self.project = torch.nn.Linear(options.channels, dim)
-
-    def forward(self, batch):
-        return batch.tokens(self.project(batch.values))
-
+OBJECTIVE = """
 class LastStep(haltwise.Objective):
     trains_gate = False
 
     def losses(self, network, tokens, targets, progress):
         readout = network.core(tokens)
         return haltwise.Losses(network.head.loss(network.head(readout), targets).mean(), torch.zeros(()), readout)
-
-@haltwise.hookimpl
-def register_modalities(register):
-    register("series", Series)
-
-@haltwise.hookimpl
-def register_encoders(register):
-    register("series_linear", SeriesLinear)
 
 @haltwise.hookimpl
 def register_objectives(register):
@@ -76,8 +45,8 @@ def hook(name, body):
     return f"@haltwise.hookimpl\ndef {name}(register):\n    {body}\n"
 
 
-def test_a_lone_file_adds_a_modality_and_an_objective(tmp_path):
-    (plugin := tmp_path / "series.py").write_text(SERIES)
+def test_the_manuals_lone_file_adds_a_modality_and_an_objective(tmp_path):
+    (plugin := tmp_path / "series.py").write_text(toys.blocks("docs/plugins.md", "python")[0] + OBJECTIVE)
     generator = np.random.default_rng(0)
     for label, shift in (("up", 1), ("down", -1)):
         (tmp_path / "data" / label).mkdir(parents=True)
@@ -136,7 +105,7 @@ def test_every_built_in_loads_and_describes_its_options():
 
 
 def test_built_ins_use_only_the_public_api():
-    files = [*ROOT.glob("plugins/**/*.py"), *ROOT.glob("tasks/**/*.py")]
+    files = [*toys.ROOT.glob("plugins/**/*.py"), *toys.ROOT.glob("tasks/**/*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     used = {each.attr for each in nodes if isinstance(each, ast.Attribute) and ast.unparse(each.value) == "haltwise"}
     assert "Modality" in used
