@@ -1,0 +1,191 @@
+from dataclasses import replace
+
+import pytest
+
+import haltwise
+from haltwise.data.problems import gathering
+from haltwise_detection.targets import Box, Objects
+from haltwise_detection.yolo import YoloFolder
+
+REQUEST = haltwise.ReadRequest(
+    target_kind="boxes",
+    suffixes=frozenset({".jpg", ".png", ".txt", ".wav"}),
+    is_inline=None,
+    input_columns=(),
+    target_columns=(),
+    excerpt_columns=(),
+)
+
+
+def write(top, files):
+    for name, content in files.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def read(path, request=REQUEST):
+    """The examples, then the errors and the notices as text."""
+    assert YoloFolder().recognises(path, request)
+    examples, problems = [], {}
+    with gathering(problems):
+        examples += YoloFolder().read(path, request)
+    return examples, *([str(each) for each in problems if each.is_error is kind] for kind in (True, False))
+
+
+def splits(examples, top):
+    found = {example.source.relative_to(top).as_posix(): example.split for example in examples}
+    assert len(found) == len(examples)
+    return found
+
+
+ROW = "1 0.5 0.5 0.5 0.25\n"
+NAMES = "names: [cat, dog]\n"
+BY_KIND = {"images/train/a.jpg": "train", "images/val/a.JPG": "validation"}
+BY_SPLIT = {"train/images/a.jpg": "train", "valid/images/a.jpg": "validation"}
+
+
+def with_labels(images):
+    labels = (image.replace("images/", "labels/").rpartition(".")[0] + ".txt" for image in images)
+    return dict.fromkeys(images, "") | dict.fromkeys(labels, ROW)
+
+
+def test_rows(tmp_path):
+    rows = "1 0.5 0.5 0.5 0.25\r\n\r\n0.0\t1 0.5 0.25 1.125 0.93\r\n0 0.25 0.5 0.75 0.125 0.5 1\r\n"
+    write(tmp_path, {"data.yaml": NAMES, "a.jpg": "", "a.txt": rows.encode("utf-16")})
+    file = tmp_path / "a.txt"
+    boxes = (
+        Box((0.25, 0.375, 0.75, 0.625), "dog", 1, where=f"{file}:1"),
+        Box((0.875, -0.0625, 1.125, 1.0625), "cat", 0, where=f"{file}:3"),
+        Box((0.25, 0.125, 0.75, 1), "cat", 0, where=f"{file}:4"),
+    )
+    assert read(tmp_path) == ([haltwise.Example(tmp_path / "a.jpg", Objects(boxes, True), str(file))], [], [])
+
+
+def test_keypoints_are_not_a_polygon(tmp_path):
+    write(tmp_path, {"data.yaml": NAMES + "kpt_shape: [2, 3]", "a.jpg": "", "a.txt": ROW.strip() + " 0 0 2 1 1 2"})
+    assert read(tmp_path)[0][0].target.boxes[0].corners == (0.25, 0.375, 0.75, 0.625)
+
+
+@pytest.mark.parametrize("names", ["[007, no, NA, null]", "\n  3: null\n  0: 007\n  1: no\n  2: ' NA'", "my.names"])
+def test_names_stay_as_typed(tmp_path, names):
+    rows = "".join(f"{index} .5 .5 .1 .1\n" for index in range(4))
+    write(tmp_path, {"x.yml": f"names: {names}", "my.names": "007\nno\nNA\nnull\n\n", "a.jpg": "", "a.txt": rows})
+    assert [box.label for box in read(tmp_path / "x.yml")[0][0].target.boxes] == ["007", "no", "NA", "null"]
+
+
+LAYOUTS = {
+    "ultralytics": ({"pets.yaml": NAMES + "train: images/train\nval: images/val\ntest:  # none"}, BY_KIND),
+    "path": (
+        {"data.yaml": NAMES + "path: ../datasets/pets\ntrain: images/train"},
+        {"pets/images/train/a.jpg": "train"},
+    ),
+    "stale path": ({"data.yaml": NAMES + "path: /gone/pets\ntrain: images/train\nval: images/val"}, BY_KIND),
+    "windows": ({"data.yaml": NAMES + "train: C:\\pets\\images\\train\nval: images\\val\\"}, BY_KIND),
+    "roboflow": ({"data.yaml": NAMES + "train: ../train/images\nvalid: ../valid/images"}, BY_SPLIT),
+    "many folders": ({"data.yaml": NAMES + "train: [x, y]"}, {"x/images/a.jpg": "train", "y/a.jpg": "train"}),
+    "lists": (
+        {
+            "data.yaml": NAMES + "train: one.txt\nval: two.txt",
+            "one.txt": "./images/train/a.jpg\n",
+            "two.txt": r"D:\pets\images\val\a.jpg",
+            **with_labels(["images/train/unlisted.jpg"]),
+        },
+        BY_KIND,
+    ),
+    "names only": ({"data.yaml": NAMES, "hyp.yaml": "lr0: 0.01"}, BY_SPLIT),
+    "classes.txt": ({"classes.txt": "cat\ndog\n"}, BY_KIND),
+    "label studio": ({"classes.txt": "cat\ndog\n"}, {"images/a.jpg": None}),
+    "labelimg": ({"labels/classes.txt": "cat\ndog\n"}, {"images/a.jpg": None}),
+    "beside": ({"classes.txt": "cat\ndog\n"}, {"a.jpg": None, "train.jpg": None}),
+    "darknet": (
+        {"obj.names": "cat\ndog\n", "train.txt": "data/obj/a.jpg", "valid.txt": "data/obj/b.jpg"},
+        {"obj/a.jpg": "train", "obj/b.jpg": "validation"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("files", "images"), LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts(tmp_path, files, images):
+    write(tmp_path, files | with_labels(images) | {"images/train/._a.jpg": "", "images/train/notes.txt": "Hello"})
+    examples, *problems = read(tmp_path)
+    assert (splits(examples, tmp_path), problems) == (images, [[], []])
+    assert all([box.label for box in each.target.boxes] == ["dog"] for each in examples)
+
+
+@pytest.mark.parametrize(
+    ("images", "given"), [(BY_KIND, "images/val"), (BY_SPLIT, "valid"), (BY_SPLIT, "valid/images")]
+)
+@pytest.mark.parametrize("files", [{"data.yaml": NAMES + "train: gone"}, {"classes.txt": "cat\ndog"}])
+def test_one_splits_folder_has_no_split(tmp_path, images, given, files):
+    write(tmp_path, files | with_labels(images))
+    examples, *problems = read(tmp_path / given)
+    assert (splits(examples, tmp_path), problems) == ({list(images)[1]: None}, [[], []])
+
+
+def test_each_split_may_have_its_own_class_list(tmp_path):
+    write(tmp_path, with_labels(BY_SPLIT) | {"train/classes.txt": "cat\ndog", "valid/labels/classes.txt": "dog\ncat"})
+    assert [each.target.boxes[0].label for each in read(tmp_path)[0]] == ["dog", "cat"]
+
+
+def test_validation_that_repeats_train_is_dropped(tmp_path):
+    text = NAMES + f"train: images\nval: ./images\ndownload: touch {tmp_path / 'ran'}"
+    write(tmp_path, {"data.yaml": text} | with_labels(["images/a.jpg"]))
+    examples, _, (notice,) = read(tmp_path)
+    assert splits(examples, tmp_path) == {"images/a.jpg": "train"}
+    assert "also in the train split" in notice
+    assert not (tmp_path / "ran").exists()
+
+
+def test_missing_and_spare_label_files(tmp_path):
+    files = {"images/a.jpg": "", "labels/a.txt": "", "images/b.jpg": "", "labels/c.txt": ROW, "test/d.jpg": ""}
+    write(tmp_path, files | {"data.yaml": NAMES + "train: images\ntest: test"})
+    examples, errors, notices = read(tmp_path)
+    assert ([each.target for each in examples], errors) == ([Objects((), True)] * 2, [])
+    causes = ["b.jpg: an image with no label file", "test: the test split has no", "c.txt: a label file with no image"]
+    assert all(cause in notice for cause, notice in zip(causes, notices, strict=True))
+    examples, *problems = read(tmp_path, replace(REQUEST, needs_targets=False))
+    assert ([each.source.stem for each in examples], problems) == (["a", "b", "d"], [[], []])
+
+
+def test_every_bad_row_is_reported_with_its_line(tmp_path):
+    faults = {
+        "0 320 240 50 50": "320 looks like pixels",
+        "2 .5 .5 .1 .1": "class 2 is not among the 2 named classes (0 to 1)",
+        "-1 .5 .5 .1 .1": "class -1 is not",
+        "0.5 .5 .5 .1 .1": "class 0.5 is not",
+        "cat .5 .5 .1 .1": "'cat' is not a number",
+        "0 nan .5 .1 .1": "'nan' is not a number",
+        "0 .5 .5 .1": "this row has 4 value(s)",
+        "0 .1 .1 .2 .2 .3 .3 .4": "this row has 8 value(s)",
+    }
+    write(tmp_path, {"data.yaml": NAMES, "a.jpg": "", "a.txt": "\n".join([*faults, ROW])})
+    (example,), errors, _ = read(tmp_path)
+    for line, (cause, error) in enumerate(zip(faults.values(), errors, strict=True), start=1):
+        assert error.startswith(f"{tmp_path / 'a.txt'}:{line}: {cause}")
+    assert len(example.target.boxes) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"data.yaml": NAMES + "train: bare", "bare/a.jpg": ""}, "bare: no image here has a matching label file"),
+        ({"data.yaml": NAMES + "train: images\nval: ../valid/images"}, "data.yaml:3: the validation split, "),
+        ({"data.yaml": NAMES + "train: list.txt", "list.txt": "\ngone.jpg"}, "list.txt:2: the image 'gone.jpg'"),
+        ({"data.yaml": NAMES + "train: a: b"}, "data.yaml:2: is not valid YAML"),
+        ({"data.yaml": "names: [cat dog]\nnc: 2"}, "data.yaml:2: 'nc' is 2, but 'names' lists 1"),
+        ({"data.yaml": "names:\n  cat: 0"}, "data.yaml:2: 'cat' is not a class index"),
+        ({"data.yaml": "names:\n  0: cat\n  0: dog"}, "data.yaml:3: class 0 is named twice"),
+        ({"data.yaml": "names: []"}, "'names' lists no classes"),
+        ({"a.yaml": NAMES, "b.yaml": NAMES}, "both a.yaml and b.yaml"),
+        ({"classes.txt": "cat\n\ndog"}, "classes.txt:2: this line is blank"),
+    ],
+)
+def test_outside_a_check_a_fault_raises(tmp_path, files, message):
+    write(tmp_path, files | with_labels(["images/a.jpg"]))
+    with pytest.raises(haltwise.HaltwiseError, match=message):
+        list(YoloFolder().read(tmp_path, REQUEST))
+
+
+def test_other_folders_are_not_recognised(tmp_path):
+    write(tmp_path, {"classes.txt": "cat", "a.jpg": "", "a.xml": "<annotation/>", "run.yaml": "class_names: [a]"})
+    assert not any(YoloFolder().recognises(path, REQUEST) for path in (tmp_path, *tmp_path.iterdir()))
