@@ -33,10 +33,21 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, home):
-    """`trained("text")` is a small model of that modality, with its folder and its data. Each is trained once."""
-    import toys
+    """`trained("text")` is a small classifier of that modality, with its folder and its data. Each is trained once.
 
+    "speech" is a transcriber, and "objects" a detector.
+    """
+    import haltwise
+    import toys
+    from haltwise.demo import files
+
+    def written(write, count):
+        return lambda folder: write(folder, count) or folder
+
+    presets = {"speech": "demo-speech", "objects": "demo-objects"}
     writers = {
+        "speech": written(files.write_speech, 400),
+        "objects": written(files.write_scenes, 200),
         "text": lambda folder: toys.write_csv(folder / "texts.csv", [("text", "label"), *toys.texts()]),
         "image": toys.write_pictures,
         "audio": toys.write_tones,
@@ -46,6 +57,10 @@ def trained(tmp_path_factory, home):
     def get(modality):
         folder = tmp_path_factory.mktemp(modality)
         data = writers[modality](folder / "data")
-        return SimpleNamespace(model=toys.train(data, folder / modality), folder=folder / modality, data=data)
+        if modality in presets:
+            model = haltwise.train(presets[modality], data, folder / modality, overrides={"trainer.max_time": None})
+        else:
+            model = toys.train(data, folder / modality)
+        return SimpleNamespace(model=model, folder=folder / modality, data=data)
 
     return get

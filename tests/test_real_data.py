@@ -14,3 +14,18 @@ def test_classify_learns(real_data, tmp_path, name, epochs, examples, floor):
     report = haltwise.evaluate(model, real_data / name)
     assert report["examples"] == examples
     assert report["metrics"]["accuracy"] > floor
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "splits", "notices"),
+    [
+        ("detect", "bccd", [205, 87, 72], 2),
+        ("transcribe", "an4", [948, 130], 0),
+        ("transcribe", "librispeech", [876, 100], 0),
+    ],
+)
+def test_speech_and_boxes_are_read_as_they_lie(real_data, preset, name, splits, notices):
+    report = haltwise.check_data(preset, real_data / name)
+    train, validation, test = report["splits"].values()
+    assert ([train, validation, test] if len(splits) == 3 else [train + validation, test]) == splits
+    assert [each["cause"] for each in report["problems"]] == ["a box with no area was dropped."] * notices

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from haltwise.analysis.benchmark import bench
     from haltwise.analysis.evaluation import evaluate
     from haltwise.data.examples import Example, Excerpt
+    from haltwise.data.problems import checking
     from haltwise.data.samples import Batch, Sample, Segments, tiles, windows
     from haltwise.data.textfiles import read_text
     from haltwise.deploy.predictor import Model, Prediction, load
@@ -25,12 +26,14 @@ if TYPE_CHECKING:
     from haltwise.model.recurrence import Core
     from haltwise.model.shape import CoreOptions
     from haltwise.model.tokens import Readout, Tokens
+    from haltwise.training.checkup import check_data
     from haltwise.training.run import train
 
 _HOMES = {
     "analysis.benchmark": "bench",
     "analysis.evaluation": "evaluate",
     "data.examples": "Example Excerpt",
+    "data.problems": "checking",
     "data.samples": "Batch Sample Segments tiles windows",
     "data.textfiles": "read_text",
     "deploy.predictor": "Model Prediction load",
@@ -46,14 +49,15 @@ _HOMES = {
     "model.recurrence": "Core",
     "model.shape": "CoreOptions",
     "model.tokens": "Readout Tokens",
+    "training.checkup": "check_data",
     "training.run": "train",
 }
 
 __all__ = [
     "Adequacy", "Batch", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate", "HaltwiseError", "Head",
     "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction", "ReadRequest", "Reader",
-    "Readout", "Register", "Sample", "Segments", "Task", "Tokens", "bench", "evaluate", "hookimpl", "load", "notice",
-    "read_text", "tiles", "train", "windows",
+    "Readout", "Register", "Sample", "Segments", "Task", "Tokens", "bench", "check_data", "checking", "evaluate",
+    "hookimpl", "load", "notice", "read_text", "tiles", "train", "windows",
 ]  # fmt: skip
 
 

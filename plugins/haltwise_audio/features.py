@@ -1,5 +1,6 @@
 """From samples at any rate to log-mel frames."""
 
+import math
 from functools import lru_cache
 from typing import Any, final
 
@@ -14,6 +15,8 @@ FRAME_MS = 10
 _WINDOW_MS = 25
 _KEPT_BAND = 0.95  # Resamplers differ just below half the rate, so that band is left out.
 _DYNAMIC_RANGE = 1e-7  # 70 dB. Below that lies quantisation noise, which differs by format.
+_EDGE_FRAMES, _POOLED_FRAMES = 2, 5
+_STEADY_DB = 2.5  # Over 50 ms, the bands of noise depart from their means by under 2 dB on average.
 _RATE_GRAIN_HZ = 25  # Every usual rate is a multiple. An odd one would need a filter of gigabytes.
 
 
@@ -30,16 +33,31 @@ class LogMel:
         self._filters = filters.repeat_interleave(2, dim=0)
 
     def __call__(self, samples: Float[Tensor, " sample"], rate_hz: int) -> Float[Tensor, "frame band"]:
-        """Standardised over the clip, so that loudness does not matter. Silence gives zeros."""
+        """The logarithm of each band's power."""
         if len(samples) == 0:
             samples = F.pad(samples, (0, 1))
         if rate_hz != self.sample_rate_hz:
             samples = _resampler(rate_hz, self.sample_rate_hz)(samples)
         power = torch.view_as_real(self._spectrum(samples).T).flatten(1).square() @ self._filters
-        logs = power.clamp_(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)).log_()
-        logs -= logs.mean()
-        frames: Tensor = logs.div_(max(float(logs.square().mean()) ** 0.5, 1e-2))
-        return frames
+        logs: Tensor = power.clamp_(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)).log_()
+        return logs
+
+
+def standardise(logs: Float[Tensor, "frame band"], *, by_band: bool) -> Float[Tensor, "frame band"]:
+    """Over the clip, so that loudness does not matter; `by_band`, nor does the microphone. Silence gives zeros."""
+    logs = logs - (logs.mean(dim=0) if by_band else logs.mean())
+    return logs.div_(max(float(logs.square().mean()) ** 0.5, 1e-2))
+
+
+def is_steady(logs: Float[Tensor, "frame band"]) -> bool:
+    """Whether nothing happens: silence, hiss or hum, which standardising would make as loud as speech."""
+    inner = logs.numpy()[_EDGE_FRAMES:-_EDGE_FRAMES]  # The window hangs over the clip's ends.
+    count = len(inner) // _POOLED_FRAMES
+    if count < 2:
+        return True
+    pooled = inner[: count * _POOLED_FRAMES].reshape(count, _POOLED_FRAMES, -1).sum(axis=1) / _POOLED_FRAMES
+    departures = abs(pooled - pooled.mean(axis=0)).mean(axis=1)
+    return bool(10 / math.log(10) * departures.max() < _STEADY_DB)
 
 
 @lru_cache(maxsize=8)

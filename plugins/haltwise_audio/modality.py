@@ -1,9 +1,11 @@
 """Reads audio into frames, and cuts it into stretches of time."""
 
+import math
 import random
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, final
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, final
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +13,12 @@ from pydantic import Field
 from torchaudio.functional import mask_along_axis
 
 import haltwise
-from haltwise_audio.decoding import AUDIO_SUFFIXES, MAX_SECONDS, Samples, open_audio
-from haltwise_audio.features import FRAME_MS, LogMel
+from haltwise_audio.decoding import AUDIO_SUFFIXES, MAX_SECONDS, Samples, audio_blocks, gather
+from haltwise_audio.features import FRAME_MS, LogMel, is_steady, standardise
+from haltwise_audio.windowing import overlapping
 
-_FITTED_CLIPS = 50
+_FITTED_CLIPS = 100
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 2, 30
 
 
 @final
@@ -25,6 +29,7 @@ class Audio(haltwise.Modality):
     suffixes = AUDIO_SUFFIXES
     columns = ("audio", "audio_filepath", "audio_path", "wav")
     excerpt_columns = ("offset", "duration")
+    adjustable = ("max_seconds", "window_seconds")
 
     class Options(haltwise.Options):
         sample_rate_hz: int | None = Field(default=None, ge=4000, le=96_000, multiple_of=100)
@@ -34,13 +39,21 @@ class Audio(haltwise.Modality):
         segment_ms: int | None = Field(default=160, ge=FRAME_MS, multiple_of=FRAME_MS)
         """The stretch that halts together; null halts the clip as a whole."""
         max_seconds: float = Field(default=60, gt=0, le=MAX_SECONDS)
-        """A longer clip is cut here, with a notice."""
+        """Classification cuts a longer clip here, with a notice. Transcription refuses to train on one."""
+        window_seconds: float | None = Field(default=None, ge=1, le=600)
+        """Long recordings are transcribed in windows of this. By default as long as long training clips, up to 30."""
+        centre: Literal["clip", "bands"] = "clip"
+        """Subtract the clip's mean level, or each band's, which also hides the microphone."""
+        warp: float = Field(default=0.0, ge=0, lt=1)
+        """In training, scale the frequencies by up to this share."""
         stretch: float = Field(default=0.2, ge=0, lt=1)
         """In training, change the tempo by up to this share."""
         band_mask: float = Field(default=0.15, ge=0, lt=1)
         """In training, blank two runs of up to this share of the bands (SpecAugment)."""
         time_mask: float = Field(default=0.15, ge=0, lt=1)
-        """In training, blank one run of up to this share of the frames."""
+        """In training, blank up to this share of the frames."""
+        time_mask_ms: int | None = Field(default=None, ge=FRAME_MS)
+        """The longest run of those frames; null makes them one run."""
 
     options: Options
 
@@ -49,43 +62,90 @@ class Audio(haltwise.Modality):
         return (isinstance(source, tuple | list) and len(source) == 2) or super().recognises(source)
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
-        usual = statistics.median(self.decode(source)[1] for source in sources[:: 1 + len(sources) // _FITTED_CLIPS])
-        return {"sample_rate_hz": self.options.sample_rate_hz or (16_000 if usual >= 16_000 else 8_000)}
+        probed = (self._head(source) for source in sources[:: 1 + len(sources) // _FITTED_CLIPS])
+        rates_hz, seconds = zip(*((rate_hz, len(samples) / rate_hz) for samples, rate_hz in probed), strict=True)
+        return {
+            "sample_rate_hz": self.options.sample_rate_hz
+            or (16_000 if statistics.median(rates_hz) >= 16_000 else 8000),
+            "window_seconds": min(max(math.ceil(max(seconds)), _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._log_mel = LogMel(state["sample_rate_hz"], self.options.bands)
+        self._window_s = self.options.window_seconds or state["window_seconds"]
 
     def encoder_options(self) -> dict[str, Any]:
         return {"bands": self.options.bands}
 
     def decode(self, source: Any) -> tuple[Samples, int]:
-        if not isinstance(source, haltwise.Excerpt):
-            return open_audio(source)
-        offset_s, duration_s = (_seconds(source.fields, name) for name in self.excerpt_columns)
-        return open_audio(source.path, offset_s=offset_s or 0.0, duration_s=duration_s)
+        return gather(self._blocks(source))
 
     def read(self, source: Any) -> haltwise.Sample:
-        samples, rate_hz = self.decode(source)
-        if rate_hz != self._log_mel.sample_rate_hz:
-            haltwise.notice(f"audio at another rate is resampled to the model's {self._log_mel.sample_rate_hz} Hz.")
+        samples, rate_hz = self._head(source)
         limit = round(self.options.max_seconds * rate_hz)
         if len(samples) > limit:
             haltwise.notice(f"audio longer than {self.options.max_seconds:g} s is cut there. See modality.max_seconds.")
-        return self._sample(self._log_mel(torch.tensor(samples[:limit]), rate_hz))
+        return self._features(samples[:limit], rate_hz)
+
+    def read_whole(self, source: Any) -> haltwise.Sample:
+        samples, rate_hz = self._head(source)
+        if len(samples) > self.options.max_seconds * rate_hz:
+            raise haltwise.HaltwiseError(
+                f"this clip is longer than the {self.options.max_seconds:g} s that training takes. Split it into rows "
+                "with an offset and a duration, or raise modality.max_seconds."
+            )
+        return self._features(samples, rate_hz)
+
+    def read_windows(self, source: Any) -> Iterator[haltwise.Sample]:
+        for start_s, samples, rate_hz in overlapping(self._blocks(source), self._window_s):
+            sample = self._features(samples, rate_hz)
+            # In float32, the times of a day-long recording would be off by most of a frame.
+            places = sample.segments.places.double() + start_s
+            yield replace(sample, segments=replace(sample.segments, places=places)) if start_s else sample
 
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
         options, bands = self.options, sample.values.T  # band, frame
         if options.stretch:
             length = max(1, round(bands.shape[1] * (1 + random.uniform(-options.stretch, options.stretch))))
             bands = F.interpolate(bands[None], length, mode="linear")[0]
-        for axis, share in ((0, options.band_mask), (0, options.band_mask), (1, options.time_mask)):
-            if widest := round(share * bands.shape[axis]):
-                bands = mask_along_axis(bands, widest, 0.0, axis)
-        return self._sample(bands.T)
+        if options.warp:
+            bands = _warp(bands, 1 + random.uniform(-options.warp, options.warp))
+        for _ in range(2):
+            if widest := round(options.band_mask * len(bands)):
+                bands = mask_along_axis(bands, widest, 0.0, 0)
+        # Many short masks rather than one long one, which would hide whole words of a long clip.
+        masked = round(options.time_mask * bands.shape[1])
+        count = math.ceil(masked * FRAME_MS / (options.time_mask_ms or math.inf)) or bool(masked)
+        for _ in range(count):
+            bands = mask_along_axis(bands, masked // count, 0.0, 1)
+        return haltwise.Sample(bands.T, self._segments(bands.shape[1]))
 
-    def _sample(self, frames: torch.Tensor) -> haltwise.Sample:
+    def _blocks(self, source: Any) -> Iterator[tuple[Samples, int]]:
+        if not isinstance(source, haltwise.Excerpt):
+            return audio_blocks(source)
+        offset_s, duration_s = (_seconds(source.fields, name) for name in self.excerpt_columns)
+        return audio_blocks(source.path, offset_s=offset_s or 0.0, duration_s=duration_s)
+
+    def _head(self, source: Any) -> tuple[Samples, int]:
+        """A clip, or enough of a long one to tell that it is past `max_seconds`."""
+        return gather(self._blocks(source), self.options.max_seconds)
+
+    def _features(self, samples: Samples, rate_hz: int) -> haltwise.Sample:
+        if rate_hz != self._log_mel.sample_rate_hz:
+            haltwise.notice(f"audio at another rate is resampled to the model's {self._log_mel.sample_rate_hz} Hz.")
+        logs = self._log_mel(torch.tensor(samples), rate_hz)
+        frames = standardise(logs, by_band=self.options.centre == "bands")
+        return haltwise.Sample(frames, self._segments(len(frames)), is_blank=is_steady(logs))
+
+    def _segments(self, frames: int) -> haltwise.Segments:
         size = self.options.segment_ms and self.options.segment_ms // FRAME_MS
-        return haltwise.Sample(frames, haltwise.windows(len(frames), size, "second", scale=FRAME_MS / 1000))
+        return haltwise.windows(frames, size, "second", scale=FRAME_MS / 1000)
+
+
+def _warp(bands: torch.Tensor, factor: float) -> torch.Tensor:
+    """Scale the frequency axis, as a longer or shorter vocal tract would."""
+    places = (torch.arange(len(bands)) * factor).clamp(max=len(bands) - 1)
+    return bands[places.floor().long()].lerp(bands[places.ceil().long()], places.frac()[:, None])
 
 
 def _seconds(fields: Mapping[str, str], name: str) -> float | None:

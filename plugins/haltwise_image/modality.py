@@ -1,22 +1,27 @@
-"""Reads an image into a square of pixels, and cuts it into tiles."""
+"""Reads an image into pixels at the model's size, and cuts it into tiles."""
 
 import random
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, final
+from typing import TYPE_CHECKING, Annotated, Any, Literal, final
 
 import numpy as np
 import PIL.Image
 import torch
+from PIL import ImageOps
 from pydantic import Field
-from torchvision.transforms import v2
 
 import haltwise
+from haltwise_image.augmentation import Augmentation, augment
 from haltwise_image.decoding import IMAGE_SUFFIXES, open_image
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _FITTED_IMAGES = 500
-_LARGEST_DEFAULT_SIZE = 64
+_DRAWN_PX = 2000
 _RANGE_SLACK = 1e-3
+_Side = Annotated[int, Field(ge=2, le=2048)]
 
 
 @final
@@ -27,21 +32,17 @@ class Image(haltwise.Modality):
     suffixes = IMAGE_SUFFIXES
     columns = ("image", "image_path", "img")
 
-    class Options(haltwise.Options):
-        size: int | None = Field(default=None, ge=2, le=2048)
-        """Each image is scaled, whole, to this square. By default the training images' usual side, up to 64."""
+    class Options(Augmentation):
+        size: _Side | None = None
+        """Each image is scaled, whole, to this square. By default the training images' usual side, within limits."""
+        size_limits: tuple[_Side, _Side] = (2, 64)
+        """The least and the most that the default size may be."""
+        keep_aspect: bool = False
+        """Scale the longer side to the size, rather than both."""
         channels: Literal[1, 3] | None = None
         """By default 1 if the training images are grey, and else 3."""
         segment_px: int | None = Field(default=16, ge=1)
         """The side of a tile that halts together, after scaling; null halts the image as a whole."""
-        flip: bool = False
-        """In training, mirror half of the images. Off, because it would change digits and letters."""
-        shift: float = Field(default=0.06, ge=0, lt=0.5)
-        """In training, move an image by up to this share of its side."""
-        crop: float = Field(default=1.0, gt=0, le=1)
-        """In training, zoom in on as little as this share of the area."""
-        erase: float = Field(default=0.0, ge=0, le=1)
-        """In training, the chance that a rectangle is blanked."""
 
     options: Options
     _range: Sequence[float] | None = None
@@ -65,7 +66,7 @@ class Image(haltwise.Modality):
             is_grey &= bool((pixels == pixels[..., :1]).all())
         mean = float(np.mean(means))
         return {
-            "size": self.options.size or max(2, min(statistics.median_low(sides), _LARGEST_DEFAULT_SIZE)),
+            "size": self.options.size or sorted([*self.options.size_limits, statistics.median_low(sides)])[1],
             "channels": self.options.channels or (1 if is_grey else 3),
             "mean": mean,
             "std": max(float(np.mean(squares)) - mean**2, 1e-4) ** 0.5,
@@ -76,7 +77,6 @@ class Image(haltwise.Modality):
         self._facts = {key: state[key] for key in ("size", "channels", "mean", "std")}
         self._size, self._range = state["size"], state["range"]
         self._mode = "L" if state["channels"] == 1 else "RGB"
-        self._zoom = v2.RandomResizedCrop(self._size, scale=(self.options.crop, 1))
 
     def encoder_options(self) -> dict[str, Any]:
         return self._facts
@@ -92,31 +92,30 @@ class Image(haltwise.Modality):
         return open_image(source.path if isinstance(source, haltwise.Excerpt) else source)
 
     def read(self, source: Any) -> haltwise.Sample:
-        image, size = self.decode(source), self._size
-        scale = (image.height / size, image.width / size)
-        if image.size != (size, size):
-            image = image.resize((size, size), PIL.Image.Resampling.BILINEAR, reducing_gap=3)
-        pixels = np.array(image if image.mode == self._mode else image.convert(self._mode)).reshape(size, size, -1)
+        image = self.decode(source)
+        width, height = self._scaled(*image.size)
+        scale = (image.height / height, image.width / width)
+        if image.size != (width, height):
+            image = image.resize((width, height), PIL.Image.Resampling.BILINEAR, reducing_gap=3)
+        pixels = np.array(image if image.mode == self._mode else image.convert(self._mode)).reshape(height, width, -1)
         return haltwise.Sample(
-            torch.from_numpy(pixels), haltwise.tiles(size, size, self.options.segment_px, scale=scale)
+            torch.from_numpy(pixels), haltwise.tiles(height, width, self.options.segment_px, scale=scale)
         )
 
+    def _scaled(self, width: int, height: int) -> tuple[int, int]:
+        if not self.options.keep_aspect:
+            return self._size, self._size
+        factor = self._size / max(width, height)
+        return max(1, round(width * factor)), max(1, round(height * factor))
+
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
-        """Uses torchvision's kernels directly: on small images, its transform objects cost more than the model."""
-        options, size, kernels = self.options, self._size, v2.functional
-        pixels = sample.values.permute(2, 0, 1)
-        if options.crop < 1:
-            pixels = self._zoom(pixels)
-        if reach := round(options.shift * size):
-            top, left = random.randint(-reach, reach), random.randint(-reach, reach)
-            pixels = kernels.crop_image(pixels, top, left, size, size)
-        if options.flip and random.random() < 0.5:
-            pixels = kernels.horizontal_flip_image(pixels)
-        if random.random() < options.erase:
-            height, width = (random.randint(1, max(1, size // 2)) for _ in range(2))
-            top, left = random.randint(0, size - height), random.randint(0, size - width)
-            pixels = kernels.erase_image(pixels, top, left, height, width, pixels.new_zeros(()))
-        return haltwise.Sample(pixels.permute(1, 2, 0), sample.segments)
+        return augment(sample, self.options)
+
+    def draw(self, source: Any, axes: "Axes") -> None:
+        image = self.decode(source)
+        shown = ImageOps.contain(image, (_DRAWN_PX, _DRAWN_PX)) if max(image.size) > _DRAWN_PX else image
+        axes.imshow(shown.convert("RGB"), extent=(0, image.width, image.height, 0))
+        axes.set_axis_off()
 
 
 def _is_float_array(source: object) -> bool:

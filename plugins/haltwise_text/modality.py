@@ -3,10 +3,11 @@
 import json
 import os
 import random
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast, final
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, final
 
 import numpy as np
 import torch
@@ -15,6 +16,11 @@ from tokenizers import Tokenizer
 
 import haltwise
 from haltwise_text.vocabulary import BYTE_COUNT, halves, train_vocabulary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_CHARACTERS = 10_000_000
 
 _FITTED_TEXTS = 100_000
 _MOST_CHARACTERS_A_TOKEN = 32  # Lets a huge text be cut before it is tokenised.
@@ -27,6 +33,7 @@ class Text(haltwise.Modality):
     default_encoder = "text_embedding"
     suffixes = (".txt",)
     is_inline = True
+    adjustable = ("max_tokens",)
     columns = ("text", "sentence", "review", "message", "comment", "utterance", "tweet", "content", "body", "input")
 
     class Options(haltwise.Options):
@@ -61,9 +68,14 @@ class Text(haltwise.Modality):
 
     def decode(self, source: Any) -> str:
         if isinstance(source, os.PathLike):
-            return haltwise.read_text(Path(source))
+            path = Path(source)
+            if path.is_file() and path.stat().st_size > 4 * MAX_CHARACTERS:  # No encoding takes more than 4 bytes.
+                raise _too_long()
+            source = haltwise.read_text(path)
         if not isinstance(source, str):
             raise haltwise.HaltwiseError(f"a text model reads strings, but got {type(source).__name__}.")
+        if len(source) > MAX_CHARACTERS:
+            raise _too_long()
         return source
 
     def read(self, source: Any) -> haltwise.Sample:
@@ -95,6 +107,11 @@ class Text(haltwise.Modality):
         tokens, ids = zip(*kept, strict=True)
         return haltwise.Sample(_tensor(tokens), replace(sample.segments, ids=_tensor(ids)))
 
+    def draw(self, source: Any, axes: "Axes") -> None:
+        shown = textwrap.fill(self._cut(self.decode(source)), 50, max_lines=10)
+        axes.text(0, 1, shown, va="top", parse_math=False)
+        axes.set_axis_off()
+
     def _split(self, token: int) -> list[int]:
         if token in self._halves and random.random() < self.options.split_rate:
             return [piece for half in self._halves[token] for piece in self._split(half)]
@@ -103,6 +120,10 @@ class Text(haltwise.Modality):
     def _cut(self, text: str) -> str:
         """Also replaces lone surrogates, which the tokenizer refuses."""
         return text[: self.options.max_tokens * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
+
+
+def _too_long() -> haltwise.HaltwiseError:
+    return haltwise.HaltwiseError(f"this text is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
 
 
 def _tensor(numbers: Sequence[int]) -> torch.Tensor:

@@ -14,6 +14,8 @@ _LITTER = frozenset({"__macosx", "@eadir", "__pycache__", "thumbs.db", "desktop.
 class ClassFolders(haltwise.Reader):
     """A folder for each class, named after it, with that class's files anywhere inside."""
 
+    target_kind = "label"
+
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
         files = (file for folder in _classes(path) for file in _files(folder))
         return path.is_dir() and any(file.suffix.lower() in request.suffixes for file in files)

@@ -24,6 +24,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 class IdxFiles(haltwise.Reader):
     """MNIST-style pairs, such as train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not."""
 
+    target_kind = "label"
     priority = 20
     finds_splits = True
 

@@ -27,8 +27,8 @@ class Classification(haltwise.Task):
 
     options: Options
 
-    def stratum(self, target: Any) -> str:
-        return _label(target)
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        return [_label(target) for target in targets]
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
         labels = sorted({_label(example.target) for example in examples})
@@ -62,6 +62,9 @@ class Classification(haltwise.Task):
     def metrics(self, answers: Sequence[Mapping[str, Any]], targets: Sequence[Any]) -> dict[str, float]:
         right = sum(answer["label"] == _label(target) for answer, target in zip(answers, targets, strict=True))
         return {"accuracy": right / len(targets)}
+
+    def count(self, target: Any) -> dict[str, int]:
+        return {_label(target): 1}
 
 
 def _label(target: object) -> str:

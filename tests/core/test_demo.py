@@ -25,9 +25,11 @@ def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, mon
     monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))
     monkeypatch.setitem(tour._STOPS, "text", (partial(files.write_text_boards, count=200), ""))
     monkeypatch.setitem(tour._STOPS, "audio", (partial(files.write_audio_boards, count=200), ""))
+    monkeypatch.setitem(tour._STOPS, "speech", (partial(files.write_speech, count=40), ""))
+    monkeypatch.setitem(tour._STOPS, "objects", (partial(files.write_scenes, count=40), ""))
     (tmp_path / "runs/demo").mkdir(parents=True)
     assert main(["demo", "--debug"]) == 0
     printed = capsys.readouterr().out
-    assert [printed.count(word) for word in (" shuffled ", ": At batch 256, ship")] == [3, 3]
+    assert [printed.count(word) for word in (" shuffled ", ": At batch 256, ship")] == [5, 5]
     assert json.loads((tmp_path / "runs/demo-2/audio/model.json").read_text())["config"]["modality"]["name"] == "audio"
     assert main(["demo", "--out", "runs/demo-2"]) == 1

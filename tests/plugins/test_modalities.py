@@ -13,8 +13,9 @@ import haltwise
 import toys
 from haltwise import HaltwiseError, Notice
 from haltwise_audio.modality import Audio
+from haltwise_audio.windowing import overlapping
 from haltwise_image.modality import Image
-from haltwise_text.modality import Text
+from haltwise_text.modality import MAX_CHARACTERS, Text
 
 
 def fitted(cls, sources, **options):
@@ -77,7 +78,7 @@ def test_an_image_is_scaled_whole_and_its_tiles_lie_in_the_sources_pixels():
 
 def test_image_augmentation_leaves_the_cached_sample_alone():
     picture = toys.picture("red", np.random.default_rng(0))
-    modality = fitted(Image, [picture], flip=True, shift=0.2, crop=0.5, erase=1)
+    modality = fitted(Image, [picture], flip=True, shift=0.2, zoom=0.5, colour=0.2, erase=1)
     sample = modality.read(picture)
     assert not torch.equal(modality.augment(sample).values, sample.values)
     assert np.array_equal(sample.values, picture)
@@ -137,3 +138,24 @@ def test_image_encoders_learn_at_a_size_that_their_stride_does_not_divide(tmp_pa
     model = toys.train(data, tmp_path / "model", overrides)
     assert haltwise.evaluate(model, data)["metrics"]["accuracy"] == 1
     assert len(model.predict([data / "red/0.png"])[0].steps) == 9  # Tiles smaller than a token: one for each token.
+
+
+@given(st.lists(st.integers(0, 900), min_size=1, max_size=8))
+def test_windows_cover_a_stream_and_overlap_however_its_blocks_fall(sizes):
+    samples = np.arange(sum(sizes), dtype=np.float32)
+    blocks = ((block, 100) for block in np.split(samples, np.cumsum(sizes)[:-1]))
+    windows = list(overlapping(blocks, 3))
+    for number, (start_s, window, _) in enumerate(windows):
+        assert start_s == 2 * number
+        is_last = number == len(windows) - 1
+        assert window.tolist() == samples[200 * number :][: 375 if is_last else 300].tolist()
+    assert 200 * (len(windows) - 1) + len(windows[-1][1]) == len(samples)
+    assert len(windows) == 1 or len(windows[-1][1]) > 150
+
+
+def test_text_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(4 * MAX_CHARACTERS + 1)
+    for source in ("a" * (MAX_CHARACTERS + 1), tmp_path / "huge.txt"):
+        with pytest.raises(haltwise.HaltwiseError, match="over the limit of 10,000,000 characters"):
+            text().read(source)

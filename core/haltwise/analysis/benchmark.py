@@ -17,11 +17,11 @@ from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.verdict import verdict
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
-from haltwise.data.loading import SampleStore
+from haltwise.data.store import SampleStore, read_input, windows_of
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, chunks, infer
-from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_examples
-from haltwise.errors import HaltwiseError
+from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
+from haltwise.errors import HaltwiseError, diverted_notices
 from haltwise.extension.registry import PluginFiles
 from haltwise.progress import tracked
 
@@ -50,12 +50,11 @@ def bench(
     batch_sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
     if not batch_sizes or not all(isinstance(size, int) and size >= 1 for size in batch_sizes):
         raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
-    store = SampleStore(
-        split_examples(model, data, split), bundle.modality, bundle.task, bundle.config.data.cache_mb << 20
-    )
+    store = split_store(model, data, split)
     by_steps = run_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
     rows = _make_rows(bundle, store, by_steps)
-    shared_flops = encoder_and_head_flops(bundle, (store[index] for index in range(len(store))))
+    samples = (sample for index in range(len(store)) for sample in windows_of(store[index]))
+    shared_flops = encoder_and_head_flops(bundle, samples)
     figures = {
         name: {
             **score(bundle.task, row.outcomes, store.targets),
@@ -66,7 +65,8 @@ def bench(
     }
     report_rows = []
     for size in batch_sizes:
-        seconds, read_seconds = _time_rows(bundle, store, rows, size)
+        with diverted_notices():  # They were given as the data was checked.
+            seconds, read_seconds = _time_rows(bundle, store, rows, size)
         for name, figure in figures.items():
             speedup, saving = seconds["full"] / seconds[name], figures["full"]["flops"] / figure["flops"]
             timing = {"seconds": seconds[name], "speedup": speedup, "efficiency": speedup / saving}
@@ -139,7 +139,7 @@ def _time_rows(
                 depth = rows[name].depth.of(indices)
                 started = time.perf_counter()
                 # Answers are Python objects, so an accelerator has finished by the time that they exist.
-                infer(bundle, [modality.read(source) for source in decoded], depth, batch_size)
+                infer(bundle, [read_input(modality, bundle.task, source) for source in decoded], depth, batch_size)
                 times[name].append(time.perf_counter() - started)
         for name, taken in times.items():
             seconds[name] += statistics.median(taken[warm_ups:])
@@ -147,6 +147,6 @@ def _time_rows(
 
 
 def _depth_flops(bundle: Bundle, row: _Row) -> int:
-    network = bundle.network
-    flops = core_flops(network.core, [each.depths for each in row.outcomes], [each.sizes for each in row.outcomes])
-    return flops if row.depth.threshold is None else flops + gate_flops(network, row.outcomes)
+    network, runs = bundle.network, [run for outcome in row.outcomes for run in outcome.parts or [outcome]]
+    flops = core_flops(network.core, [each.depths for each in runs], [each.sizes for each in runs])
+    return flops if row.depth.threshold is None else flops + gate_flops(network, runs)

@@ -6,10 +6,10 @@ from typing import Any
 
 from haltwise.analysis.scoring import score
 from haltwise.data.discovery import DataSource
-from haltwise.data.loading import SampleStore
+from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, choose_depth, chunks, infer
-from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_examples
+from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
 from haltwise.extension.registry import PluginFiles
 from haltwise.progress import tracked
 
@@ -29,11 +29,10 @@ def evaluate(
     model = open_model(model, device, plugins)
     bundle = model._bundle
     depth = choose_depth(bundle, threshold, steps)
-    examples = split_examples(model, data, split)
-    store = SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
+    store = split_store(model, data, split)
     (outcomes,) = run_depths(bundle, store, [depth], batch_size, "Evaluating")
     scored = score(bundle.task, outcomes, store.targets)
-    return {"examples": len(examples), "max_steps": depth.steps, "threshold": depth.threshold, **scored}
+    return {"examples": len(store), "max_steps": depth.steps, "threshold": depth.threshold, **scored}
 
 
 def run_depths(

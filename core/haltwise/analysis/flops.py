@@ -37,15 +37,22 @@ def gate_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
     gate, options = network.gate, network.core.options
     with FlopCounterMode(display=False) as signals:
         network.head.signals(network.core.read_out.weight.new_zeros(1, options.dim))
-    per_segment = linear_flops(gate.from_segment) + linear_flops(gate.segment_out)
+    with FlopCounterMode(display=False) as doubts:
+        network.head.doubts(network.core.read_out.weight.new_zeros(1, options.dim))
+    per_token = doubts.get_total_flops()
+    per_segment = sum(map(linear_flops, filter(None, (gate.from_segment, gate.from_doubts, gate.segment_out))))
     per_input = signals.get_total_flops() + linear_flops(gate) - per_segment
 
     def times_asked(depth: int) -> int:
         return max(0, min(depth, options.max_steps - 1) - options.min_steps + 1)
 
     return sum(
-        per_input * times_asked(max(outcome.depths)) + per_segment * sum(map(times_asked, outcome.depths))
-        for outcome in outcomes
+        per_input * times_asked(max(each.depths))
+        + sum(
+            times_asked(depth) * (per_segment + size * per_token)
+            for depth, size in zip(each.depths, each.sizes, strict=True)
+        )
+        for each in outcomes
     )
 
 

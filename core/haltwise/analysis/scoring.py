@@ -1,5 +1,6 @@
 """From outcomes to the figures that are reported."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,8 @@ def score(task: Task, outcomes: Sequence[Outcome], targets: Sequence[Any]) -> di
             tokens[depth] += size
     segment_depths = [depth for outcome in outcomes for depth in outcome.depths if depth]
     metrics = task.metrics([outcome.answer for outcome in outcomes], targets)
-    if losses := [outcome.loss for outcome in outcomes if outcome.loss is not None]:
+    # CTC has no loss for a transcript too long for its clip. Its errors still count.
+    if losses := [outcome.loss for outcome in outcomes if outcome.loss is not None and outcome.loss != math.inf]:
         metrics["loss"] = sum(losses) / len(losses)
     return {
         "metrics": metrics,
@@ -40,18 +42,10 @@ def paired_interval(
     task: Task, outcomes: Sequence[Outcome], reference: Sequence[Outcome], targets: Sequence[Any]
 ) -> dict[str, float]:
     """The task's metric less the reference's, with a 95% bootstrap interval over the same examples."""
-    ours, theirs, truth = (np.empty(len(targets), dtype=object) for _ in range(3))
-    for index, target in enumerate(targets):
-        ours[index], theirs[index], truth[index] = outcomes[index].answer, reference[index].answer, target
-
-    def difference(indices: Any) -> float:
-        drawn = truth[indices].tolist()
-        first, second = (task.metrics(answers[indices].tolist(), drawn)[task.metric] for answers in (ours, theirs))
-        return first - second
-
     if outcomes is reference:
         return {"value": 0.0, "low": 0.0, "high": 0.0}
-    generator = np.random.default_rng(0)
-    draws = [difference(generator.integers(len(targets), size=len(targets))) for _ in range(_RESAMPLES)]
-    low, high = np.quantile(draws, [0.025, 0.975])
-    return {"value": difference(slice(None)), "low": float(low), "high": float(high)}
+    ours, theirs = (task.resampler([each.answer for each in side], targets) for side in (outcomes, reference))
+    generator, everything = np.random.default_rng(0), range(len(targets))
+    draws = (generator.integers(len(targets), size=len(targets)).tolist() for _ in range(_RESAMPLES))
+    low, high = np.quantile([ours(drawn) - theirs(drawn) for drawn in draws], [0.025, 0.975])
+    return {"value": ours(everything) - theirs(everything), "low": float(low), "high": float(high)}

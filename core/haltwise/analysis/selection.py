@@ -6,7 +6,7 @@ from typing import Any
 
 from haltwise.analysis.evaluation import run_depths
 from haltwise.analysis.scoring import drop, paired_interval, score
-from haltwise.data.loading import SampleStore
+from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth
 from haltwise.extension.task import Task

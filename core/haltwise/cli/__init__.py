@@ -7,10 +7,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, demo, evaluate, plugins, predict, train
+from haltwise.cli import bench, data, demo, evaluate, plugins, predict, train
 from haltwise.errors import HaltwiseError, Notice
 
-_COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict, "bench": bench, "plugins": plugins}
+_COMMANDS = {
+    "demo": demo,
+    "data": data,
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "bench": bench,
+    "plugins": plugins,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Train an image, a text and an audio model on data made here, and time their halting."""
+"""Train three classifiers, a transcriber and a detector on data made here, and time their halting."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -22,8 +22,9 @@ def run(arguments: Namespace) -> None:
     rows = [
         [
             name if row["name"] == "adaptive" else "",
+            report["metric"] if row["name"] == "adaptive" else "",
             row["name"],
-            f"{row['metrics']['accuracy']:.3f}",
+            f"{row['metrics'][report['metric']]:.3f}",
             f"{row['mean_steps']:.2f}",
             f"{1000 * row['seconds'] / report['examples']:.3f}",
             f"{row['speedup']:.2f}x",
@@ -31,8 +32,8 @@ def run(arguments: Namespace) -> None:
         for name, report in reports.items()
         for row in report["rows"]
     ]
-    print("\nOn test data. `fixed` is the shallowest fixed depth that kept the accuracy on validation.\n")
-    print_table(["model", "depth", "accuracy", "steps", "ms an input", "speed-up"], rows, text_columns=2)
+    print("\nOn test data. `fixed` is the shallowest fixed depth that kept the quality on validation.\n")
+    print_table(["model", "metric", "depth", "quality", "steps", "ms an input", "speed-up"], rows, text_columns=3)
     print()
     for name, report in reports.items():
         print(f"{name}: {report['verdict']}")

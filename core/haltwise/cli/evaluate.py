@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import haltwise
 from haltwise.cli.arguments import add_data, add_depth, add_model, add_split, load_model
-from haltwise.cli.output import print_json
+from haltwise.cli.output import one_line, print_json, print_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,5 +34,4 @@ def run(arguments: Namespace) -> None:
         f"of at most {report['max_steps']}",
         "tokens": ", ".join(f"{share:.0%} at {depth}" for depth, share in enumerate(report["depth_shares"], start=1)),
     }
-    for name, value in lines.items():
-        print(f"{name:<10} {value}")
+    print_table([], ([one_line(name), value] for name, value in lines.items()), text_columns=2)

@@ -10,7 +10,7 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:
     """Plain columns that are never wrapped or cut: the first `text_columns` to the left, the others to the right."""
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [[str(cell) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (

@@ -3,13 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 import haltwise
-from haltwise.cli.arguments import add_data, add_json
+from haltwise.cli.arguments import add_config, add_data, add_json
 from haltwise.cli.output import print_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a preset: classify suits your own data")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as trainer.max_time=2m")
+    add_config(parser)
     add_data(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")

@@ -39,9 +39,13 @@ class Layers:
 
 
 def read_layers(config: ConfigSource, overrides: Overrides = ()) -> Layers:
+    return Layers((*_chain(os.fspath(config), Path(), ()), parse_overrides(overrides)))
+
+
+def parse_overrides(overrides: Overrides) -> _Settings:
     if not isinstance(overrides, Mapping):
         overrides = dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
-    return Layers((*_chain(os.fspath(config), Path(), ()), _nest(overrides)))
+    return _nest(overrides)
 
 
 def presets() -> dict[str, Path]:

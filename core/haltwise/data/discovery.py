@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from haltwise.config.schema import Data
 from haltwise.data.datasets import dataset_examples
 from haltwise.data.examples import Example
+from haltwise.data.problems import reporting
 from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.modality import Modality
 from haltwise.extension.reader import Reader, ReadRequest
@@ -38,6 +39,8 @@ def split_name(name: str) -> str:
 def read_request(options: Data, task: type[Task], modalities: Iterable[type[Modality]]) -> ReadRequest:
     modalities = list(modalities)
     return ReadRequest(
+        target_kind=task.target_kind,
+        allows_empty_targets=task.allows_empty_targets,
         suffixes=frozenset(suffix for each in modalities for suffix in each.suffixes),
         is_inline=modalities[0].is_inline if len(modalities) == 1 else None,
         input_columns=tuple(name for each in modalities for name in each.columns),
@@ -51,15 +54,24 @@ def read_request(options: Data, task: type[Task], modalities: Iterable[type[Moda
 
 def find_examples(data: DataSource, request: ReadRequest, registry: Registry, reader: str | None) -> list[Example]:
     """Every example, with its split where the data names one."""
+    with reporting():
+        return _find(data, request, registry, reader)
+
+
+def _find(data: DataSource, request: ReadRequest, registry: Registry, reader: str | None) -> list[Example]:
     if isinstance(data, Mapping):
-        parts = [(split_name(name), find_examples(part, request, registry, reader)) for name, part in data.items()]
+        parts = [(split_name(name), _find(part, request, registry, reader)) for name, part in data.items()]
         return [replace(example, split=name) for name, examples in parts for example in examples]
     if not isinstance(data, str | os.PathLike):
         return dataset_examples(data)
     path = Path(data).expanduser()
     if not path.exists():
         raise HaltwiseError(f"{path}: no such file or folder.")
-    readers = {name: cls() for name, cls in registry.load_all("reader").items()}
+    readers = {
+        name: cls()
+        for name, cls in registry.load_all("reader").items()
+        if cls.target_kind in (None, request.target_kind)
+    }
     if reader and (request.is_training or (reader in readers and readers[reader].recognises(path, request))):
         readers = {reader: registry.find("reader", reader).load()()}
     is_one_layout = any(each.finds_splits and each.recognises(path, request) for each in readers.values())

@@ -34,6 +34,8 @@ class Example:
     """Set where the data itself says so."""
     group: str | None = None
     """Examples of one group, such as a speaker, are never cut into different splits."""
+    id: str | int | None = None
+    """The user's own name for it, such as a COCO image's id."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reads examples into samples as they are needed, and batches them by length."""
+"""Augments the training samples, and batches them by length."""
 
 import math
 import random
@@ -8,52 +8,12 @@ from typing import Any, final
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from haltwise.config.schema import Data
-from haltwise.data.datasets import source_of
-from haltwise.data.examples import Example, located
-from haltwise.data.problems import for_each
-from haltwise.data.samples import Batch, Sample
+from haltwise.data.samples import Batch
 from haltwise.data.seeding import borrowed_generators, derive_seed, reseed
-from haltwise.extension.modality import Modality
-from haltwise.extension.task import Task
+from haltwise.data.store import SampleStore
 
-_SAMPLE_OVERHEAD_BYTES = 1500  # The Python and tensor objects around a sample's numbers.
 _LENGTH_JITTER = 0.15
 _FEWEST_BATCHES = 8
-
-
-@final
-class SampleStore:
-    """Reads each example once as a check, and keeps as many samples as fit a budget.
-
-    An epoch visits everything once, so evicting would gain nothing: what does not fit is read again each time.
-    """
-
-    def __init__(self, examples: Sequence[Example], modality: Modality, task: Task, budget_bytes: int) -> None:
-        self.examples, self.modality, self.task = examples, modality, task
-        self.targets = [example.target for example in examples]
-        self.free_bytes = budget_bytes
-        checked = for_each(examples, self._check, "Checking the data")
-        self.lengths = [length for length, _ in checked]
-        self._cache = [sample for _, sample in checked]
-
-    def _check(self, example: Example) -> tuple[int, Sample | None]:
-        sample = self.modality.read(source_of(example))
-        self.task.encode(example.target, sample)
-        held = (sample.values, sample.segments.ids, sample.segments.places)
-        size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
-        if size > self.free_bytes:
-            return sample.segments.ids.numel(), None
-        self.free_bytes -= size
-        return sample.segments.ids.numel(), sample
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> Sample:
-        if (sample := self._cache[index]) is not None:
-            return sample
-        with located(self.examples[index].where):
-            return self.modality.read(source_of(self.examples[index]))
 
 
 @final
@@ -67,8 +27,9 @@ class _Batches(Dataset[tuple[Batch, list[Any]]]):
         with borrowed_generators():
             for index in indices:
                 reseed(self.seed, epoch, index)
-                samples.append(store.modality.augment(store[index]))
-                targets.append(store.task.encode(store.targets[index], samples[-1]))
+                target = store.targets[index]
+                samples.append(store.modality.augment(store.task.attach(target, store.whole(index))))
+                targets.append(store.task.encode(target, samples[-1]))
         return Batch.of(samples), targets
 
 

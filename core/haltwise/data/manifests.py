@@ -1,10 +1,12 @@
 """Finds the inputs and the targets among a table's columns."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import final
 
 from haltwise.data.examples import Example, Excerpt
+from haltwise.data.problems import checking
 from haltwise.data.tables import TABLE_SUFFIXES, Table, column_name, read_table
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.extension.reader import Reader, ReadRequest
@@ -36,9 +38,11 @@ class TableReader(Reader):
         group_column = _group_column(table, request, holds_paths, taken=(source_column, target_column))
         for row in table.rows:
             where, cells = f"{table.path}:{row.line}", row.cells
-            for column in (source_column, target_column):
-                if column is not None and not cells[column].strip():
-                    raise HaltwiseError(f"{where}: the {column!r} cell is empty. Fill it in, or remove the row.")
+            required = (source_column, None if request.allows_empty_targets else target_column)
+            if empty := [column for column in required if column is not None and not cells[column].strip()]:
+                with checking(where):
+                    raise HaltwiseError(f"the {empty[0]!r} cell is empty. Fill it in, or remove the row.")
+                continue
             source: str | Path | Excerpt = cells[source_column]
             if holds_paths:
                 source = file = _resolve(cells[source_column].strip(), table.path.parent)
@@ -138,6 +142,6 @@ def _group_column(table: Table, request: ReadRequest, holds_paths: bool, taken: 
 
 
 def _resolve(cell: str, folder: Path) -> Path:
-    """Paths count from the table's folder, and may have been written on Windows."""
-    path = folder / cell
-    return folder / cell.replace("\\", "/") if "\\" in cell and not path.exists() else path
+    """Paths count from the table's folder, and may have been written on Windows. Common Voice leaves out `clips/`."""
+    places = (folder / cell, folder / cell.replace("\\", "/"), folder / "clips" / cell)
+    return next(filter(os.path.exists, places), places[1])

@@ -1,30 +1,110 @@
-"""Goes through every example before giving up, so that one run shows all that needs mending."""
+"""Goes through all of the data before giving up, so that one run shows everything that needs mending."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar, final
 
 from haltwise.data.examples import Example, located
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.progress import tracked
 
 _Result = TypeVar("_Result")
 _SHOWN = 8
 
 
-def for_each(examples: Sequence[Example], work: Callable[[Example], _Result], description: str) -> list[_Result]:
-    """`work` on every example, or one error that lists those on which it failed."""
-    results, problems = [], []
-    for example in tracked(examples, description):
-        try:
-            with located(example.where):
-                results.append(work(example))
-        except HaltwiseError as error:
-            problems.append(error)
-    if len(problems) == 1:
-        raise problems[0]
-    if problems:
-        lines = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
-        more = f"\n  and {len(problems) - _SHOWN:,} more" if len(problems) > _SHOWN else ""
-        heading = f"{len(problems):,} of {len(examples):,} examples cannot be used:"
-        raise HaltwiseError(heading + lines + more) from problems[0]
-    return results
+@final
+@dataclass(frozen=True)
+class Problem:
+    """An error stops training. Anything else was mended or passed over."""
+
+    where: str
+    cause: str
+    is_error: bool
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}" if self.where else self.cause
+
+
+Problems = dict[Problem, None]  # In order, and each once, though data may be read twice.
+_gathered: ContextVar[Problems | None] = ContextVar("gathered", default=None)
+
+
+@contextmanager
+def checking(where: str) -> Iterator[None]:
+    """Wrap the work on one row or object, whose place is `where`.
+
+    While data is being checked, a `HaltwiseError` inside is noted and the work goes on after the block, so that the
+    user sees every problem at once. At other times the error is raised, with its place.
+    """
+    problems = _gathered.get()
+    if problems is None:
+        with located(where):
+            yield
+        return
+    try:
+        with diverted_notices(lambda cause, place: problems.setdefault(Problem(place or where, cause, False))):
+            yield
+    except HaltwiseError as error:
+        own_place = re.match(rf"({re.escape(where)}(?::\d+)?): ", str(error))  # Perhaps with a line.
+        place = own_place[1] if own_place else where
+        problems.setdefault(Problem(place, str(error).removeprefix(f"{place}: "), True))
+
+
+@contextmanager
+def gathering(problems: Problems) -> Iterator[None]:
+    """Note every problem in `problems`. One that ends the work counts only if no earlier error could explain it."""
+    token = _gathered.set(problems)
+    try:
+        with diverted_notices(lambda cause, place: problems.setdefault(Problem(place or "", cause, False))):
+            yield
+    except HaltwiseError:
+        if not any(problem.is_error for problem in problems):
+            raise
+    finally:
+        _gathered.reset(token)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """At the end, give one notice of each kind and raise one error for all. Inside another, that one reports."""
+    if _gathered.get() is not None:
+        yield
+        return
+    problems: Problems = {}
+    try:
+        with gathering(problems):
+            yield
+    finally:
+        for cause, places in notices_by_cause(problems).items():
+            more = f" ({len(places) - 1:,} more like it; `haltwise data check` lists them)" if places[1:] else ""
+            notice(f"{cause}{more}", where=places[0] if places else None)
+    errors = [problem for problem in problems if problem.is_error]
+    if len(errors) == 1:
+        raise HaltwiseError(str(errors[0]))
+    if errors:
+        lines = "".join(f"\n  {error}" for error in errors[:_SHOWN])
+        more = f"\n  and {len(errors) - _SHOWN:,} more; `haltwise data check` lists them." if errors[_SHOWN:] else ""
+        raise HaltwiseError(f"the data has {len(errors):,} problems:{lines}{more}")
+
+
+def notices_by_cause(problems: Iterable[Problem]) -> dict[str, list[str]]:
+    places: dict[str, list[str]] = {}
+    for problem in problems:
+        if not problem.is_error:
+            places.setdefault(problem.cause, []).extend(filter(None, [problem.where]))
+    return places
+
+
+def for_each(
+    examples: Sequence[Example], work: Callable[[Example], _Result], description: str
+) -> list[tuple[Example, _Result]]:
+    """The examples on which `work` succeeded, with its results. The others are reported."""
+    done = []
+    with reporting():
+        for example in tracked(examples, description):
+            with checking(example.where):
+                done.append((example, work(example)))
+    return done

@@ -25,6 +25,18 @@ class Segments:
     """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
     unit: str
 
+    @property
+    def bounds(self) -> tuple[list[float], list[float]]:
+        """Where the whole input starts and ends in the source: (time,) or (x, y)."""
+        starts, ends = self.places.numpy().reshape(len(self.places), 2, -1).transpose(1, 0, 2)
+        return starts.min(axis=0).tolist(), ends.max(axis=0).tolist()
+
+    @property
+    def scale(self) -> list[float]:
+        """How many units of the source one place spans: (time,) or (x, y)."""
+        axes = zip(*self.bounds, reversed(self.ids.shape), strict=True)
+        return [(end - start) / length for start, end, length in axes]
+
 
 @lru_cache(maxsize=512)
 def windows(length: int, size: int | None, unit: str, *, scale: float = 1.0) -> Segments:
@@ -52,6 +64,10 @@ class Sample:
 
     values: Tensor
     segments: Segments
+    is_blank: bool = False
+    """Whether the modality can tell that there is nothing in it, as with silence."""
+    boxes: Float[Tensor, "box 4"] | None = None
+    """In training, regions as `x0, y0, x1, y1` in places, which augmentation must move with the values."""
 
     def __post_init__(self) -> None:
         places = self.segments.ids.shape
@@ -73,11 +89,13 @@ class Batch:
     segment_ids: Int[Tensor, "batch *place"]
     """-1 at padding."""
     segments: tuple[Segments, ...]
+    is_blank: tuple[bool, ...]
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
         segments = tuple(sample.segments for sample in samples)
-        return cls(_pad([sample.values for sample in samples], 0), _pad([each.ids for each in segments], -1), segments)
+        values, ids = _pad([sample.values for sample in samples], 0), _pad([each.ids for each in segments], -1)
+        return cls(values, ids, segments, tuple(sample.is_blank for sample in samples))
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, values=self.values.to(device), segment_ids=self.segment_ids.to(device))
@@ -100,7 +118,7 @@ class Batch:
         axes = [torch.arange(length, device=ids.device, dtype=torch.float32) for length in ids.shape[1:]]
         positions = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
         ids = ids.flatten(1).long()
-        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(len(ids), -1, -1))
+        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(len(ids), -1, -1), stride)
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]

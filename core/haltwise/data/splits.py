@@ -20,9 +20,10 @@ _CHANCE_OVERLAP = 0.1  # Independent data may repeat a few training inputs, and 
 
 
 def make_splits(
-    examples: Sequence[Example], options: Data, stratum: Callable[[Any], str]
+    examples: Sequence[Example], options: Data, strata_of: Callable[[Sequence[Any]], Sequence[str]]
 ) -> tuple[dict[str, list[Example]], Record]:
-    prints = _fingerprints(examples)
+    found = _fingerprints(examples)
+    examples, prints = [example for example, _ in found], [key for _, key in found]
     members: dict[str, list[int]] = {"train": [], "validation": [], "test": []}
     for index, example in enumerate(examples):
         members[example.split or "train"].append(index)
@@ -34,7 +35,7 @@ def make_splits(
     has_groups = _keeps_groups(examples, options)
     # Copies of one input stay together too, or the model would be tested on what it was trained on.
     units = [(has_groups and example.group) or prints[index] for index, example in enumerate(examples)]
-    strata = [stratum(example.target) for example in examples]
+    strata = strata_of([example.target for example in examples])
     total = len(members["train"])
     for name, share in (("test", options.test_share), ("validation", options.validation_share)):
         if members[name] or share == 0:
@@ -58,7 +59,7 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
         return [example for example in examples if example.split == wanted]
 
     pool = [example for example in examples if example.split in (None, "train")]
-    pairs = list(zip(pool, _fingerprints(pool), strict=True))
+    pairs = _fingerprints(pool)
     seen = {*record["train"], *record["validation"]}
     overlap = sum(key in seen for _, key in pairs)
     if overlap <= _CHANCE_OVERLAP * len(pool):
@@ -82,7 +83,7 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
     return chosen
 
 
-def _fingerprints(examples: Sequence[Example]) -> list[str]:
+def _fingerprints(examples: Sequence[Example]) -> list[tuple[Example, str]]:
     return for_each(examples, lambda example: fingerprint(source_of(example)), "Finding the inputs")
 
 

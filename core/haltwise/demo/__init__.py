@@ -1,1 +1,1 @@
-"""The demo: data made on the spot, three small models, and their benchmarks."""
+"""The demo: data made on the spot, five small models, and their benchmarks."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import haltwise
-from haltwise.demo.files import write_audio_boards, write_digits, write_text_boards
+from haltwise.demo.files import write_audio_boards, write_digits, write_scenes, write_speech, write_text_boards
 from haltwise.extension.registry import PluginFiles
 from haltwise.progress import say
 
@@ -14,6 +14,8 @@ _STOPS: dict[str, tuple[Callable[[Path], None], str]] = {
     "image": (write_digits, "handwritten digits"),
     "text": (write_text_boards, "a board game in words: follow the jumps until they end on a colour"),
     "audio": (write_audio_boards, "the same game, played as beeps"),
+    "speech": (write_speech, "transcribing words that are little tunes, some of them faint"),
+    "objects": (write_scenes, "finding discs, squares and triangles"),
 }
 _BATCH_SIZE = 256  # These models are tiny: in small batches Python's overhead, not depth, would set their time.
 

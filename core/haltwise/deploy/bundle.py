@@ -7,7 +7,7 @@ from typing import Any, final
 import torch
 
 from haltwise.config.schema import Component, Config
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.modality import Modality
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Kind, Registry
@@ -49,6 +49,22 @@ def build(registry: Registry, kind: Kind, component: Component) -> Any:
     """A modality or a task, before it has learned anything."""
     cls, options = configure(registry, kind, component)
     return cls(options)
+
+
+def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> Config:
+    """A trained model's config with the user's changes, which may touch only what its plugins call `adjustable`."""
+    components: dict[Kind, Component] = {"task": config.task, "modality": config.modality}
+    allowed = {
+        f"{kind}.{option}"
+        for kind, component in components.items()
+        for option in registry.find(kind, component.name or "").load().adjustable
+    }
+    for section, changes in overrides.items():
+        keys = [f"{section}.{option}" for option in changes] if isinstance(changes, Mapping) else [section]
+        for key in set(keys) - allowed:
+            raise HaltwiseError(f"{key} cannot be set after training. {suggest(key, allowed, listed_as='These can')}")
+    changed = {kind: Component(**{**each.model_dump(), **overrides.get(kind, {})}) for kind, each in components.items()}
+    return config.model_copy(update={str(kind): component for kind, component in changed.items()})
 
 
 def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> Bundle:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save
 from haltwise.config.schema import Config
 from haltwise.data.examples import located
 from haltwise.data.splits import Record
-from haltwise.deploy.bundle import Bundle, assemble
+from haltwise.deploy.bundle import Bundle, adjust, assemble
 from haltwise.errors import HaltwiseError
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Kind, Registry
@@ -75,7 +76,7 @@ def plugins_needed(bundle: Bundle) -> list[dict[str, str | None]]:
     ]
 
 
-def read_folder(folder: Path, registry: Registry) -> Bundle:
+def read_folder(folder: Path, registry: Registry, overrides: Mapping[str, Any]) -> Bundle:
     if not (folder / DESCRIPTION).is_file():
         cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
         raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
@@ -89,7 +90,8 @@ def read_folder(folder: Path, registry: Registry) -> Bundle:
             for needed in description["plugins"]:
                 _require(needed, registry)
             states = {"modality": description["modality"], "task": description["task"]}
-            bundle = assemble(parse_options(Config, description["config"]), registry, states)
+            config = adjust(parse_options(Config, description["config"]), registry, overrides)
+            bundle = assemble(config, registry, states)
         bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
     except (KeyError, TypeError) as error:
         raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeVar, final
 
 import torch
 
 from haltwise.data.samples import Batch, Sample
+from haltwise.data.store import Input, Windows
 from haltwise.deploy.bundle import Bundle
 from haltwise.errors import HaltwiseError, notice
 from haltwise.model.stopping import forced_depths
@@ -40,6 +42,7 @@ class Outcome:
     depths: list[int]
     sizes: list[int]
     loss: float | None
+    parts: tuple["Outcome", ...] = ()  # The windows of a long input, whose depths and sizes it holds end to end.
 
 
 def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> Depth:
@@ -75,11 +78,37 @@ def _length_batches(samples: Sequence[Sample], batch_size: int) -> Iterator[tupl
         yield indices, Batch.of([samples[index] for index in indices])
 
 
-@torch.inference_mode()
 def infer(
-    bundle: Bundle, samples: Sequence[Sample], depth: Depth, batch_size: int, targets: Sequence[Any] | None = None
+    bundle: Bundle, inputs: Sequence[Input], depth: Depth, batch_size: int, targets: Sequence[Any] | None = None
 ) -> list[Outcome]:
-    """Outcomes in the order of `samples`, with losses if the user's `targets` are given."""
+    """Outcomes in the order of `inputs`. With checked `targets`, those of a single window have losses."""
+    short = {index: each for index, each in enumerate(inputs) if isinstance(each, Sample)}
+    their_targets = None if targets is None else [targets[index] for index in short]
+    outcomes = iter(_infer_samples(bundle, list(short.values()), depth.of(short), batch_size, their_targets))
+    return [
+        next(outcomes) if isinstance(each, Sample) else _infer_windows(bundle, each, depth.of([index]), batch_size)
+        for index, each in enumerate(inputs)
+    ]
+
+
+def _infer_windows(bundle: Bundle, windows: Windows, depth: Depth, batch_size: int) -> Outcome:
+    """Holds one batch of windows at a time."""
+    parts, spans, waiting = [], [], iter(windows)
+    forced = None if depth.forced is None else iter(depth.forced[0])
+    while samples := list(islice(waiting, batch_size)):
+        if forced is not None:
+            depth = replace(depth, forced=[list(islice(forced, len(each.segments.places))) for each in samples])
+        parts += _infer_samples(bundle, samples, depth, batch_size, None)
+        spans += [(start, end) for (start,), (end,) in (each.segments.bounds for each in samples)]
+    answer = bundle.task.join([part.answer for part in parts], spans)
+    depths, sizes = [each for part in parts for each in part.depths], [each for part in parts for each in part.sizes]
+    return Outcome(answer, depths, sizes, None, tuple(replace(part, answer={}) for part in parts))
+
+
+@torch.inference_mode()
+def _infer_samples(
+    bundle: Bundle, samples: Sequence[Sample], depth: Depth, batch_size: int, targets: Sequence[Any] | None
+) -> list[Outcome]:
     network, device = bundle.network, bundle.device
     outcomes: dict[int, Outcome] = {}
     for indices, batch in _length_batches(samples, batch_size):

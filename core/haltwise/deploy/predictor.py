@@ -9,10 +9,13 @@ from typing import Any, final
 
 import torch
 
+from haltwise.config.layers import Overrides, parse_overrides
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request, split_name
 from haltwise.data.examples import Example, located
+from haltwise.data.problems import reporting
 from haltwise.data.splits import select_split
+from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.devices import autocast_dtype, choose_device
 from haltwise.deploy.folder import read_folder, read_record
@@ -26,7 +29,7 @@ BATCH_SIZE = 32
 
 @final
 class Prediction(SimpleNamespace):
-    """`input`, `steps` (a count for each segment) and the task's answer: `label` and `score` for a classifier.
+    """`input`, `steps` (a count for each segment) and the task's answer, such as `label`, `text` or `boxes`.
 
     `input` is the text or the path; for an input in memory, it is its index. `vars(prediction)` is ready for JSON.
     """
@@ -75,12 +78,16 @@ def load(
     *,
     device: str | torch.device | None = None,
     precision: str = "32",
+    overrides: Overrides = (),
     plugins: PluginFiles = (),
 ) -> Model:
-    """Open a model folder. `precision` may also be "bf16-mixed" or "16-mixed"."""
+    """Open a model folder. `precision` may also be "bf16-mixed" or "16-mixed".
+
+    `overrides` changes settings that need no training, as in `{"task.beam": 32}`.
+    """
     place, dtype = choose_device(device), autocast_dtype(precision)
     path = Path(folder).expanduser()
-    bundle = read_folder(path, Registry(plugins))
+    bundle = read_folder(path, Registry(plugins), parse_overrides(overrides))
     bundle.network.to(place)
     bundle.autocast = dtype
     return Model(bundle, path)
@@ -111,9 +118,12 @@ def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True)
     return find_examples(data, request, bundle.registry, bundle.config.data.reader)
 
 
-def split_examples(model: Model, data: DataSource, split: str | None) -> list[Example]:
-    name = None if split is None else split_name(split)
-    return select_split(data_examples(model, data), read_record(model._folder), name)
+def split_store(model: Model, data: DataSource, split: str | None) -> SampleStore:
+    """A split of labelled data, checked."""
+    bundle, name = model._bundle, None if split is None else split_name(split)
+    with reporting():
+        examples = select_split(data_examples(model, data), read_record(model._folder), name)
+        return SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
 
 
 def stream(
@@ -126,7 +136,8 @@ def stream(
         samples = []
         for _, example in chunk:
             with located(example.where):
-                samples.append(bundle.modality.read(source_of(example)))
+                samples.append(read_input(bundle.modality, bundle.task, source_of(example)))
         for (index, example), outcome in zip(chunk, infer(bundle, samples, depth, batch_size), strict=True):
             name = os.fspath(example.source) if isinstance(example.source, str | os.PathLike) else index
-            yield Prediction(input=name, **outcome.answer, steps=[each for each in outcome.depths if each])
+            answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
+            yield Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])

@@ -2,15 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
 
 from haltwise.data.samples import Batch, Sample
 from haltwise.extension import options as base
 from haltwise.model.tokens import Tokens
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Modality(ABC):
@@ -26,6 +29,8 @@ class Modality(ABC):
     """Headers under which a table usually holds this input."""
     excerpt_columns: ClassVar[tuple[str, ...]] = ()
     """Columns that pick a part of a file. Where a row fills one, its source is an `Excerpt`."""
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """Options that a user may change after training."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -55,6 +60,25 @@ class Modality(ABC):
     @abstractmethod
     def read(self, source: Any) -> Sample:
         """One input's values and segments. Raise `HaltwiseError` for a source that cannot be used."""
+
+    def read_whole(self, source: Any) -> Sample:
+        """As `read`, for training a task that `joins`: an input that `read` would cut must be refused."""
+        return self.read(source)
+
+    def read_windows(self, source: Any) -> Iterator[Sample]:
+        """For a task that `joins`: a long input as overlapping windows, whose segments say where each lies."""
+        yield self.read(source)
+
+    def draw(self, source: Any, axes: "Axes") -> None:
+        """Show an input, in the unit of its segments. By default, a sequence is a strip of its channels."""
+        sample = self.read(source)
+        starts, ends = sample.segments.bounds
+        values = sample.values.float().reshape(*sample.segments.ids.shape, -1)
+        if len(starts) == 1:
+            axes.imshow(values.T, origin="lower", aspect="auto", extent=(starts[0], ends[0], 0, 1))
+            axes.set(xlabel=sample.segments.unit, yticks=[])
+        elif len(starts) == 2:
+            axes.imshow(values.mean(dim=2), extent=(starts[0], ends[0], ends[1], starts[1]))
 
     def augment(self, sample: Sample) -> Sample:
         """A random variation for training. The generators are seeded; `sample` is cached, so leave it unchanged."""

@@ -14,6 +14,8 @@ from haltwise.data.examples import Example
 class ReadRequest:
     """What the task and the modality (or, until that is known, every modality) expect of the data."""
 
+    target_kind: str
+    """The task's `target_kind`."""
     suffixes: frozenset[str]
     """The endings of files that can be inputs."""
     is_inline: bool | None
@@ -26,11 +28,14 @@ class ReadRequest:
     target_column: str | None = None
     group_column: str | None = None
     needs_targets: bool = True
+    allows_empty_targets: bool = False
     is_training: bool = True
     """If not, the user's choices were made for other data, and apply only where they fit."""
 
 
 class Reader(ABC):
+    target_kind: ClassVar[str | None] = None
+    """It serves only tasks with this `target_kind`; `None` serves all."""
     priority: ClassVar[int] = 0
     """Where several readers recognise a path, the highest reads it."""
     finds_splits: ClassVar[bool] = False
@@ -41,4 +46,4 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, path: Path, request: ReadRequest) -> Iterable[Example]:
-        """Name the examples, without decoding their media."""
+        """Name the examples, without decoding their media. Wrap each row's work in `haltwise.checking`."""

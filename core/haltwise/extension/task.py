@@ -1,9 +1,9 @@
 """A task knows the targets and the metrics; its head holds the weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, final
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -12,6 +12,11 @@ from haltwise.data.examples import Example
 from haltwise.data.samples import Batch, Sample
 from haltwise.extension import options as base
 from haltwise.model.tokens import Readout
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Answer = Mapping[str, Any]
 
 
 @final
@@ -27,6 +32,7 @@ class Head(nn.Module, ABC):
     """Turns a read-out into a task's output. It never learns which modality it serves."""
 
     signal_count: ClassVar[int] = 0
+    doubt_count: ClassVar[int] = 0
 
     @abstractmethod
     def forward(self, readout: Readout) -> Any: ...
@@ -43,21 +49,36 @@ class Head(nn.Module, ABC):
         """`signal_count` numbers an input that help the gate, such as the head's confidence."""
         return pooled[:, :0]
 
+    def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
+        """`doubt_count` numbers from 0 to 1 for each token's read-out, which help the gate of its segment."""
+        return tokens[..., :0]
+
 
 class Task(ABC):
+    """Only `head`, `encode`, `decode` and `metrics` must be written."""
+
     Options: ClassVar[type[base.Options]] = base.Options
-    columns: ClassVar[tuple[str, ...]] = ()
-    """Headers under which a table usually holds the target."""
     metric: ClassVar[str]
     """The key of `metrics` by which thresholds are chosen and depths compared."""
     higher_is_better: ClassVar[bool] = True
+    target_kind: ClassVar[str] = "label"
+    """Chooses the readers: "label", "transcript", "boxes" or a kind of your own."""
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Headers under which a table usually holds the target."""
+    allows_empty_targets: ClassVar[bool] = False
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """Options that a user may change after training."""
+    formats: ClassVar[tuple[str, ...]] = ()
+    """What `write` offers."""
+    joins: ClassVar[bool] = False
+    """Whether it has `join`. If so, a long input is answered in windows rather than cut."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
 
-    def stratum(self, target: Any) -> str:
-        """The kind of a target. A split that is cut takes a fair share of each kind."""
-        return ""
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        """The kind of each target. A split that is cut takes a fair share of each kind."""
+        return [""] * len(targets)
 
     def fit(self, examples: Sequence[Example]) -> dict[str, Any]:
         """Learn the labels from the training split. The result is saved, as JSON."""
@@ -69,14 +90,64 @@ class Task(ABC):
     @abstractmethod
     def head(self, dim: int) -> Head: ...
 
+    def check(self, target: Any, sample: Sample) -> Any:
+        """The user's target, mended once into the form in which everything below gets it."""
+        return target
+
+    def obstacle(self, target: Any, sample: Sample, stride: int) -> str | None:
+        """Why a sound example cannot be trained on at `stride` places a token. It is then listed and left out."""
+        return None
+
+    def attach(self, target: Any, sample: Sample) -> Sample:
+        """Before augmentation, give the sample the `boxes` that must move with it."""
+        return sample
+
     @abstractmethod
     def encode(self, target: Any, sample: Sample) -> Any:
         """A target as the head's loss takes it. Raise `HaltwiseError` for one that cannot be used."""
 
     @abstractmethod
     def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
-        """The head's output as one JSON-ready answer an input."""
+        """The head's output as one JSON-ready answer an input. Users do not see keys that start with "_"."""
+
+    def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        """One answer from those for overlapping windows, each of which lies at its span of the source."""
+        raise NotImplementedError
 
     @abstractmethod
-    def metrics(self, answers: Sequence[Mapping[str, Any]], targets: Sequence[Any]) -> dict[str, float]:
-        """Score decoded answers against the user's own targets."""
+    def metrics(self, answers: Sequence[Answer], targets: Sequence[Any]) -> dict[str, float]:
+        """Score decoded answers. A figure for one class is called "name/class"."""
+
+    def resampler(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
+        """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
+        return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        """Name a collapse that the validation metrics show after training, and its remedy."""
+        return None
+
+    def count(self, target: Any) -> Mapping[str, int]:
+        """The classes in a target, for `data check`."""
+        return {}
+
+    def as_answer(self, target: Any) -> Answer:
+        """A target in the form of an answer, to be drawn."""
+        return {"label": str(target)}
+
+    def draw(self, answer: Answer, axes: "Axes") -> None:
+        """Add an answer to the modality's drawing of its input."""
+        shown = next(iter(answer.values()))
+        axes.set_title(str(shown)[:60], parse_math=False)
+
+    def summarise(self, answer: Answer) -> list[str]:
+        """The cells of an answer's line in a terminal."""
+        shown = ((name, value) for name, value in answer.items() if name not in ("input", "steps"))
+        return [f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}" for name, value in shown]
+
+    def sample_row(self, answer: Answer, target: Any) -> Mapping[str, str] | None:
+        """A row for the table of validation samples in MLflow, if that table would tell anything."""
+        return None
+
+    def write(self, format: str, examples: Sequence[Example], answers: Sequence[Answer]) -> str:
+        """All the answers as the text of a file, in one of `formats`."""
+        raise NotImplementedError

@@ -19,10 +19,11 @@ class Network(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.core = core
-        self.gate = Gate(core.options.dim, head.signal_count)
+        self.gate = Gate(core.options.dim, head.signal_count, head.doubt_count)
         self.head = head
         self.gates = gates
 
     @property
     def rule(self) -> StopRule:
-        return self.gate.rule(self.head.signals, gates=self.gates)
+        head = self.head
+        return self.gate.rule(head.signals, head.doubts if head.doubt_count else None, gates=self.gates)

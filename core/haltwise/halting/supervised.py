@@ -26,6 +26,8 @@ class Supervised(Objective):
         """After that, the share of inputs that still run to the cap, to label the gate. The others really halt."""
         lowest_threshold: float = Field(default=0.6, ge=0, le=1)
         """Those others each draw a threshold between this and 1."""
+        exit_growth: float = Field(default=0.0, ge=0, le=8)
+        """Each exit's loss is weighted by its step to this power. Higher trades early quality for final quality."""
 
     options: Options
 
@@ -43,7 +45,10 @@ class Supervised(Objective):
         exits = [head.loss(head(readout), targets).mean() for readout in readouts]
         exits += exits[-1:] * (core.options.max_steps - len(exits))
         too_early, too_late = _gate_losses(network, readouts, ran_to_cap=thresholds >= 1)
-        return Losses(torch.stack(exits[core.options.min_steps - 1 :]).mean() + too_early, too_late, readouts[-1])
+        steps = range(core.options.min_steps, core.options.max_steps + 1)
+        weights = thresholds.new_tensor(steps) ** self.options.exit_growth
+        task = (torch.stack([exits[step - 1] for step in steps]) * weights).sum() / weights.sum()
+        return Losses(task + too_early, too_late, readouts[-1])
 
     def _thresholds(self, count: int, progress: float) -> Float[Tensor, " batch"]:
         share = self.options.full_share if progress >= self.options.warmup else 1.0
@@ -58,7 +63,8 @@ def _gate_losses(
     final = readouts[-1]
     inputs, segments = (final.sizes * ran_to_cap[:, None]).nonzero(as_tuple=True)
     input_weights = ran_to_cap / ran_to_cap.sum().clamp(min=1)
-    segment_weights = input_weights[inputs] * final.sizes[inputs, segments] / final.sizes.sum(dim=1)[inputs]
+    sizes = final.sizes[inputs, segments]
+    segment_weights = input_weights[inputs] * sizes / final.sizes.sum(dim=1)[inputs]
     halves = []
     for step in range(network.core.options.min_steps, len(readouts)):
         early = readouts[step - 1]
@@ -66,7 +72,8 @@ def _gate_losses(
             adequacy = network.head.adequacy(early, final)
             means, pooled = early.segment_means()[inputs, segments], early.pooled()
             signals = network.head.signals(pooled)
-        segment_logits, input_logits = network.gate(means, inputs, pooled, step, signals)
+            doubts = early.segment_sums(network.head.doubts(early.values))[inputs, segments] / sizes[:, None]
+        segment_logits, input_logits = network.gate(means, inputs, pooled, step, signals, doubts)
         halves.append(
             split_cross_entropy(segment_logits.float(), adequacy.segments[inputs, segments], segment_weights)
             + split_cross_entropy(input_logits.float(), adequacy.inputs, input_weights)

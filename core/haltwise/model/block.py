@@ -2,6 +2,7 @@
 
 from typing import final
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
@@ -23,6 +24,18 @@ class Block(nn.Module):
         self.attention_in = _linear(dim, 3 * dim)
         self.attention_out = _linear(dim, dim)
         self.feed_forward = nn.Sequential(nn.LayerNorm(dim), _linear(dim, hidden), nn.GELU(), _linear(hidden, dim))
+
+    @torch.no_grad()
+    def favour_neighbours(self, strength: float) -> None:
+        """Start attention local, at no cost in time: the first head by `strength`, each next one by half as much.
+
+        Under rotary positions, a bias that queries and keys share adds a sum of cosines of their offset to a score.
+        That peaks at zero, and falls about as the logarithm of the distance.
+        """
+        head_dim = self.dim // self.heads
+        sizes = (strength * head_dim**0.5 * 0.5 ** torch.arange(self.heads)).sqrt()
+        self.attention_in.bias[: 2 * self.dim].view(2, self.heads, -1, 2)[..., 0] = sizes[:, None]
+        self.attention_in.weight[: 2 * self.dim] *= 0.5  # Content times that bias would be as loud as the bias.
 
     def project(
         self, rows: Float[Tensor, "row dim"], rotation: Tensor | None

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from haltwise.model.stopping import Running, StopRule
 
+_Measure = Callable[[Tensor], Tensor]
 Gates = Literal["both", "segment", "input"]
 _HIDDEN = 32
+_LEAST_DOUBT = 1e-4  # With it, doubts from 0 to 1 are read on a log scale from -1 to 1.
 _START_BIAS = -3.0  # A gate that starts open traps training at shallow depth.
 
 
@@ -20,9 +22,10 @@ class Gate(nn.Module):
     """Two small networks: one halts a segment, and one halts all that remains of an input.
 
     Both see the input's pooled read-out, the step, and `signal_count` numbers from the head, such as its confidence.
+    The first also sees the segment's read-out, and the mean of `doubt_count` numbers from the head for each token.
     """
 
-    def __init__(self, dim: int, signal_count: int = 0) -> None:
+    def __init__(self, dim: int, signal_count: int = 0, doubt_count: int = 0) -> None:
         super().__init__()
         self.from_input = nn.Linear(dim, _HIDDEN)
         self.from_signals = nn.Linear(signal_count, _HIDDEN, bias=False) if signal_count else None
@@ -30,8 +33,9 @@ class Gate(nn.Module):
         self.from_segment = nn.Linear(dim, _HIDDEN, bias=False)
         self.input_out = nn.Linear(_HIDDEN, 1)
         self.segment_out = nn.Linear(_HIDDEN, 1)
-        if self.from_signals is not None:  # The few signals say more than the many channels, which would drown them.
-            nn.init.normal_(self.from_signals.weight, std=1.0)
+        self.from_doubts = nn.Linear(doubt_count, _HIDDEN, bias=False) if doubt_count else None
+        for layer in filter(None, (self.from_signals, self.from_doubts)):
+            nn.init.normal_(layer.weight, std=1.0)  # These few say more than the many channels, which would drown them.
         nn.init.constant_(self.input_out.bias, _START_BIAS)
         nn.init.constant_(self.segment_out.bias, _START_BIAS)
 
@@ -42,20 +46,26 @@ class Gate(nn.Module):
         pooled: Float[Tensor, "batch dim"],
         step: int,
         signals: Float[Tensor, "batch signal"] | None = None,
+        doubts: Float[Tensor, "segment doubt"] | None = None,
     ) -> tuple[Float[Tensor, " segment"], Float[Tensor, " batch"]]:
         """The logits of the segments, which belong to `inputs`, and those of the inputs."""
         context = _apply(self.from_input, pooled).add(self.from_step, alpha=1 / step)
         if signals is not None and self.from_signals is not None:
             context = context + _apply(self.from_signals, signals)
         hidden = _apply(self.from_segment, means) + context.index_select(0, inputs)
+        if doubts is not None and self.from_doubts is not None:
+            hidden = hidden + _apply(self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
         return _apply(self.segment_out, hidden.relu()).view(-1), _apply(self.input_out, context.relu()).view(-1)
 
-    def rule(self, signals: Callable[[Tensor], Tensor] | None = None, *, gates: Gates = "both") -> StopRule:
+    def rule(
+        self, signals: _Measure | None = None, doubts: _Measure | None = None, *, gates: Gates = "both"
+    ) -> StopRule:
         """The stop rule: a segment scores the higher of its own gate and its input's."""
 
         def score(running: Running) -> Tensor:
             told = None if signals is None else signals(running.pooled)
-            own, inputs = self.forward(running.means, running.inputs, running.pooled, running.step, told)
+            unsure = None if doubts is None else running.average(doubts(running.tokens))
+            own, inputs = self.forward(running.means, running.inputs, running.pooled, running.step, told, unsure)
             shared = inputs.index_select(0, running.inputs)
             logits = torch.maximum(own, shared) if gates == "both" else own if gates == "segment" else shared
             return logits.float().sigmoid()

@@ -64,6 +64,8 @@ class Core(nn.Module):
         self.options = options
         dim, hidden = options.dim, round(options.dim * options.mlp_ratio)
         self.block = Block(dim=dim, heads=options.heads, hidden=hidden, dropout=options.dropout)
+        if options.locality:
+            self.block.favour_neighbours(options.locality)
         self.step_embedding = StepEmbedding(dim)
         self.read_out = nn.LayerNorm(dim)
 
@@ -105,10 +107,12 @@ class Core(nn.Module):
             with torch.no_grad():
                 return self._ask(rule, state, rows, at_cap)
         roster, settled, step = state._roster, state._settled, state.step + 1
-        means, halts, batch = roster.means(self.read_out(rows).float()), at_cap, len(state._depths)
+        tokens, halts, batch = self.read_out(rows).float(), at_cap, len(state._depths)
+        means = roster.means(tokens)
         if step >= self.options.min_steps:
             pooled = settled + roster.pool(means, np.arange(len(halts)), batch)
-            scores = rule(Running(beside(roster.inputs, rows), beside(roster.segments, rows), means, pooled, step))
+            inputs, segments = beside(roster.inputs, rows), beside(roster.segments, rows)
+            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means))
             halts = at_cap | (scores.float().numpy(force=True) >= state._job.thresholds[roster.inputs])
         halted = halts.nonzero()[0]
         if 0 < len(halted) < len(halts):
@@ -151,7 +155,7 @@ class Core(nn.Module):
         if tokens.is_padding.any():
             values, segment = values * ~tokens.is_padding[..., None], segment * ~tokens.is_padding
         depths = beside(state._depths, values)
-        return Readout(values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths)
+        return Readout(values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths, tokens.stride)
 
 
 def _for_each(setting: float | Tensor, batch: int) -> NDArray[np.generic]:

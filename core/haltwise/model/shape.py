@@ -14,6 +14,7 @@ class CoreOptions:
     mlp_ratio: float = 2.0
     dropout: float = 0.0
     rotary: bool = True
+    locality: float = 0.0
     min_steps: int = 1
     max_steps: int = 4
 
@@ -29,5 +30,7 @@ class CoreOptions:
             raise HaltwiseError(f"core.min_steps is {self.min_steps}, above core.max_steps, which is {self.max_steps}.")
         if not 0 <= self.dropout < 1:
             raise HaltwiseError(f"core.dropout is {self.dropout}; it must be at least 0 and below 1.")
+        if not 0 <= self.locality < float("inf") or (self.locality and not self.rotary):
+            raise HaltwiseError(f"core.locality is {self.locality}; it must be at least 0, and 0 without core.rotary.")
         if not 1 <= self.dim * self.mlp_ratio < float("inf"):
             raise HaltwiseError(f"core.mlp_ratio is {self.mlp_ratio}; it must give the feed-forward layer a width.")

@@ -18,6 +18,8 @@ class Running:
     means: Float[Tensor, "running dim"]  # Its mean read-out.
     pooled: Float[Tensor, "batch dim"]  # Each input's mean read-out, halted segments included.
     step: int  # The steps that they have taken.
+    tokens: Float[Tensor, "row dim"]  # The read-out of each of their tokens.
+    average: Callable[[Tensor], Tensor]  # From a row for each of those tokens to a mean for each segment.
 
 
 StopRule = Callable[[Running], Tensor]

@@ -20,6 +20,8 @@ class Tokens:
     is_padding: Bool[Tensor, "batch token"]
     segment: Int[Tensor, "batch token"]
     positions: Float[Tensor, "batch token axis"]
+    stride: int = 1
+    """The places of a sample, such as pixels or frames, from one position to the next."""
 
     @classmethod
     def from_sequences(
@@ -47,15 +49,19 @@ class Readout:
     positions: Float[Tensor, "batch token axis"]
     sizes: Int[Tensor, "batch segment"]
     depths: Int[Tensor, "batch segment"]
+    stride: int = 1
 
     def pooled(self) -> Float[Tensor, "batch dim"]:
         """The mean over each input's real tokens."""
         return self.values.sum(dim=1) / self.sizes.sum(dim=1, keepdim=True)
 
     def segment_means(self) -> Float[Tensor, "batch segment dim"]:
-        sums = self.values.new_zeros(*self.sizes.shape, self.values.shape[-1])
-        sums = sums.scatter_add(1, self.segment[..., None].expand_as(self.values), self.values)
-        return sums / self.sizes.clamp(min=1)[..., None]
+        return self.segment_sums(self.values) / self.sizes.clamp(min=1)[..., None]
+
+    def segment_sums(self, values: Float[Tensor, "batch token channel"]) -> Float[Tensor, "batch segment channel"]:
+        """Sum any values over each segment's real tokens."""
+        sums = values.new_zeros(*self.sizes.shape, values.shape[-1])
+        return sums.scatter_add(1, self.segment[..., None].expand_as(values), values * ~self.is_padding[..., None])
 
     def token_depths(self) -> Int[Tensor, " real_token"]:
         """The steps that each real token took."""

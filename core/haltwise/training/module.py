@@ -8,9 +8,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from haltwise.analysis.scoring import score
-from haltwise.data.loading import SampleStore
 from haltwise.data.samples import Batch
+from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, infer
 from haltwise.errors import HaltwiseError
@@ -68,10 +67,10 @@ class HaltingModule(LightningModule):
         outcomes = infer(self.bundle, samples, depth, config.data.batch_size, targets)
         self._outcomes.update(zip(indices, outcomes, strict=True))
 
-    def take_validation_scores(self) -> dict[str, Any]:
+    def take_validation_outcomes(self) -> dict[int, Outcome]:
+        """By the index of their example."""
         outcomes, self._outcomes = self._outcomes, {}
-        targets = [self.validation.targets[index] for index in outcomes]
-        return score(self.bundle.task, list(outcomes.values()), targets)
+        return outcomes
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.

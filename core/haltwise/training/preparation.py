@@ -14,10 +14,10 @@ from haltwise.config.schema import Config
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.examples import Example
-from haltwise.data.loading import SampleStore
-from haltwise.data.problems import for_each
-from haltwise.data.samples import Batch
+from haltwise.data.problems import for_each, reporting
+from haltwise.data.samples import Batch, Sample
 from haltwise.data.splits import Record, make_splits
+from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle, assemble, build
 from haltwise.errors import HaltwiseError
 from haltwise.extension.modality import Modality
@@ -25,6 +25,7 @@ from haltwise.extension.objective import Objective
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
+from haltwise.model.tokens import Tokens
 
 _PROBED_EXAMPLES = 50
 
@@ -36,34 +37,30 @@ class Prepared:
     objective: Objective
     train: SampleStore
     validation: SampleStore
-    test_count: int
+    test: SampleStore
     record: Record
     places_a_token: float
 
 
 def prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
-    config = layers.resolve()
-    task: Task = build(registry, "task", config.task)
-    _objective(config, registry)  # A mistake here should not wait for the data.
-    named = config.modality.name
-    modalities = {named: registry.find("modality", named).load()} if named else registry.load_all("modality")
-    request = read_request(config.data, type(task), modalities.values())
-    examples = find_examples(data, request, registry, config.data.reader)
-    name = named or _infer_modality(examples, modalities)
-    config = layers.resolve(name)
-    if not named and isinstance(examples[0].source, os.PathLike):  # Only now can stray files be told from inputs.
-        request = read_request(config.data, type(task), [modalities[name]])
-        examples = find_examples(data, request, registry, config.data.reader)
-    modality: Modality = build(registry, "modality", config.modality)
-    task = build(registry, "task", config.task)
-    splits, record = make_splits(examples, config.data, task.stratum)
+    with reporting():
+        return _prepare(layers, data, registry)
 
+
+def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
+    """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
+    config, examples = _find_examples(layers, data, registry)
+    modality: Modality = build(registry, "modality", config.modality)
+    task: Task = build(registry, "task", config.task)
+    splits, record = make_splits(examples, config.data, task.strata)
     try:
-        states = {"modality": modality.fit(_Sources(splits["train"])), "task": task.fit(splits["train"])}
-    except HaltwiseError:
-        # Fitting stops at its first bad input; the user is better served by all of them, with their rows.
-        for_each(examples, lambda example: type(modality.decode(source_of(example))), "Checking the data")
-        raise
+        learned = modality.fit(_Sources(splits["train"]))
+    except HaltwiseError:  # Fitting stops at its first bad input.
+        sound = for_each(splits["train"], lambda each: type(modality.decode(source_of(each))), "Checking the data")
+        if not sound:
+            raise
+        learned = modality.fit(_Sources([example for example, _ in sound]))
+    states = {"modality": learned, "task": task.fit(splits["train"])}
     torch.manual_seed(config.seed)
     # Through JSON, so that training sees exactly what a loaded model will.
     bundle = assemble(config, registry, json.loads(json.dumps(states)))
@@ -71,19 +68,41 @@ def prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
     halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json")})
     bundle.config = bundle.config.model_copy(update={"halting": halting})
 
-    validation = SampleStore(splits["validation"], bundle.modality, bundle.task, config.data.cache_mb << 20)
-    train = SampleStore(splits["train"], bundle.modality, bundle.task, validation.free_bytes)
-    SampleStore(splits["test"], bundle.modality, bundle.task, 0)  # Checked now, though never used in training.
-    return Prepared(bundle, objective, train, validation, len(splits["test"]), record, _places_a_token(bundle, train))
+    modality, task = bundle.modality, bundle.task
+    validation = SampleStore(splits["validation"], modality, task, config.data.cache_mb << 20)
+    train = SampleStore(splits["train"], modality, task, validation.free_bytes, is_for_training=True)
+    test = SampleStore(splits["test"], modality, task, 0)  # Checked now, though never used in training.
+    if not len(train):
+        raise HaltwiseError("no training example can be read.")
+    tokens = _encode(bundle, train.whole(train.lengths.index(max(train.lengths))))
+    places_a_token = max(train.lengths) / tokens.values.shape[1]
+    train.leave_out_obstacles(tokens.stride)
+    return Prepared(bundle, objective, train, validation, test, record, places_a_token)
+
+
+def _find_examples(layers: Layers, data: DataSource, registry: Registry) -> tuple[Config, list[Example]]:
+    """Also the config, which may depend on the modality that the examples turn out to have."""
+    config = layers.resolve()
+    task = type(build(registry, "task", config.task))
+    _objective(config, registry)  # A mistake here should not wait for the data.
+    named = config.modality.name
+    modalities = {named: registry.find("modality", named).load()} if named else registry.load_all("modality")
+    examples = find_examples(data, read_request(config.data, task, modalities.values()), registry, config.data.reader)
+    name = named or _infer_modality(examples, modalities)
+    config = layers.resolve(name)
+    if not named and isinstance(examples[0].source, os.PathLike):  # Only now can stray files be told from inputs.
+        examples = find_examples(
+            data, read_request(config.data, task, [modalities[name]]), registry, config.data.reader
+        )
+    return config, examples
 
 
 @torch.no_grad()
-def _places_a_token(bundle: Bundle, store: SampleStore) -> float:
-    """How much the encoder shortens an input, seen on the longest."""
-    longest = max(store.lengths)
-    tokens = bundle.network.eval().encoder(Batch.of([store[store.lengths.index(longest)]]))
+def _encode(bundle: Bundle, sample: Sample) -> Tokens:
+    """Shows how much the encoder shortens an input."""
+    tokens: Tokens = bundle.network.eval().encoder(Batch.of([sample]))
     bundle.network.train()
-    return float(longest / tokens.values.shape[1])
+    return tokens
 
 
 def _objective(config: Config, registry: Registry) -> Objective:

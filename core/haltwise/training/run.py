@@ -87,7 +87,7 @@ def _opening(prepared: Prepared) -> str:
         f"Training {config.modality.name} {config.task.name}: {weights:,} weights, {config.core.max_steps} steps, "
         f"for at most {' or '.join(f'{limit:g} {unit}' for unit, limit in limits.items() if limit)}.\n"
         f"Examples: {len(prepared.train):,} train, {len(prepared.validation):,} validation, "
-        f"{prepared.test_count:,} test."
+        f"{len(prepared.test):,} test."
     )
 
 
@@ -106,6 +106,8 @@ def _closing(bundle: Bundle, folder: Path) -> str:
 
 def _warn_about_choice(bundle: Bundle) -> None:
     validation, core = bundle.validation, bundle.config.core
+    if collapse := bundle.task.diagnose(validation["by_steps"][-1]["metrics"]):
+        notice(collapse)
     if bundle.threshold is None or core.min_steps == core.max_steps:
         return
     if validation["examples"] < _FEW_VALIDATION_EXAMPLES and bundle.config.halting.threshold is None:

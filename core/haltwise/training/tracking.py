@@ -80,6 +80,11 @@ class Tracker:
         now = int(time.time() * 1000)
         self._send("log_batch", metrics=[Metric(name, value, now, update) for name, value in metrics.items()])
 
+    def log_samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add rows to the table that the UI shows among the artifacts."""
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        self._send("log_table", data=columns, artifact_file="validation_samples.json")
+
     def log_model(self, files: Iterable[Path]) -> None:
         for file in files:
             self._send("log_artifact", local_path=str(file), artifact_path="model")

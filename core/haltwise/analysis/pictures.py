@@ -1,0 +1,47 @@
+"""Pictures of inputs, with their targets or their answers."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from haltwise.data.datasets import source_of
+from haltwise.data.examples import Example
+from haltwise.deploy.bundle import Bundle
+from haltwise.errors import HaltwiseError, diverted_notices
+
+_COLUMNS = 3
+_SHEET_INCHES = (4.2, 3.2)
+_SINGLE_INCHES = (10.0, 7.5)
+
+
+def save_picture(bundle: Bundle, shown: Sequence[tuple[Example, Mapping[str, Any]]], path: Path) -> None:
+    """One input large, or several on a sheet, each under its answer. The modality and the task do the drawing."""
+    columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
+    width, height = _SINGLE_INCHES if len(shown) == 1 else _SHEET_INCHES
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    with diverted_notices(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
+        for number, (example, answer) in enumerate(shown, start=1):
+            axes = figure.add_subplot(rows, columns, number)
+            bundle.modality.draw(source_of(example), axes)
+            bundle.task.draw(answer, axes)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, format="png", dpi=110, bbox_inches="tight")
+        except OSError as error:
+            raise HaltwiseError(f"{path}: the picture could not be saved: {error.strerror}.") from error
+
+
+def picture_path(folder: Path, example: Example, number: int) -> Path:
+    """Named after the input's file, and never an existing file, which might be that input."""
+    stem = Path(example.source).stem if isinstance(example.source, os.PathLike) else f"input-{number}"
+    path, copy = folder / f"{stem}.png", 1
+    while path.exists():
+        copy += 1
+        path = folder / f"{stem}-{copy}.png"
+    return path

@@ -1,0 +1,75 @@
+"""Check data as training would: counts, classes, sizes, a picture, and every problem."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import haltwise
+from haltwise.cli.arguments import add_config, add_data, add_json
+from haltwise.cli.output import one_line, print_json, print_table
+from haltwise.errors import HaltwiseError
+
+_SHOWN_CLASSES = 40
+_SHOWN_PLACES = 20
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=["check"])
+    add_config(parser)
+    add_data(parser)
+    parser.add_argument("--picture", default="data-check.png", metavar="FILE.png", help="default: data-check.png")
+    add_json(parser)
+
+
+def run(arguments: Namespace) -> None:
+    report = haltwise.check_data(
+        arguments.config,
+        arguments.data,
+        picture=arguments.picture,
+        overrides=arguments.overrides,
+        plugins=arguments.plugin,
+    )
+    if arguments.json:
+        print_json(report)
+    else:
+        if report["splits"]:
+            _print_contents(report)
+        _print_problems(report)
+    if errors := sum(problem["is_error"] for problem in report["problems"]):
+        raise HaltwiseError(f"training would stop: the data has {errors:,} error{'s' * (errors > 1)}.")
+
+
+def _print_contents(report: Mapping[str, Any]) -> None:
+    sizes, classes = dict(report["sizes"]), list(report["classes"].items())
+    print(f"{report['modality']} {report['task']}, {len(classes):,} classes\n")
+    rows = [(one_line(label)[:40], counts) for label, counts in classes[:_SHOWN_CLASSES]]
+    print_table(
+        ["", *report["splits"]],
+        (
+            [name, *(f"{count:,}" for count in counts.values())]
+            for name, counts in [("(examples)", report["splits"]), *rows]
+        ),
+    )
+    if len(classes) > _SHOWN_CLASSES:
+        print(f"and {len(classes) - _SHOWN_CLASSES:,} rarer classes, which --json lists")
+    unit = sizes.pop("unit")
+    measured = (f"{name} {' x '.join(f'{side:g}' for side in sides)}" for name, sides in sizes.items())
+    print(f"\nSize in {unit}s: {', '.join(measured)}")
+    print(f"A few examples with their targets: {report['picture']}\n")
+
+
+def _print_problems(report: Mapping[str, Any]) -> None:
+    from haltwise.data.problems import Problem, notices_by_cause
+
+    problems = [Problem(**each) for each in report["problems"]]
+    for cause, places in notices_by_cause(problems).items():
+        print(one_line(f"notice: {cause}" + (f" In {len(places):,} place{'s' * (len(places) > 1)}:" if places else "")))
+        for place in places[:_SHOWN_PLACES]:
+            print(f"  {one_line(place)}")
+        if places[_SHOWN_PLACES:]:
+            print(f"  and {len(places) - _SHOWN_PLACES:,} more, which --json lists")
+    for problem in problems:
+        if problem.is_error:
+            print(f"error: {one_line(str(problem))}")
+    if report["is_usable"]:
+        print("Ready to train.")

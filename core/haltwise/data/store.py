@@ -1,0 +1,124 @@
+"""Reads examples into samples as they are needed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, islice
+from typing import Any, final
+
+from haltwise.data.datasets import source_of
+from haltwise.data.examples import Example, located
+from haltwise.data.problems import for_each
+from haltwise.data.samples import Sample
+from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.extension.modality import Modality
+from haltwise.extension.task import Task
+
+_SAMPLE_OVERHEAD_BYTES = 1500  # The Python and tensor objects around a sample's numbers.
+
+
+@final
+@dataclass(frozen=True)
+class Windows:
+    """An input too long for one pass. It is read afresh, a window at a time, whenever it is gone through."""
+
+    modality: Modality
+    source: Any
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.modality.read_windows(self.source)
+
+
+Input = Sample | Windows
+
+
+def read_input(modality: Modality, task: Task, source: Any) -> Input:
+    if not task.joins:
+        return modality.read(source)
+    first, *more = islice(modality.read_windows(source), 2)
+    return Windows(modality, source) if more else first
+
+
+def windows_of(item: Input) -> Iterable[Sample]:
+    return [item] if isinstance(item, Sample) else item
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class _Checked:
+    target: Any
+    length: int
+    extent: list[float]
+    cached: Input | None
+
+
+@final
+class SampleStore:
+    """Reads each example once as a check, and keeps as many samples as fit a budget.
+
+    An epoch visits everything once, so evicting would gain nothing: what does not fit is read again each time.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        modality: Modality,
+        task: Task,
+        budget_bytes: int,
+        *,
+        is_for_training: bool = False,
+    ) -> None:
+        self.modality, self.task, self.free_bytes, self.is_for_training = modality, task, budget_bytes, is_for_training
+        self.unit = ""
+        self._hold(for_each(examples, self._check, "Checking the data"))
+
+    def _hold(self, checked: list[tuple[Example, _Checked]]) -> None:
+        self._checked = checked
+        self.examples = [example for example, _ in checked]
+        self.targets = [each.target for _, each in checked]
+        self.lengths = [each.length for _, each in checked]  # In places.
+        self.extents = [each.extent for _, each in checked]  # In the source's `unit`.
+
+    def _check(self, example: Example) -> _Checked:
+        item = self._read(example)
+        for sample in windows_of(item):  # To the end, where a file may be damaged.
+            self.unit = sample.segments.unit
+        target = self.task.check(example.target, sample)
+        self.task.encode(target, sample)
+        held = (sample.values, sample.segments.ids, sample.segments.places)
+        size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
+        fits = size <= self.free_bytes
+        self.free_bytes -= size * fits
+        return _Checked(target, sample.segments.ids.numel(), sample.segments.bounds[1], item if fits else None)
+
+    def _read(self, example: Example) -> Input:
+        if self.is_for_training and self.task.joins:
+            return self.modality.read_whole(source_of(example))
+        return read_input(self.modality, self.task, source_of(example))
+
+    def leave_out_obstacles(self, stride: int) -> None:
+        """List and drop the examples that the task cannot learn from."""
+        if type(self.task).obstacle is Task.obstacle:  # Spares reading everything that is not cached.
+            return
+        obstacles = [self.task.obstacle(target, self.whole(index), stride) for index, target in enumerate(self.targets)]
+        if all(obstacles):
+            raise HaltwiseError(f"no example can be trained on. {self.examples[0].where}: {obstacles[0]}")
+        for example, obstacle in zip(self.examples, obstacles, strict=True):
+            if obstacle:
+                notice(f"left out of training: {obstacle}", where=example.where)
+        self._hold(list(compress(self._checked, (not obstacle for obstacle in obstacles))))
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Input:
+        example, checked = self._checked[index]
+        if checked.cached is not None:
+            return checked.cached
+        with located(example.where), diverted_notices():  # They were given at the first reading.
+            return self._read(example)
+
+    def whole(self, index: int) -> Sample:
+        """In a store for training, no input is in windows."""
+        sample = self[index]
+        assert isinstance(sample, Sample)
+        return sample

@@ -1,0 +1,88 @@
+"""Training's checks of the data, with a report in place of the training."""
+
+import os
+import random
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from haltwise.analysis.pictures import save_picture
+from haltwise.config.layers import ConfigSource, Overrides, read_layers
+from haltwise.data.discovery import DataSource
+from haltwise.data.problems import Problems, gathering
+from haltwise.errors import HaltwiseError
+from haltwise.extension.registry import PluginFiles, Registry
+from haltwise.training.preparation import Prepared, prepare
+
+_DRAWN_EXAMPLES = 9
+
+
+def check_data(
+    config: ConfigSource,
+    data: DataSource,
+    *,
+    picture: str | os.PathLike[str] | None = None,
+    overrides: Overrides = (),
+    plugins: PluginFiles = (),
+) -> dict[str, Any]:
+    """What `haltwise data check --json` prints. Bad examples are listed under `problems`, not raised.
+
+    `picture` names a PNG file, in which to draw a few training examples with their targets.
+    """
+    path = None if picture is None else Path(picture).expanduser()
+    if path is not None and path.suffix.lower() != ".png":
+        raise HaltwiseError(f"the picture is a PNG, so {path} must end in .png.")
+    layers, registry = read_layers(config, overrides), Registry(plugins)
+    problems: Problems = {}
+    prepared = None
+    with gathering(problems):
+        prepared = prepare(layers, data, registry)
+    report: dict[str, Any] = {
+        "modality": None,
+        "task": None,
+        "splits": {},
+        "classes": {},
+        "sizes": None,
+        "picture": None,
+    }
+    if prepared is not None:
+        report |= _describe(prepared)
+        if path is not None:
+            _draw(prepared, path)
+            report["picture"] = str(path)
+    is_usable = not any(problem.is_error for problem in problems)
+    return {"is_usable": is_usable, **report, "problems": [asdict(problem) for problem in problems]}
+
+
+def _describe(prepared: Prepared) -> dict[str, Any]:
+    bundle = prepared.bundle
+    stores = {"train": prepared.train, "validation": prepared.validation, "test": prepared.test}
+    counts = {name: Counter[str]() for name in stores}
+    for name, store in stores.items():
+        for target in store.targets:
+            counts[name].update(bundle.task.count(target))
+    extents = np.array([extent for store in stores.values() for extent in store.extents])
+    measures = {"smallest": np.min, "median": np.median, "largest": np.max}
+    return {
+        "modality": bundle.config.modality.name,
+        "task": bundle.config.task.name,
+        "splits": {name: len(store) for name, store in stores.items()},
+        "classes": {
+            label: {name: counts[name][label] for name in stores}
+            for label, _ in sum(counts.values(), Counter[str]()).most_common()
+        },
+        "sizes": {
+            "unit": prepared.train.unit,
+            **{name: measure(extents, axis=0).round(2).tolist() for name, measure in measures.items()},
+        },
+    }
+
+
+def _draw(prepared: Prepared, path: Path) -> None:
+    store = prepared.train
+    chosen = random.Random(0).sample(range(len(store)), min(len(store), _DRAWN_EXAMPLES))
+    shown = [(store.examples[index], store.task.as_answer(store.targets[index])) for index in chosen]
+    save_picture(prepared.bundle, shown, path)

@@ -1,0 +1,176 @@
+"""Transcripts, their decoding, and error rates."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, final
+
+import numpy as np
+from pydantic import Field
+from rapidfuzz.distance import Levenshtein
+
+import haltwise
+from haltwise_asr.head import CtcHead, Emissions, frames_needed
+from haltwise_asr.ngrams import estimate_arpa
+from haltwise_asr.normalisation import normalise
+from haltwise_asr.transcript import Emitted, as_answer, collapse, join
+from haltwise_asr.vocabulary import Vocabulary, learn_units
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_Answers = Sequence[Mapping[str, Any]]
+_MOST_WORDS = 200_000
+_COLLAPSED_CER = 0.95
+
+
+@final
+class Transcription(haltwise.Task):
+    """Text from speech, by CTC, with a time for each word."""
+
+    metric = "wer"
+    higher_is_better = False
+    target_kind = "transcript"
+    columns = ("text", "sentence", "transcript", "transcription")
+    allows_empty_targets = True
+    adjustable = ("beam", "lexicon", "language_model", "lm_weight", "word_bonus")
+    joins = True
+
+    class Options(haltwise.Options):
+        units: Literal["subwords", "characters"] = "subwords"
+        """What CTC emits. Subwords are learned from the training transcripts."""
+        vocabulary_size: int = Field(default=128, ge=1)
+        """The most units, unless the transcripts have more characters than that."""
+        lowercase: bool = True
+        """Fold case, in training and in scoring."""
+        keep_punctuation: bool = False
+        """If not, it becomes space, except for an apostrophe inside a word."""
+        dropout: float = Field(default=0.1, ge=0, lt=1)
+        """On the read-out."""
+        beam: int = Field(default=0, ge=0, le=10_000)
+        """The width of beam search; 0 decodes greedily."""
+        lexicon: str | None = None
+        """The only words that the beam may emit: a file with one on each line, or `train` for those of training."""
+        language_model: str | None = None
+        """A word n-gram model for the beam: an ARPA file, or `train` to estimate one from the training transcripts."""
+        lm_weight: float = Field(default=0.5, ge=0)
+        """On the language model's log-probability."""
+        word_bonus: float = 1.0
+        """Nats added for each word, where the beam has a lexicon or a language model."""
+
+    options: Options
+
+    def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
+        texts = []
+        for example in examples:
+            with haltwise.checking(example.where):
+                texts.append(self._normalise(example.target))
+        if not any(texts):
+            raise haltwise.HaltwiseError("every training transcript is empty. Check data.target_column.")
+        words = Counter(word for text in texts for word in text.split())
+        return {
+            **learn_units(texts, self.options.vocabulary_size if self.options.units == "subwords" else 0),
+            "words": [word for word, _ in words.most_common(_MOST_WORDS)],
+            "ngrams": estimate_arpa(texts) if self.options.language_model == "train" else None,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._vocabulary, self._beam, options = Vocabulary(state), None, self.options
+        if options.beam:
+            from haltwise_asr.beam import Beam
+
+            self._beam = Beam(options, state, self._vocabulary, self._normalise)
+        elif {options.lexicon, options.language_model} - {None, "train"}:
+            haltwise.notice("a lexicon or language model is used only by beam search. Set task.beam, such as to 32.")
+
+    def _normalise(self, text: object) -> str:
+        return normalise(text, lowercase=self.options.lowercase, keep_punctuation=self.options.keep_punctuation)
+
+    def head(self, dim: int) -> CtcHead:
+        return CtcHead(dim, len(self._vocabulary.units), dropout=self.options.dropout)
+
+    def check(self, target: Any, sample: haltwise.Sample) -> str:
+        text = self._normalise(target)
+        if not text:
+            haltwise.notice("a transcript is empty, so its clip is taken to hold no speech.")
+        if not self._vocabulary.characters.issuperset(text):
+            haltwise.notice(
+                "a transcript has characters that training lacks. They cannot be emitted, and count as errors."
+            )
+        return text
+
+    def obstacle(self, target: str, sample: haltwise.Sample, stride: int) -> str | None:
+        if target and sample.is_blank:
+            return "the clip is silent, but its transcript is not."
+        if frames_needed(self._vocabulary.encode(target)) > math.ceil(sample.segments.ids.shape[-1] / stride):
+            return (
+                "the clip is too short for its transcript: CTC needs a token for each unit, and one between repeats. "
+                "Check that they match, or use smaller encoder.strides or a larger task.vocabulary_size."
+            )
+        return None
+
+    def encode(self, target: str, sample: haltwise.Sample) -> list[int]:
+        return self._vocabulary.encode(target)
+
+    def decode(self, output: Emissions, batch: haltwise.Batch) -> list[dict[str, Any]]:
+        logs, answers = output.log_probabilities, []
+        paths = logs.argmax(dim=2).tolist()
+        for index, (length, segments) in enumerate(zip(output.lengths.tolist(), batch.segments, strict=True)):
+            if batch.is_blank[index]:
+                emitted = []
+            elif self._beam is None:
+                emitted = collapse(paths[index][:length], self._vocabulary.units)
+            else:
+                emitted = self._beam.search(logs[index, :length])
+            (first, *_), (last, *_) = segments.bounds
+            frame = output.stride * (last - first) / segments.ids.shape[-1]
+            timed = [
+                Emitted(text, first + start * frame, min(first + end * frame, last)) for text, start, end in emitted
+            ]
+            answers.append(as_answer(timed))
+        return answers
+
+    def join(self, answers: _Answers, spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        return as_answer(join([answer["_emitted"] for answer in answers], spans))
+
+    def metrics(self, answers: _Answers, targets: Sequence[str]) -> dict[str, float]:
+        return {name: _rate(_tallies(answers, targets, split)) for name, split in (("wer", str.split), ("cer", str))}
+
+    def resampler(self, answers: _Answers, targets: Sequence[str]) -> Callable[[Sequence[int]], float]:
+        tallies = _tallies(answers, targets, str.split)
+        return lambda drawn: _rate(tallies[list(drawn)])
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        if _COLLAPSED_CER <= metrics["cer"] <= 1:
+            return "CTC emits almost only blanks. Train for longer (trainer.max_time), or on shorter clips first."
+        return None
+
+    def count(self, target: str) -> Mapping[str, int]:
+        return Counter(target.replace(" ", ""))
+
+    def as_answer(self, target: str) -> Mapping[str, Any]:
+        return {"text": target}
+
+    def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
+        axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
+        for word in answer.get("words", ())[:200]:
+            axes.axvline(word["start"], color="white", linewidth=0.5)
+
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        return [answer["text"]]
+
+    def sample_row(self, answer: Mapping[str, Any], target: str) -> Mapping[str, str]:
+        return {"reference": target[:1000], "transcript": answer["text"][:1000]}
+
+
+def _tallies(answers: _Answers, targets: Sequence[str], split: Callable[[str], Sequence[str]]) -> Any:
+    """Each example's edits, and the length of its reference."""
+    pairs = ((split(answer["text"]), split(target)) for answer, target in zip(answers, targets, strict=True))
+    return np.array([(Levenshtein.distance(heard, said), len(said)) for heard, said in pairs])
+
+
+def _rate(tallies: Any) -> float:
+    """Over the corpus, not the mean of each clip's. With nothing said it is the number of insertions, as in jiwer."""
+    edits, length = tallies.sum(axis=0).tolist()
+    return float(edits / max(length, 1))

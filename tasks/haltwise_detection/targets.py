@@ -1,0 +1,103 @@
+"""An image's objects as the readers give them, and their mending once the image's size is known."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import haltwise
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class Box:
+    corners: tuple[float, float, float, float]
+    """`x0, y0, x1, y1`."""
+    label: str
+    label_id: int | None = None
+    """The user's own, where the format has one."""
+    is_crowd: bool = False
+    """A region of many objects, in which a detection is neither right nor wrong."""
+    where: str | None = None
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class Objects:
+    boxes: tuple[Box, ...]
+    is_relative: bool = False
+    """Whether corners are shares of the width and height, rather than pixels."""
+    declared_size: tuple[float, float] | None = None
+    """The width and height that the annotations claim, if they claim any."""
+
+
+def as_objects(target: Any) -> Objects:
+    """A reader's target, or a Dataset's in torchvision's style: a dict of `boxes` (xyxy), `labels` and `iscrowd`."""
+    if isinstance(target, Objects):
+        return target
+    if not (isinstance(target, Mapping) and {"boxes", "labels"} <= target.keys()):
+        raise haltwise.HaltwiseError(
+            f"detection needs boxes, but a target is {str(target)[:40]!r}. Give COCO, Pascal VOC or YOLO files, or in "
+            "Python a dict of 'boxes' (x0, y0, x1, y1) and 'labels'."
+        )
+    corners, labels = _listed(target["boxes"]), _listed(target["labels"])
+    crowds = _listed(target.get("iscrowd", [False] * len(labels)))
+    try:
+        rows = list(zip(corners, labels, crowds, strict=True))
+        return Objects(
+            tuple(
+                Box((float(x0), float(y0), float(x1), float(y1)), str(label), _id_of(label), bool(is_crowd))
+                for (x0, y0, x1, y1), label, is_crowd in rows
+            )
+        )
+    except (TypeError, ValueError) as error:
+        raise haltwise.HaltwiseError(f"a target needs four numbers and one label for each box: {error}.") from error
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def _id_of(label: object) -> int | None:
+    return label if isinstance(label, int) else None
+
+
+def in_pixels(objects: Objects, width: int, height: int) -> Objects:
+    """Boxes that have an area, inside an upright image of this size."""
+    _check_declared_size(objects, width, height)
+    across, down = (width, height) if objects.is_relative else (1, 1)
+    kept = []
+    for box in objects.boxes:
+        if not all(map(math.isfinite, box.corners)):
+            raise haltwise.HaltwiseError(f"a box of {box.label!r} has the corners {box.corners}. Mend or remove it.")
+        x0, y0, x1, y1 = (value * scale for value, scale in zip(box.corners, (across, down) * 2, strict=True))
+        clipped = (max(x0, 0.0), max(y0, 0.0), min(x1, float(width)), min(y1, float(height)))
+        if x1 <= x0 or y1 <= y0:
+            haltwise.notice("a box with no area was dropped.", where=box.where)
+        elif clipped[2] <= clipped[0] or clipped[3] <= clipped[1]:
+            haltwise.notice("a box that lies outside its image was dropped.", where=box.where)
+        else:
+            if max(-x0, -y0, x1 - width, y1 - height) > 0.01:  # Less than that is the rounding of a text format.
+                haltwise.notice("a box that reaches past its image was clipped.", where=box.where)
+            kept.append(replace(box, corners=clipped))
+    return Objects(tuple(kept))
+
+
+def _check_declared_size(objects: Objects, width: int, height: int) -> None:
+    """Tools often write a wrong size beside right boxes. Boxes that fit only the declared size are another matter."""
+    if objects.declared_size in (None, (width, height)):
+        return
+    declared_width, declared_height = objects.declared_size
+    is_turned = objects.declared_size == (height, width)
+    right = max((box.corners[2] for box in objects.boxes), default=0)
+    bottom = max((box.corners[3] for box in objects.boxes), default=0)
+    if (right > width + 1 or bottom > height + 1) and right <= declared_width + 1 and bottom <= declared_height + 1:
+        cause = "before its EXIF rotation" if is_turned else "before it was scaled"
+        raise haltwise.HaltwiseError(
+            f"the image is {width}x{height}, but its boxes are for {declared_width:g}x{declared_height:g}, perhaps "
+            f"drawn {cause}. Export the annotations again for this image."
+        )
+    haltwise.notice(
+        "an image's size differs from the annotated one, so its boxes may be misplaced. They were read in the pixels "
+        "of the upright image; look at them with `haltwise data check`."
+    )

@@ -1,0 +1,202 @@
+"""Classes, boxes in the source's pixels, and mAP."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, final
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torchvision.ops import batched_nms, box_area, clip_boxes_to_image
+
+import haltwise
+from haltwise_detection.head import DenseHead
+from haltwise_detection.losses import Proposals, Truth
+from haltwise_detection.scoring import OVERLAPS, as_xywh, match
+from haltwise_detection.targets import Objects, as_objects, in_pixels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_Answers = Sequence[Mapping[str, Any]]
+_LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
+_CANDIDATES_A_BOX = 10
+_COLLAPSED_MAP50 = 0.02
+
+
+@final
+class Detection(haltwise.Task):
+    """Labelled boxes, from a dense head on every token."""
+
+    metric = "map50"
+    target_kind = "boxes"
+    adjustable = ("min_score", "max_overlap", "max_boxes", "shown_score")
+    formats = ("coco",)
+
+    class Options(haltwise.Options):
+        cells: int = Field(default=2, ge=1, le=8)
+        """Each token proposes this many boxes across, and as many down."""
+        min_score: float = Field(default=0.05, ge=0, le=1)
+        """Boxes that score less are left out. Low suits mAP; about 0.4 suits counting."""
+        max_overlap: float = Field(default=0.5, ge=0, le=1)
+        """Of two boxes of a class with a higher IoU than this, the better is kept."""
+        max_boxes: int = Field(default=100, ge=1)
+        """For each image."""
+        shown_score: float = Field(default=0.4, ge=0, le=1)
+        """Boxes that score less are not drawn, nor counted in `predict`'s plain output."""
+
+    options: Options
+
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        """Each image's rarest class, so that a cut leaves every class in training."""
+        held = [{box.label for box in as_objects(target).boxes if not box.is_crowd} for target in targets]
+        images = Counter(label for labels in held for label in labels)
+        return [min(sorted(labels), key=images.__getitem__, default="") for labels in held]
+
+    def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
+        ids: dict[str, int | None] = {}
+        for box in (box for example in examples for box in as_objects(example.target).boxes):
+            if ids.setdefault(box.label, box.label_id) != box.label_id:
+                haltwise.notice(f"the class {box.label!r} has several ids, and comes back as {ids[box.label]}.")
+        if not ids:
+            raise haltwise.HaltwiseError("no training image has a box. Check that the annotations were exported.")
+        labels = sorted(ids)
+        numbers = [number if ids[label] is None else ids[label] for number, label in enumerate(labels, start=1)]
+        return {"labels": labels, "label_ids": numbers}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._labels: list[str] = state["labels"]
+        self._label_ids: list[int] = state["label_ids"]
+        self._indices = {label: index for index, label in enumerate(self._labels)}
+
+    def head(self, dim: int) -> DenseHead:
+        return DenseHead(dim, len(self._labels), cells=self.options.cells)
+
+    def check(self, target: Any, sample: haltwise.Sample) -> Objects:
+        if sample.segments.ids.dim() != 2:
+            raise haltwise.HaltwiseError("detection needs a modality with two axes, such as image.")
+        width, height = map(round, sample.segments.bounds[1])
+        objects = in_pixels(as_objects(target), width, height)
+        for box in objects.boxes:
+            if box.label not in self._indices:
+                with haltwise.checking(box.where) if box.where else nullcontext():
+                    raise haltwise.HaltwiseError(
+                        f"the class {box.label!r} is not in the training split. "
+                        "Correct it, or train with examples of it."
+                    )
+        return Objects(tuple(box for box in objects.boxes if box.label in self._indices))
+
+    def attach(self, target: Objects, sample: haltwise.Sample) -> haltwise.Sample:
+        corners = torch.tensor([box.corners for box in target.boxes]).view(-1, 4)
+        return replace(sample, boxes=corners / torch.tensor(sample.segments.scale * 2))
+
+    def encode(self, target: Objects, sample: haltwise.Sample) -> Truth:
+        moved = (self.attach(target, sample) if sample.boxes is None else sample).boxes
+        assert moved is not None
+        boxes = clip_boxes_to_image(moved, tuple(sample.segments.ids.shape))
+        labels = torch.tensor([self._indices[box.label] for box in target.boxes], dtype=torch.long)
+        is_crowd = torch.tensor([box.is_crowd for box in target.boxes], dtype=torch.bool)
+        return Truth(boxes, labels, is_crowd | (box_area(boxes) <= _LEAST_IN_VIEW * box_area(moved)))
+
+    def decode(self, output: Proposals, batch: haltwise.Batch) -> list[dict[str, Any]]:
+        scores = output.logits.sigmoid().masked_fill_(output.is_padding[..., None], -1)
+        return [self._answer(*each) for each in zip(scores, output.boxes, batch.segments, strict=True)]
+
+    def _answer(self, scores: Tensor, boxes: Tensor, segments: haltwise.Segments) -> dict[str, Any]:
+        options, classes = self.options, scores.shape[1]
+        scores, places = scores.flatten().topk(min(_CANDIDATES_A_BOX * options.max_boxes, scores.numel()))
+        width, height = map(round, segments.bounds[1])
+        boxes = clip_boxes_to_image(boxes[places // classes] * boxes.new_tensor(segments.scale * 2), (height, width))
+        (sound,) = ((scores >= options.min_score) & (box_area(boxes) > 0)).nonzero(as_tuple=True)
+        labels = places % classes
+        kept = sound[batched_nms(boxes[sound], scores[sound], labels[sound], options.max_overlap)[: options.max_boxes]]
+        indices = labels[kept].tolist()
+        return {
+            "boxes": boxes[kept].cpu().double().round(decimals=2).tolist(),
+            "labels": [self._labels[index] for index in indices],
+            "label_ids": [self._label_ids[index] for index in indices],
+            "scores": scores[kept].tolist(),
+        }
+
+    def metrics(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, float]:
+        matches, once = match(answers, targets, self._labels, OVERLAPS.tolist()), np.ones(len(targets), np.int64)
+        by_class = {label: found for label, each in matches.items() if (found := each.precisions(once)) is not None}
+        overall = np.mean(list(by_class.values()), axis=0) if by_class else np.zeros(1)
+        named = {"": overall} | {f"/{label}": found for label, found in by_class.items()}
+        return {
+            key: float(value)
+            for suffix, found in named.items()
+            for key, value in ((f"map50{suffix}", found[0]), (f"map{suffix}", found.mean()))
+        }
+
+    def resampler(self, answers: _Answers, targets: Sequence[Objects]) -> Callable[[Sequence[int]], float]:
+        matches = match(answers, targets, self._labels, [0.5]).values()
+
+        def map50(drawn: Sequence[int]) -> float:
+            times = np.bincount(drawn, minlength=len(targets))
+            found = [value[0] for each in matches if (value := each.precisions(times)) is not None]
+            return float(np.mean(found)) if found else 0.0
+
+        return map50
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        if metrics["map50"] < _COLLAPSED_MAP50:
+            return (
+                "AP stays at zero. See with `haltwise data check` that the boxes lie on their objects; then train for "
+                "longer, or raise modality.size if the objects are small."
+            )
+        return None
+
+    def count(self, target: Objects) -> Mapping[str, int]:
+        return Counter(box.label for box in target.boxes)
+
+    def as_answer(self, target: Objects) -> Mapping[str, Any]:
+        return {"boxes": [box.corners for box in target.boxes], "labels": [box.label for box in target.boxes]}
+
+    def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
+        from matplotlib.patches import Rectangle
+
+        scores = answer.get("scores") or [None] * len(answer["boxes"])
+        for corners, label, score in zip(answer["boxes"], answer["labels"], scores, strict=True):
+            if score is None or score >= self.options.shown_score:
+                (x, y, width, height), colour = as_xywh(corners), f"C{self._indices[label] % 10}"
+                axes.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.5))
+                tag = label[:30] if score is None else f"{label[:30]} {score:.2f}"
+                plate = {"facecolor": colour, "linewidth": 0, "pad": 1}
+                axes.text(x, y, tag, va="top", color="white", fontsize=7, bbox=plate, clip_on=True, parse_math=False)
+
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        pairs = zip(answer["labels"], answer["scores"], strict=True)
+        counts = Counter(label for label, score in pairs if score >= self.options.shown_score)
+        return [", ".join(f"{count} {label}" for label, count in counts.most_common()) or "nothing"]
+
+    def write(self, format: str, examples: Sequence[haltwise.Example], answers: _Answers) -> str:
+        results = [
+            {
+                "image_id": _image_id(example),
+                "file_name": answer["input"],
+                "category_id": label_id,
+                "category_name": label,
+                "bbox": [round(value, 2) for value in as_xywh(corners)],
+                "score": score,
+            }
+            for example, answer in zip(examples, answers, strict=True)
+            for corners, label, label_id, score in zip(
+                answer["boxes"], answer["labels"], answer["label_ids"], answer["scores"], strict=True
+            )
+        ]
+        return json.dumps(results)
+
+
+def _image_id(example: haltwise.Example) -> str | int:
+    """The annotations' own; else the file's stem, as a number if it is one, which is how COCO names its images."""
+    if example.id is not None or not isinstance(example.source, os.PathLike):
+        return example.where if example.id is None else example.id
+    stem = Path(example.source).stem
+    return int(stem) if stem.isdecimal() else stem
