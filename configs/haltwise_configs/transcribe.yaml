@@ -2,6 +2,6 @@
 task: transcription
 modality: {name: audio, centre: bands, warp: 0.1, stretch: 0.15, time_mask: 0.15, time_mask_ms: 100}
 core: {dim: 128, dropout: 0.1, locality: 1.0}
-halting: {gates: segment, options: {exit_growth: 1.0}}
+halting: {gates: segment, max_drop: 0.01, options: {exit_growth: 1.0}}
 data: {batch_size: 16}
 trainer: {max_epochs: 150, max_time: 15m}

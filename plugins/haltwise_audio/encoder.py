@@ -19,12 +19,15 @@ class FrameConv(haltwise.Encoder):
         """Set by the modality."""
         strides: tuple[Annotated[int, Field(ge=1)], ...] = Field(default=(2, 2), min_length=1)
         """One for each convolution."""
+        width: int | None = Field(default=None, ge=1)
+        """The channels between convolutions; by default `core.dim`. Every input pays for them, whatever its depth."""
 
     def __init__(self, options: Options, dim: int) -> None:
         super().__init__()
         self.strides = options.strides
+        widths = [options.bands, *[options.width or dim] * (len(options.strides) - 1), dim]
         self.convolutions = nn.ModuleList(
-            nn.Conv1d(dim if index else options.bands, dim, 2 * stride + 1, stride, padding=stride)
+            nn.Conv1d(widths[index], widths[index + 1], 2 * stride + 1, stride, padding=stride)
             for index, stride in enumerate(options.strides)
         )
         self.norm = nn.LayerNorm(dim)

@@ -30,7 +30,7 @@ def test_every_preset_is_valid(name):
     layers, registry = read_layers(name), Registry()
     for modality in filter(None, [layers.resolve().modality.name, *layers.layers[0].get("by_modality", ())]):
         config = layers.resolve(modality)
-        assert build(registry, "task", config.task).metric == "accuracy"
+        assert build(registry, "task", config.task).metric in ("accuracy", "wer", "map50")
         encoder = config.encoder.name or build(registry, "modality", config.modality).default_encoder
         configure(registry, "encoder", config.encoder.model_copy(update={"name": encoder}))
 

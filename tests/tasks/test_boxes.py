@@ -43,7 +43,7 @@ def random_case(seed):
             Box(corners(), generator.choice(list(IDS)), None, index and generator.random() < 0.2) for _ in range(count)
         ]
         found = [([v + generator.randint(-3, 3) for v in box.corners], box.label) for box in boxes * 2]
-        found = generator.sample(found, len(found) // 2) + [(list(corners()), generator.choice(list(IDS)))]
+        found = [*generator.sample(found, len(found) // 2), (list(corners()), generator.choice(list(IDS)))]
         targets.append(Objects(tuple(boxes)))
         scores = [round(generator.random(), 1) for _ in found]  # With ties.
         labels = [label for _, label in found]

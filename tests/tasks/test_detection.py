@@ -50,7 +50,7 @@ def test_answers_do_not_depend_on_neighbours_of_another_shape(trained):
         image.crop((0, 0, *size))
         for (image, _), size in zip(scenes(4), [(128, 96), (71, 96), (128, 37), (1, 90)], strict=True)
     ]
-    alone, together = (trained("objects").model.predict(images, batch_size=size, threshold=0.8) for size in (1, 4))
+    alone, together = (trained("objects").model.predict(images, batch_size=size, threshold=0.93) for size in (1, 4))
     assert len({depth for each in alone for depth in each.steps}) > 1
     for first, second, image in zip(alone, together, images, strict=True):
         assert (first.steps, first.labels) == (second.steps, second.labels)

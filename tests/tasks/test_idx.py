@@ -38,7 +38,7 @@ def test_a_folder_gives_train_and_test_once_though_archives_lie_beside(tmp_path)
     write(tmp_path, "train", images[:30], np.arange(30) % 2, ".gz")
     write(tmp_path, "t10k", images[30:], np.arange(10) % 2, ".gz")
     prepared = toys.prepare(tmp_path)
-    assert (len(prepared.train.examples), len(prepared.validation.examples), prepared.test_count) == (27, 3, 10)
+    assert (len(prepared.train.examples), len(prepared.validation.examples), len(prepared.test)) == (27, 3, 10)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth
 from haltwise.extension.task import Task
 
-_THRESHOLDS = (1.0, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.25)
+_THRESHOLDS = (
+    1.0, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.25,
+)  # fmt: skip
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
 _BATCH_SIZE = 128

@@ -22,8 +22,8 @@ _CHANCE_OVERLAP = 0.1  # Independent data may repeat a few training inputs, and 
 def make_splits(
     examples: Sequence[Example], options: Data, strata_of: Callable[[Sequence[Any]], Sequence[str]]
 ) -> tuple[dict[str, list[Example]], Record]:
-    found = _fingerprints(examples)
-    examples, prints = [example for example, _ in found], [key for _, key in found]
+    pairs = _fingerprints(examples)
+    examples, prints = [example for example, _ in pairs], [key for _, key in pairs]
     members: dict[str, list[int]] = {"train": [], "validation": [], "test": []}
     for index, example in enumerate(examples):
         members[example.split or "train"].append(index)

@@ -73,12 +73,12 @@ class Modality(ABC):
         """Show an input, in the unit of its segments. By default, a sequence is a strip of its channels."""
         sample = self.read(source)
         starts, ends = sample.segments.bounds
-        values = sample.values.float().reshape(*sample.segments.ids.shape, -1)
+        values = sample.values.float().reshape(*sample.segments.ids.shape, -1).numpy()
         if len(starts) == 1:
             axes.imshow(values.T, origin="lower", aspect="auto", extent=(starts[0], ends[0], 0, 1))
             axes.set(xlabel=sample.segments.unit, yticks=[])
         elif len(starts) == 2:
-            axes.imshow(values.mean(dim=2), extent=(starts[0], ends[0], ends[1], starts[1]))
+            axes.imshow(values.mean(axis=2), extent=(starts[0], ends[0], ends[1], starts[1]))
 
     def augment(self, sample: Sample) -> Sample:
         """A random variation for training. The generators are seeded; `sample` is cached, so leave it unchanged."""

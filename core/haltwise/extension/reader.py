@@ -14,7 +14,7 @@ from haltwise.data.examples import Example
 class ReadRequest:
     """What the task and the modality (or, until that is known, every modality) expect of the data."""
 
-    target_kind: str
+    target_kind: str = "label"
     """The task's `target_kind`."""
     suffixes: frozenset[str]
     """The endings of files that can be inputs."""

@@ -65,7 +65,7 @@ def _describe(prepared: Prepared) -> dict[str, Any]:
         for target in store.targets:
             counts[name].update(bundle.task.count(target))
     extents = np.array([extent for store in stores.values() for extent in store.extents])
-    measures = {"smallest": np.min, "median": np.median, "largest": np.max}
+    quantiles = np.quantile(extents, [0, 0.5, 1], axis=0).round(2).tolist()
     return {
         "modality": bundle.config.modality.name,
         "task": bundle.config.task.name,
@@ -76,7 +76,7 @@ def _describe(prepared: Prepared) -> dict[str, Any]:
         },
         "sizes": {
             "unit": prepared.train.unit,
-            **{name: measure(extents, axis=0).round(2).tolist() for name, measure in measures.items()},
+            **dict(zip(("smallest", "median", "largest"), quantiles, strict=True)),
         },
     }
 

@@ -12,7 +12,7 @@ from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
 from haltwise.analysis.verdict import verdict
 from haltwise.deploy.inference import Outcome
-from haltwise.deploy.predictor import split_examples
+from haltwise.deploy.predictor import split_store
 from haltwise_classification.task import Classification
 
 TASK = Classification(Classification.Options())
@@ -94,7 +94,7 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
     ]
     rows = {row["name"]: row for row in report["rows"]}
     assert rows["shuffled"]["mean_segment_steps"] == rows["adaptive"]["mean_segment_steps"]
-    samples = [model._bundle.modality.read(example.source) for example in split_examples(model, data, None)]
+    samples = [model._bundle.modality.read(example.source) for example in split_store(model, data, None).examples]
     network = model._bundle.network
     for name, steps in (("adaptive", None), ("full", 3), ("fixed", report["fixed_steps"])):
         evaluated = haltwise.evaluate(model, data, steps=steps)

@@ -49,7 +49,7 @@ def test_splits_are_found_by_name_and_the_vocabulary_is_fitted_on_train(tmp_path
     toys.write_csv(tmp_path / "Dev.csv", [("text", "label"), *[("zebra zebra", "猫")] * 40])
     toys.write_csv(tmp_path / "test.csv", [("text", "label"), *toys.texts(2, seed=1)])
     prepared = toys.prepare(tmp_path)
-    assert (len(prepared.train.examples), len(prepared.validation.examples), prepared.test_count) == (150, 40, 6)
+    assert (len(prepared.train.examples), len(prepared.validation.examples), len(prepared.test)) == (150, 40, 6)
     assert "zebra" not in json.dumps(prepared.bundle.states)
     assert prepared.bundle.task.encode("猫", None) == 2  # Though validation has no other class.
 
@@ -78,7 +78,7 @@ def test_every_missing_file_is_listed_with_its_line(tmp_path):
     table = toys.write_tones(tmp_path)
     (tmp_path / "low0.wav").unlink()
     (tmp_path / "low3.wav").unlink()
-    with pytest.raises(HaltwiseError, match=r"(?s)2 of 60.*clips\.csv:2: .*low0\.wav.*clips\.csv:5: .*low3\.wav"):
+    with pytest.raises(HaltwiseError, match=r"(?s)2 problems.*clips\.csv:2: .*low0\.wav.*clips\.csv:5: .*low3\.wav"):
         toys.prepare(table)
 
 
@@ -99,7 +99,7 @@ def test_class_folders_pass_over_litter_and_allow_a_class_called_train(tmp_path)
         (tmp_path / litter).write_text("litter")
     with pytest.warns(Notice, match=r"1 stray file.*notes\.txt"):
         prepared = toys.prepare(tmp_path)
-    assert (labels(prepared), len(pairs(prepared)) + prepared.test_count) == (["green", "train"], 60)
+    assert (labels(prepared), len(pairs(prepared)) + len(prepared.test)) == (["green", "train"], 60)
 
 
 def test_text_files_in_class_folders(tmp_path):

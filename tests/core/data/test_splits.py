@@ -25,43 +25,43 @@ def sources(chosen):
 def test_cuts_partition_the_data_fairly_in_any_row_order(counts, seed):
     counts = dict(zip("abcdef", counts, strict=False))
     data = examples(counts)
-    splits, record = make_splits(data, Data(split_seed=seed), str)
+    splits, record = make_splits(data, Data(split_seed=seed), list)
     assert sources(example for split in splits.values() for example in split) == sources(data)
     assert {example.target for example in splits["train"]} == set(counts)
     tested = Counter(example.target for example in splits["test"])
     assert all(abs(tested[label] - 0.1 * count) < 2 for label, count in counts.items())
     random.Random(seed).shuffle(data)
-    assert sources(make_splits(data, Data(split_seed=seed), str)[0]["test"]) == sources(splits["test"])
+    assert sources(make_splits(data, Data(split_seed=seed), list)[0]["test"]) == sources(splits["test"])
     for name in splits:
         assert sources(select_split(data, record, name)) == sources(splits[name])
 
 
 def test_copies_of_an_input_stay_together():
-    splits, _ = make_splits(examples({"a": 30, "b": 30}) * 2, Data(), str)
+    splits, _ = make_splits(examples({"a": 30, "b": 30}) * 2, Data(), list)
     assert not set(sources(splits["train"])) & set(sources(splits["test"] + splits["validation"]))
 
 
 def test_no_group_lands_in_two_splits():
     data = [replace(each, group=f"speaker{n % 7}") for n, each in enumerate(examples({"a": 50, "b": 50}))]
-    groups = [{example.group for example in split} for split in make_splits(data, Data(), str)[0].values()]
+    groups = [{example.group for example in split} for split in make_splits(data, Data(), list)[0].values()]
     assert all(groups)
     assert sum(map(len, groups)) == 7
 
 
 def test_too_few_groups_name_the_way_out():
     with pytest.raises(HaltwiseError, match=r"data\.group_column=none"):
-        make_splits(examples({"a": 50, "b": 50}, group="one"), Data(), str)
+        make_splits(examples({"a": 50, "b": 50}, group="one"), Data(), list)
 
 
 def test_groups_that_the_given_splits_share_are_not_kept():
     data = examples({"a": 20, "b": 20}, group="one", split="train") + examples({"a": 2}, "t", group="one", split="test")
     with pytest.warns(Notice, match="share speakers"):
-        assert len(make_splits(data, Data(), str)[0]["validation"]) == 4
+        assert len(make_splits(data, Data(), list)[0]["validation"]) == 4
 
 
 def test_later_data_is_never_tested_on_what_was_trained_on():
     data, new = examples({"a": 50, "b": 50}), examples({"a": 30}, "new")
-    splits, record = make_splits(data, Data(), str)
+    splits, record = make_splits(data, Data(), list)
     assert select_split(new, record, None) == new
     with pytest.warns(Notice, match="90 of these 130 inputs were used in training"):
         assert sources(select_split(data + new, record, None)) == sources(splits["test"] + new)
