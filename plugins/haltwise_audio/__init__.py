@@ -11,4 +11,3 @@ def register_modalities(register: haltwise.Register) -> None:
 @haltwise.hookimpl
 def register_encoders(register: haltwise.Register) -> None:
     register("audio_conv", "haltwise_audio.encoder:FrameConv")
-    register("audio_conv2d", "haltwise_audio.spectrogram:SpectrogramConv")

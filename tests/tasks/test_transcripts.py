@@ -28,6 +28,7 @@ SENTENCES = st.lists(st.sampled_from(["a", "ab", "ba", "नमस्ते", "�
         ("Cafe\u0301 STRASSE ß", "café strasse ß"),
         ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
         ("你好\uff0c世界。", "你好 世界"),
+        ("\ufeff\x1b[32mgo\xading\x1b[0m\x00", "going"),
         ("'Привет' 007", "привет 007"),
     ],
 )

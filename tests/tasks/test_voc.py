@@ -1,42 +1,15 @@
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 import haltwise
-from haltwise.data.problems import gathering
+from annotated import REQUEST, read_with, splits, write
 from haltwise_detection.targets import Box, Objects
 from haltwise_detection.voc import VocFolder
 
-REQUEST = haltwise.ReadRequest(
-    target_kind="boxes",
-    suffixes=frozenset({".jpg", ".png", ".txt", ".wav"}),
-    is_inline=None,
-    input_columns=(),
-    target_columns=(),
-    excerpt_columns=(),
-)
-
-
-def write(top, files):
-    for name, content in files.items():
-        (top / name).parent.mkdir(parents=True, exist_ok=True)
-        (top / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def read(path, request=REQUEST):
-    """The examples, then the errors and the notices as text."""
-    assert VocFolder().recognises(path, request)
-    examples, problems = [], {}
-    with gathering(problems):
-        examples += VocFolder().read(path, request)
-    return examples, *([str(each) for each in problems if each.is_error is kind] for kind in (True, False))
-
-
-def splits(examples, top):
-    found = {example.source.relative_to(top).as_posix(): example.split for example in examples}
-    assert len(found) == len(examples)
-    return found
+read = partial(read_with, VocFolder())
 
 
 FRAME = "<bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>30</xmax><ymax>20</ymax></bndbox>"

@@ -1,6 +1,7 @@
 """The command line. A command imports its work only when it runs, so that `--help` answers at once."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know the script of a transcript or a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             _show_notices_plainly()

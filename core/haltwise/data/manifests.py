@@ -81,9 +81,12 @@ def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None
         source = _only(table, known, "input", but=target)
 
     spoken_for = (source, target, _SPLIT_COLUMN, *_ID_COLUMNS, *_GROUP_COLUMNS, *request.excerpt_columns)
-    rest = [name for name in table.columns if name not in (*spoken_for, *request.target_columns)]
+    rest = [name for name in table.columns if {name, _joined(name)}.isdisjoint((*spoken_for, *request.target_columns))]
     needs_target = target is None and request.needs_targets
     if len(rest) == 1 and (source is None) != needs_target:
+        if len(table.columns) > 2:
+            role = "input" if source is None else "target"
+            notice(f"the column {rest[0]!r} was taken for the {role}, as no other was left. See data.{role}_column.")
         source, target = (rest[0], target) if source is None else (source, rest[0])
     elif source is None or needs_target:
         missing = [role for role, is_missing in (("input", source is None), ("target", needs_target)) if is_missing]
@@ -137,8 +140,13 @@ def _group_column(table: Table, request: ReadRequest, holds_paths: bool, taken: 
     if request.group_column == "none" or not request.is_training:
         return None
     usual = (*_GROUP_COLUMNS, *(_FILE_GROUP_COLUMNS if holds_paths else ()))
-    found = (name for name in usual if name in table.columns and name not in taken)
+    spelt = {_joined(name): name for name in table.columns if name not in taken}
+    found = (spelt[name] for name in usual if name in spelt)
     return _named(table, request, request.group_column, "data.group_column") or next(found, None)
+
+
+def _joined(column: str) -> str:
+    return column.replace(" ", "_").replace("-", "_")
 
 
 def _resolve(cell: str, folder: Path) -> Path:

@@ -134,3 +134,10 @@ def test_datasets_by_split_and_of_other_shapes():
     assert len(prepared.validation.examples) == 6
     with pytest.raises(HaltwiseError, match=r"item 0.*\(input, target\) pair"):
         toys.prepare(["no label"])
+
+
+def test_a_group_column_is_found_however_it_is_spaced_and_a_guessed_target_is_announced(tmp_path):
+    rows = [(index % 10, *pair) for index, pair in enumerate(toys.texts())]
+    with pytest.warns(Notice, match="'mood' was taken for the target"):
+        prepared = toys.prepare(toys.write_csv(tmp_path / "a.csv", [("Client ID", "text", "mood"), *rows]))
+    assert len({each.group for each in prepared.validation.examples} - {None}) == 1
