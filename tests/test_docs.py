@@ -2,15 +2,19 @@
 
 import re
 import shlex
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
+import haltwise
 import toys
 from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
+from haltwise.demo import files
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +33,19 @@ def test_the_readmes_python_runs():
     names = {}
     exec(toys.blocks("README.md", "python")[0], names)
     assert names["result"].label in toys.WORDS
+
+
+def test_the_speech_and_detection_pages_commands_run(monkeypatch):
+    monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))
+    files.write_speech(Path(), 20)
+    Path("manifest.jsonl").rename("clips.jsonl")
+    shutil.copy("clips/0.wav", "interview.mp3")
+    files.write_scenes(Path("cells"), 20)
+    shutil.copy("cells/images/0.png", "slide.jpg")
+    blocks = [toys.blocks(f"docs/{page}.md", "sh")[0] for page in ("speech", "detection")]
+    commands = [shlex.split(line.partition(">")[0])[1:] for block in blocks for line in block.splitlines()]
+    assert [main(command) for command in commands] == [0] * 8
+    assert Path("pictures/slide.png").exists()
 
 
 def test_the_core_works_alone():

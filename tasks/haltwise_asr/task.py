@@ -154,8 +154,9 @@ class Transcription(haltwise.Task):
 
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
-        for word in answer.get("words", ())[:200]:
-            axes.axvline(word["start"], color="white", linewidth=0.5)
+        shown_to = axes.get_xlim()[1]  # Of a long recording, only the start is drawn.
+        for start in (word["start"] for word in answer.get("words", ()) if word["start"] < shown_to):
+            axes.axvline(start, color="white", linewidth=0.5)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return [answer["text"]]
