@@ -1,6 +1,6 @@
 # The CMU Census database: letters, numbers and dates. Most words are one unit, so a token can be 80 ms.
 extends: transcribe
-task: {vocabulary_size: 200, language_model: train}
+task: {vocabulary_size: 200}
 modality: {segment_ms: 320}
 encoder: {strides: [2, 2, 2], width: 112}
 core: {dim: 144}

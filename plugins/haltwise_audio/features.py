@@ -15,6 +15,8 @@ FRAME_MS = 10
 _WINDOW_MS = 25
 _KEPT_BAND = 0.95  # Resamplers differ just below half the rate, so that band is left out.
 _DYNAMIC_RANGE = 1e-7  # 70 dB. Below that lies quantisation noise, which differs by format.
+_DB = 10 / math.log(10)  # From a natural logarithm of power.
+_BACKGROUND_DB = 15
 _EDGE_FRAMES, _POOLED_FRAMES = 2, 5
 _STEADY_DB = 2.5  # Over 50 ms, the bands of noise depart from their means by under 2 dB on average.
 _RATE_GRAIN_HZ = 25  # Every usual rate is a multiple. An odd one would need a filter of gigabytes.
@@ -45,8 +47,26 @@ class LogMel:
 
 def standardise(logs: Float[Tensor, "frame band"], *, by_band: bool) -> Float[Tensor, "frame band"]:
     """Over the clip, so that loudness does not matter; `by_band`, nor does the microphone. Silence gives zeros."""
-    logs = logs - (logs.mean(dim=0) if by_band else logs.mean())
-    return logs.div_(max(float(logs.square().mean()) ** 0.5, 1e-2))
+    logs, heard = _without_dead_air(logs)
+    centre = heard.mean(dim=0) if by_band else heard.mean()
+    return (logs - centre).div_(max(float((heard - centre).square().mean()) ** 0.5, 1e-2))
+
+
+def _without_dead_air(logs: Float[Tensor, "frame band"]) -> tuple[Tensor, Tensor]:
+    """The frames with digital silence turned into the clip's own background, and the other frames alone.
+
+    Editors and noise gates leave such silence. It lies far below any room, and would shift the clip's statistics.
+    """
+    peaks = logs.numpy().max(axis=1)
+    is_dead = peaks < peaks.max() + math.log(2 * _DYNAMIC_RANGE)
+    if is_dead.sum() < _POOLED_FRAMES:
+        return logs, logs
+    heard = logs[~is_dead]
+    quietest = heard.mean(dim=1).argsort()[len(heard) // 20 : len(heard) // 7 + 1]  # The very quietest are half dead.
+    background = heard[quietest].mean(dim=0)
+    if _DB * (peaks.max() - float(background.max())) < _BACKGROUND_DB:  # Bare beeps, whose gaps are their signal.
+        return logs, logs
+    return torch.where(torch.from_numpy(is_dead)[:, None], background, logs), heard
 
 
 def is_steady(logs: Float[Tensor, "frame band"]) -> bool:
@@ -57,7 +77,7 @@ def is_steady(logs: Float[Tensor, "frame band"]) -> bool:
         return True
     pooled = inner[: count * _POOLED_FRAMES].reshape(count, _POOLED_FRAMES, -1).sum(axis=1) / _POOLED_FRAMES
     departures = abs(pooled - pooled.mean(axis=0)).mean(axis=1)
-    return bool(10 / math.log(10) * departures.max() < _STEADY_DB)
+    return bool(_DB * departures.max() < _STEADY_DB)
 
 
 @lru_cache(maxsize=8)

@@ -5,7 +5,7 @@ import random
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, final
+from typing import TYPE_CHECKING, Any, Literal, final
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,10 @@ from haltwise_audio.decoding import AUDIO_SUFFIXES, MAX_SECONDS, Samples, audio_
 from haltwise_audio.features import FRAME_MS, LogMel, is_steady, standardise
 from haltwise_audio.windowing import overlapping
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_DRAWN_SECONDS = 20
 _FITTED_CLIPS = 100
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 2, 30
 
@@ -102,6 +106,12 @@ class Audio(haltwise.Modality):
             # In float32, the times of a day-long recording would be off by most of a frame.
             places = sample.segments.places.double() + start_s
             yield replace(sample, segments=replace(sample.segments, places=places)) if start_s else sample
+
+    def draw(self, source: Any, axes: "Axes") -> None:
+        samples, rate_hz = gather(self._blocks(source), _DRAWN_SECONDS)
+        super().draw((samples[: _DRAWN_SECONDS * rate_hz], rate_hz), axes)
+        if len(samples) > _DRAWN_SECONDS * rate_hz:
+            axes.set_xlabel(f"second; only the first {_DRAWN_SECONDS} are drawn")
 
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
         options, bands = self.options, sample.values.T  # band, frame

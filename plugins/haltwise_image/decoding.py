@@ -72,6 +72,8 @@ def _from_file(path: Path) -> Image.Image:
             return _as_viewed(Image.open(file, formats=_formats()), path)
     except FileNotFoundError as error:
         raise haltwise.HaltwiseError(f"{path}: no such image file. Check the path.") from error
+    except IsADirectoryError as error:
+        raise haltwise.HaltwiseError(f"{path}: is a folder. Give the images in it.") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise haltwise.HaltwiseError(f"{path}: is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from error
     except UnidentifiedImageError as error:

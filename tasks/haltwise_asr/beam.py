@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -107,8 +108,8 @@ def _spellable(words: Sequence[str], vocabulary: Vocabulary) -> list[str]:
     kept = [word for word in words if word and " " not in word and vocabulary.characters.issuperset(word)]
     if not kept:
         raise haltwise.HaltwiseError("the model can spell no word of the lexicon or language model. Check its script.")
-    if len(kept) < sum(map(bool, words)):
-        haltwise.notice(f"the model can spell only {len(kept):,} of the {len(words):,} words given to the beam.")
+    if lost := set(words) - {"", *kept}:
+        haltwise.notice(f"the beam drops {len(lost):,} word(s) that the model cannot spell, such as {min(lost)!r}.")
     return kept
 
 
@@ -133,8 +134,14 @@ def _plain_arpa(name: str | None, state: Mapping[str, Any], scratch: Path) -> Pa
 
 
 def _load_model(arpa: Path, words: Sequence[str], options: Any) -> Any:
+    terminal = os.dup(2)
     try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)  # KenLM prints advice and a bar there, and has no switch for them.
         return KenLM(str(arpa), Dictionary([*words, UNKNOWN]))
     except (RuntimeError, ValueError) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise haltwise.HaltwiseError(f"{options.language_model}: KenLM refuses this model: {cause}") from error
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)

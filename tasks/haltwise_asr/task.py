@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _Answers = Sequence[Mapping[str, Any]]
+_NAMED_CHARACTERS = 3
 _MOST_WORDS = 200_000
 _COLLAPSED_CER = 0.95
 
@@ -36,6 +37,7 @@ class Transcription(haltwise.Task):
     allows_empty_targets = True
     adjustable = ("beam", "lexicon", "language_model", "lm_weight", "word_bonus")
     joins = True
+    counted = "characters"
 
     class Options(haltwise.Options):
         units: Literal["subwords", "characters"] = "subwords"
@@ -81,7 +83,7 @@ class Transcription(haltwise.Task):
             from haltwise_asr.beam import Beam
 
             self._beam = Beam(options, state, self._vocabulary, self._normalise)
-        elif {options.lexicon, options.language_model} - {None, "train"}:
+        elif options.lexicon or options.language_model not in (None, "train"):  # That one is stored for later.
             haltwise.notice("a lexicon or language model is used only by beam search. Set task.beam, such as to 32.")
 
     def _normalise(self, text: object) -> str:
@@ -94,10 +96,8 @@ class Transcription(haltwise.Task):
         text = self._normalise(target)
         if not text:
             haltwise.notice("a transcript is empty, so its clip is taken to hold no speech.")
-        if not self._vocabulary.characters.issuperset(text):
-            haltwise.notice(
-                "a transcript has characters that training lacks. They cannot be emitted, and count as errors."
-            )
+        for character in sorted(set(text) - self._vocabulary.characters)[:_NAMED_CHARACTERS]:
+            haltwise.notice(f"training lacks the character {character!r}, so it counts as an error.")
         return text
 
     def obstacle(self, target: str, sample: haltwise.Sample, stride: int) -> str | None:
@@ -155,8 +155,9 @@ class Transcription(haltwise.Task):
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
         shown_to = axes.get_xlim()[1]  # Of a long recording, only the start is drawn.
-        for start in (word["start"] for word in answer.get("words", ()) if word["start"] < shown_to):
-            axes.axvline(start, color="white", linewidth=0.5)
+        for word in (word for word in answer.get("words", ()) if word["start"] < shown_to):
+            axes.axvline(word["start"], color="white", linewidth=0.5)
+            axes.text(word["start"], 0.98, word["word"][:30], color="white", rotation=90, va="top", parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return [answer["text"]]

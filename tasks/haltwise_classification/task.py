@@ -28,7 +28,10 @@ class Classification(haltwise.Task):
     options: Options
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
-        return [_label(target) for target in targets]
+        labels = [_label(target) for target in targets]
+        if 2 * len(set(labels)) > len(labels) + 10:
+            haltwise.notice("most labels occur only once. If they are transcripts, use the preset transcribe.")
+        return labels
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
         labels = sorted({_label(example.target) for example in examples})

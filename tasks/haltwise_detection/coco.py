@@ -9,7 +9,7 @@ from typing import Any, final
 import haltwise
 from haltwise_detection.coco_json import Record, looks_like_coco, parse
 from haltwise_detection.layout import IMAGE_FOLDERS, Finder, anchored, clean, file_split, folded, folder_split, report
-from haltwise_detection.targets import Box, Objects
+from haltwise_detection.targets import Box, Objects, Unlabelled
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 _USUAL_NAMES = re.compile("coco|instances|annot|labels|result|train|val|test", re.IGNORECASE)
@@ -111,9 +111,12 @@ def _examples(
     boxes = _boxes(lists, images) if request.needs_targets else {}
     if request.needs_targets and images and not lists["annotations"]:
         haltwise.notice("the 'annotations' list is empty, so no image has objects.", where=str(file))
+    unlabelled = Unlabelled(
+        {} if request.needs_targets else dict(_labels(_by_id(lists.get("categories", []))).values())
+    )
     for key, source in _sources(file, images, finder).items():
         image = images[key]
-        objects = Objects(tuple(boxes[key]), declared_size=_size(image.fields)) if request.needs_targets else None
+        objects = Objects(tuple(boxes[key]), declared_size=_size(image.fields)) if request.needs_targets else unlabelled
         image_id = key if isinstance(image.fields["id"], str) else int(key)
         yield haltwise.Example(source, objects, image.where, split, id=image_id)
 

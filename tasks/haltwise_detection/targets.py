@@ -31,6 +31,14 @@ class Objects:
     """The width and height that the annotations claim, if they claim any."""
 
 
+@final
+@dataclass(frozen=True, slots=True)
+class Unlabelled:
+    """Stands for the target in prediction, so that results can be written with the ids of the file they are for."""
+
+    label_ids: Mapping[str, int | None]
+
+
 def as_objects(target: Any) -> Objects:
     """A reader's target, or a Dataset's in torchvision's style: a dict of `boxes` (xyxy), `labels` and `iscrowd`."""
     if isinstance(target, Objects):
@@ -65,6 +73,7 @@ def _id_of(label: object) -> int | None:
 def in_pixels(objects: Objects, width: int, height: int) -> Objects:
     """Boxes that have an area, inside an upright image of this size."""
     _check_declared_size(objects, width, height)
+    _check_unit(objects, width, height)
     across, down = (width, height) if objects.is_relative else (1, 1)
     kept = []
     for box in objects.boxes:
@@ -81,6 +90,14 @@ def in_pixels(objects: Objects, width: int, height: int) -> Objects:
                 haltwise.notice("a box that reaches past its image was clipped.", where=box.where)
             kept.append(replace(box, corners=clipped))
     return Objects(tuple(kept))
+
+
+def _check_unit(objects: Objects, width: int, height: int) -> None:
+    ends = [max(x1, y1) for x0, y0, x1, y1 in (box.corners for box in objects.boxes) if x0 < x1 and y0 < y1]
+    if ends and max(ends) < 2 and min(width, height) > 16 and not objects.is_relative:
+        raise haltwise.HaltwiseError(
+            "every box lies within the image's first two pixels, so they look like shares of its size. Give pixels."
+        )
 
 
 def _check_declared_size(objects: Objects, width: int, height: int) -> None:

@@ -19,13 +19,14 @@ import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
 from haltwise_detection.scoring import OVERLAPS, as_xywh, match
-from haltwise_detection.targets import Objects, as_objects, in_pixels
+from haltwise_detection.targets import Objects, Unlabelled, as_objects, in_pixels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _Answers = Sequence[Mapping[str, Any]]
 _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
+_SMALLEST_PLACES = 4
 _CANDIDATES_A_BOX = 10
 _COLLAPSED_MAP50 = 0.02
 
@@ -83,7 +84,13 @@ class Detection(haltwise.Task):
             raise haltwise.HaltwiseError("detection needs a modality with two axes, such as image.")
         width, height = map(round, sample.segments.bounds[1])
         objects = in_pixels(as_objects(target), width, height)
+        smallest = _SMALLEST_PLACES * max(sample.segments.scale)
         for box in objects.boxes:
+            if max(as_xywh(box.corners)[2:]) < smallest:
+                haltwise.notice(
+                    f"a box is under {_SMALLEST_PLACES} pixels after scaling, and hard to find. See modality.size.",
+                    where=box.where,
+                )
             if box.label not in self._indices:
                 with haltwise.checking(box.where) if box.where else nullcontext():
                     raise haltwise.HaltwiseError(
@@ -181,7 +188,7 @@ class Detection(haltwise.Task):
             {
                 "image_id": _image_id(example),
                 "file_name": answer["input"],
-                "category_id": label_id,
+                "category_id": _category_id(example, label, label_id),
                 "category_name": label,
                 "bbox": [round(value, 2) for value in as_xywh(corners)],
                 "score": score,
@@ -192,6 +199,14 @@ class Detection(haltwise.Task):
             )
         ]
         return json.dumps(results)
+
+
+def _category_id(example: haltwise.Example, label: str, trained_id: int) -> int | None:
+    """That of the annotation file which listed the image, where it has categories; else that of training."""
+    ids = example.target.label_ids if isinstance(example.target, Unlabelled) else {}
+    if ids and label not in ids:
+        haltwise.notice(f"the annotations have no category {label!r}, so its boxes have the category_id -1.")
+    return ids.get(label, -1) if ids else trained_id
 
 
 def _image_id(example: haltwise.Example) -> str | int:

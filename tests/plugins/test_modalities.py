@@ -159,3 +159,18 @@ def test_text_past_the_limit_is_refused(tmp_path):
     for source in ("a" * (MAX_CHARACTERS + 1), tmp_path / "huge.txt"):
         with pytest.raises(haltwise.HaltwiseError, match="over the limit of 10,000,000 characters"):
             text().read(source)
+
+
+@pytest.mark.parametrize("centre", ["clip", "bands"])
+def test_digital_silence_around_a_clip_hardly_changes_its_frames(centre):
+    hiss = np.random.default_rng(0).normal(scale=0.01, size=16_000)
+    samples, modality = hiss + np.pad(toys.tone(1000, seconds=1), 4000), audio(centre=centre)
+    plain, padded = (modality.read((each, 8000)).values for each in (samples, np.pad(samples, 16_000)))
+    assert (padded[202:398] - plain[2:198]).abs().mean() < 0.1
+    assert padded[:190].mean().item() == pytest.approx(plain[2:40].mean().item(), abs=0.3)
+
+
+def test_the_gaps_between_bare_beeps_stay_gaps():
+    beep = 0.5 * np.sin(np.arange(4000))
+    frames = audio().read((np.r_[beep, np.zeros(4000), beep], 8000)).values
+    assert frames[75].max() == frames.min()

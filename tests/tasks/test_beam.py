@@ -46,7 +46,7 @@ def test_a_lexicon_corrects_a_word_and_keeps_its_times(tmp_path):
     logs = spoken("_", " ", "a", "_", "ab", "_")
     assert decode(logs)["text"] == "aa"
     (tmp_path / "words.txt").write_text("AB  ey b iy\nzz\n", encoding="utf-16")
-    with pytest.warns(haltwise.Notice, match="only 1 of the 2 words"):
+    with pytest.warns(haltwise.Notice, match="cannot spell, such as 'zz'"):
         answer = decode(logs, beam=8, lexicon=str(tmp_path / "words.txt"))
     assert answer["words"] == [{"word": "ab", "start": 0.1, "end": 0.5}]
 

@@ -157,3 +157,8 @@ def test_an_empty_image_costs_its_false_scores_except_in_a_crowd_of_that_class_a
     assert detection_loss(proposals, [nothing, crowd, nothing]).tolist() == pytest.approx(
         each_score * np.array([32, 28, 24])
     )
+
+
+def test_shares_where_pixels_are_due_are_refused():
+    with pytest.raises(haltwise.HaltwiseError, match="look like shares"):
+        in_pixels(Objects((Box((0.1, 0.2, 0.9, 1.0), "cat"),)), 200, 100)

@@ -105,3 +105,23 @@ def test_a_class_found_only_outside_train_is_named():
     (problem,) = haltwise.check_data("detect", {"train": scenes(12), "test": stranger})["problems"]
     assert problem["is_error"]
     assert "'star' is not in the training split" in problem["cause"]
+
+
+def test_coco_results_take_the_ids_of_the_file_they_are_for_and_a_folder_is_its_images(trained, tmp_path, capsys):
+    write_scenes(tmp_path, 3)
+    content, folder = json.loads((tmp_path / "annotations.json").read_text()), str(trained("objects").folder)
+    ids = {"disc": 30, "square": 0, "triangle": 7}
+    content = {"images": content["images"], "categories": [{"id": id_, "name": name} for name, id_ in ids.items()]}
+    (tmp_path / "annotations.json").write_text(json.dumps(content))
+    assert main(["predict", folder, "--from", str(tmp_path / "annotations.json"), "--format", "coco"]) == 0
+    assert {(each["category_name"], each["category_id"]) for each in json.loads(capsys.readouterr().out)} == ids.items()
+    assert main(["predict", folder, str(tmp_path / "images")]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 3
+    assert main(["predict", folder, str(tmp_path / "images"), "task.min_score=0.5"]) == 1
+    assert "Write --set task.min_score=0.5" in capsys.readouterr().err
+
+
+def test_the_wrong_preset_is_pointed_out(tmp_path):
+    write_scenes(tmp_path, 3)
+    with pytest.warns(haltwise.Notice, match="looks like coco data"), pytest.raises(haltwise.HaltwiseError):
+        haltwise.check_data("classify", tmp_path)

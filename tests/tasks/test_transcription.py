@@ -138,6 +138,13 @@ def test_a_clip_too_short_for_its_transcript_is_listed_and_left_out(tmp_path):
     assert (report["is_usable"], report["splits"]["train"]) == (True, 11)
 
 
+def test_a_silent_clip_with_a_transcript_is_listed_in_validation_too_and_kept():
+    data = [((samples, SAMPLE_RATE_HZ), text) for samples, text in utterances(12)]
+    report = haltwise.check_data("transcribe", {"train": data, "val": [((np.zeros(8000), SAMPLE_RATE_HZ), "up")]})
+    assert ["scored all the same: the clip is silent" in each["cause"] for each in report["problems"]] == [True]
+    assert report["splits"]["validation"] == 1
+
+
 def test_a_training_clip_past_the_limit_is_refused_rather_than_cut(tmp_path):
     table = toys.write_csv(tmp_path / "a.csv", [("path", "text"), *write_clips(tmp_path)])
     with pytest.raises(haltwise.HaltwiseError, match=r"a.csv:\d+: this clip is longer than the 1 s"):

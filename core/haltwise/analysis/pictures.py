@@ -30,6 +30,8 @@ def save_picture(bundle: Bundle, shown: Sequence[tuple[Example, Mapping[str, Any
             axes = figure.add_subplot(rows, columns, number)
             bundle.modality.draw(source_of(example), axes)
             bundle.task.draw(answer, axes)
+            name = Path(example.source).name if isinstance(example.source, os.PathLike) else example.where
+            axes.text(1.01, 0, name[-45:], transform=axes.transAxes, rotation=90, fontsize=7, parse_math=False)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(path, format="png", dpi=110, bbox_inches="tight")

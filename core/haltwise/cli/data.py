@@ -41,17 +41,14 @@ def run(arguments: Namespace) -> None:
 
 def _print_contents(report: Mapping[str, Any]) -> None:
     sizes, classes = dict(report["sizes"]), list(report["classes"].items())
-    print(f"{report['modality']} {report['task']}, {len(classes):,} classes\n")
-    rows = [(one_line(label)[:40], counts) for label, counts in classes[:_SHOWN_CLASSES]]
-    print_table(
-        ["", *report["splits"]],
-        (
-            [name, *(f"{count:,}" for count in counts.values())]
-            for name, counts in [("(examples)", report["splits"]), *rows]
-        ),
-    )
+    print(f"{report['modality']} {report['task']}, {len(classes):,} {report['counted']}\n")
+    rows = [("(examples)", report["splits"])]
+    if any(report["groups"].values()):
+        rows.append(("(speakers or subjects)", report["groups"]))
+    rows += [(one_line(label)[:40], counts) for label, counts in classes[:_SHOWN_CLASSES]]
+    print_table(["", *report["splits"]], ([name, *(f"{each:,}" for each in counts.values())] for name, counts in rows))
     if len(classes) > _SHOWN_CLASSES:
-        print(f"and {len(classes) - _SHOWN_CLASSES:,} rarer classes, which --json lists")
+        print(f"and {len(classes) - _SHOWN_CLASSES:,} rarer ones, which --json lists")
     unit = sizes.pop("unit")
     measured = (f"{name} {' x '.join(f'{side:g}' for side in sides)}" for name, sides in sizes.items())
     print(f"\nSize in {unit}s: {', '.join(measured)}")

@@ -1,8 +1,12 @@
 """Answer for each input, with the steps that each of its segments took."""
 
+import re
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
+import haltwise
 from haltwise.cli.arguments import add_depth, add_model, load_model
 from haltwise.cli.output import one_line, print_json
 from haltwise.errors import HaltwiseError, suggest
@@ -28,7 +32,7 @@ def run(arguments: Namespace) -> None:
     if arguments.table:
         examples = data_examples(model, arguments.table, needs_targets=False)
     else:
-        examples = input_examples(model, arguments.inputs)
+        examples = input_examples(model, _expanded(arguments.inputs, model._bundle.modality))
     task = model._bundle.task
     if arguments.format and arguments.format not in task.formats:
         offered = suggest(arguments.format, task.formats, listed_as="Its formats")
@@ -40,7 +44,9 @@ def run(arguments: Namespace) -> None:
             from haltwise.analysis.pictures import picture_path, save_picture
 
             shown = {name: value for name, value in answer.items() if name != "input"}
-            save_picture(model._bundle, [(example, shown)], picture_path(Path(arguments.draw), example, number))
+            path = picture_path(Path(arguments.draw), example, number)
+            save_picture(model._bundle, [(example, shown)], path)
+            print(f"drew {one_line(str(path))}", file=sys.stderr)
         if arguments.format:
             held.append(answer)
         elif arguments.json:
@@ -54,6 +60,22 @@ def run(arguments: Namespace) -> None:
             )
     if arguments.format:
         print(task.write(arguments.format, examples, held))
+
+
+def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[str]:
+    """A folder stands for the inputs in it."""
+    for each in inputs:
+        if modality.is_inline:
+            yield each
+        elif Path(each).is_dir():
+            files = (file for file in sorted(Path(each).iterdir()) if not file.name.startswith("."))
+            if not (found := [str(file) for file in files if file.suffix.lower() in modality.suffixes]):
+                raise HaltwiseError(f"{each}: this folder holds no inputs itself. For a data set, use --from.")
+            yield from found
+        elif re.match(r"(task|modality)\.\w+=", each):
+            raise HaltwiseError(f"{each!r} is a setting, not an input. Write --set {each}.")
+        else:
+            yield each
 
 
 def _steps(steps: list[int]) -> str:

@@ -13,7 +13,7 @@ from haltwise.config.schema import Data
 from haltwise.data.datasets import dataset_examples
 from haltwise.data.examples import Example
 from haltwise.data.problems import reporting
-from haltwise.errors import HaltwiseError, suggest
+from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.extension.modality import Modality
 from haltwise.extension.reader import Reader, ReadRequest
 from haltwise.extension.registry import Registry, summary
@@ -67,17 +67,25 @@ def _find(data: DataSource, request: ReadRequest, registry: Registry, reader: st
     path = Path(data).expanduser()
     if not path.exists():
         raise HaltwiseError(f"{path}: no such file or folder.")
-    readers = {
-        name: cls()
-        for name, cls in registry.load_all("reader").items()
-        if cls.target_kind in (None, request.target_kind)
-    }
+    everyone = {name: cls() for name, cls in registry.load_all("reader").items()}
+    readers = {name: each for name, each in everyone.items() if each.target_kind in (None, request.target_kind)}
+    if not any(each.finds_splits and each.recognises(path, request) for each in readers.values()):
+        _hint_at_other_task(path, {name: each for name, each in everyone.items() if name not in readers}, request)
     if reader and (request.is_training or (reader in readers and readers[reader].recognises(path, request))):
         readers = {reader: registry.find("reader", reader).load()()}
     is_one_layout = any(each.finds_splits and each.recognises(path, request) for each in readers.values())
     if path.is_dir() and not is_one_layout and (splits := _split_paths(path, readers, request)):
         return [replace(each, split=name) for name, part in splits.items() for each in _read(part, readers, request)]
     return [_with_usual_split(example) for example in _read(path, readers, request)]
+
+
+def _hint_at_other_task(path: Path, others: Mapping[str, Reader], request: ReadRequest) -> None:
+    for name, other in others.items():
+        if request.is_training and other.finds_splits and other.recognises(path, request):
+            notice(
+                f"this looks like {name} data, whose targets are of the kind {other.target_kind!r}, but the config "
+                f"wants {request.target_kind!r}. The general presets are classify, transcribe and detect."
+            )
 
 
 def _split_paths(folder: Path, readers: Mapping[str, Reader], request: ReadRequest) -> dict[str, Path]:

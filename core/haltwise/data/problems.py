@@ -78,9 +78,7 @@ def reporting() -> Iterator[None]:
         with gathering(problems):
             yield
     finally:
-        for cause, places in notices_by_cause(problems).items():
-            more = f" ({len(places) - 1:,} more like it; `haltwise data check` lists them)" if places[1:] else ""
-            notice(f"{cause}{more}", where=places[0] if places else None)
+        give_notices(problems)
     errors = [problem for problem in problems if problem.is_error]
     if len(errors) == 1:
         raise HaltwiseError(str(errors[0]))
@@ -88,6 +86,12 @@ def reporting() -> Iterator[None]:
         lines = "".join(f"\n  {error}" for error in errors[:_SHOWN])
         more = f"\n  and {len(errors) - _SHOWN:,} more; `haltwise data check` lists them." if errors[_SHOWN:] else ""
         raise HaltwiseError(f"the data has {len(errors):,} problems:{lines}{more}")
+
+
+def give_notices(problems: Iterable[Problem]) -> None:
+    for cause, places in notices_by_cause(problems).items():
+        more = f" ({len(places) - 1:,} more like it; `haltwise data check` lists them)" if places[1:] else ""
+        notice(f"{cause}{more}", where=places[0] if places else None)
 
 
 def notices_by_cause(problems: Iterable[Problem]) -> dict[str, list[str]]:

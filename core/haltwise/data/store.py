@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import islice
 from typing import Any, final
 
 from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
 from haltwise.data.samples import Sample
-from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.errors import diverted_notices, notice
 from haltwise.extension.modality import Modality
 from haltwise.extension.task import Task
 
@@ -49,6 +49,7 @@ class _Checked:
     length: int
     extent: list[float]
     cached: Input | None
+    obstacle: str | None
 
 
 @final
@@ -66,13 +67,13 @@ class SampleStore:
         budget_bytes: int,
         *,
         is_for_training: bool = False,
+        stride: int | None = None,
     ) -> None:
+        """Given the encoder's `stride`, it lists the task's obstacles, and for training leaves those examples out."""
         self.modality, self.task, self.free_bytes, self.is_for_training = modality, task, budget_bytes, is_for_training
-        self.unit = ""
-        self._hold(for_each(examples, self._check, "Checking the data"))
-
-    def _hold(self, checked: list[tuple[Example, _Checked]]) -> None:
-        self._checked = checked
+        self.stride, self.unit = stride, ""
+        checked = for_each(examples, self._check, "Checking the data")
+        self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
         self.examples = [example for example, _ in checked]
         self.targets = [each.target for _, each in checked]
         self.lengths = [each.length for _, each in checked]  # In places.
@@ -84,28 +85,20 @@ class SampleStore:
             self.unit = sample.segments.unit
         target = self.task.check(example.target, sample)
         self.task.encode(target, sample)
+        obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None
+        if obstacle:
+            notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
         held = (sample.values, sample.segments.ids, sample.segments.places)
         size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
         fits = size <= self.free_bytes
         self.free_bytes -= size * fits
-        return _Checked(target, sample.segments.ids.numel(), sample.segments.bounds[1], item if fits else None)
+        length, (_, extent) = sample.segments.ids.numel(), sample.segments.bounds
+        return _Checked(target, length, extent, item if fits else None, obstacle)
 
     def _read(self, example: Example) -> Input:
         if self.is_for_training and self.task.joins:
             return self.modality.read_whole(source_of(example))
         return read_input(self.modality, self.task, source_of(example))
-
-    def leave_out_obstacles(self, stride: int) -> None:
-        """List and drop the examples that the task cannot learn from."""
-        if type(self.task).obstacle is Task.obstacle:  # Spares reading everything that is not cached.
-            return
-        obstacles = [self.task.obstacle(target, self.whole(index), stride) for index, target in enumerate(self.targets)]
-        if all(obstacles):
-            raise HaltwiseError(f"no example can be trained on. {self.examples[0].where}: {obstacles[0]}")
-        for example, obstacle in zip(self.examples, obstacles, strict=True):
-            if obstacle:
-                notice(f"left out of training: {obstacle}", where=example.where)
-        self._hold(list(compress(self._checked, (not obstacle for obstacle in obstacles))))
 
     def __len__(self) -> int:
         return len(self.examples)

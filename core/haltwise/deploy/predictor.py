@@ -105,8 +105,8 @@ def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
     is_inline = model._bundle.modality.is_inline
     sources = [Path(each) if isinstance(each, str) and not is_inline else each for each in inputs]
     return [
-        Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {number}")
-        for number, source in enumerate(sources, start=1)
+        Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
+        for index, source in enumerate(sources)
     ]
 
 

@@ -68,6 +68,8 @@ class Task(ABC):
     allows_empty_targets: ClassVar[bool] = False
     adjustable: ClassVar[tuple[str, ...]] = ()
     """Options that a user may change after training."""
+    counted: ClassVar[str] = "classes"
+    """What `count` counts."""
     formats: ClassVar[tuple[str, ...]] = ()
     """What `write` offers."""
     joins: ClassVar[bool] = False
@@ -95,7 +97,7 @@ class Task(ABC):
         return target
 
     def obstacle(self, target: Any, sample: Sample, stride: int) -> str | None:
-        """Why a sound example cannot be trained on at `stride` places a token. It is then listed and left out."""
+        """Why a sound example cannot be trained on at `stride` places a token. It is listed, and left out of train."""
         return None
 
     def attach(self, target: Any, sample: Sample) -> Sample:

@@ -1,5 +1,6 @@
 """Training's checks of the data, with a report in place of the training."""
 
+import math
 import os
 import random
 from collections import Counter
@@ -7,12 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from haltwise.analysis.pictures import save_picture
 from haltwise.config.layers import ConfigSource, Overrides, read_layers
 from haltwise.data.discovery import DataSource
-from haltwise.data.problems import Problems, gathering
+from haltwise.data.problems import Problems, gathering, give_notices
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import PluginFiles, Registry
 from haltwise.training.preparation import Prepared, prepare
@@ -38,12 +37,18 @@ def check_data(
     layers, registry = read_layers(config, overrides), Registry(plugins)
     problems: Problems = {}
     prepared = None
-    with gathering(problems):
-        prepared = prepare(layers, data, registry)
+    try:
+        with gathering(problems):
+            prepared = prepare(layers, data, registry)
+    except HaltwiseError:
+        give_notices(problems)  # There will be no report, and they may explain why.
+        raise
     report: dict[str, Any] = {
         "modality": None,
         "task": None,
         "splits": {},
+        "groups": {},
+        "counted": None,
         "classes": {},
         "sizes": None,
         "picture": None,
@@ -64,12 +69,14 @@ def _describe(prepared: Prepared) -> dict[str, Any]:
     for name, store in stores.items():
         for target in store.targets:
             counts[name].update(bundle.task.count(target))
-    extents = np.array([extent for store in stores.values() for extent in store.extents])
-    quantiles = np.quantile(extents, [0, 0.5, 1], axis=0).round(2).tolist()
+    extents = sorted((extent for store in stores.values() for extent in store.extents), key=math.prod)
+    quantiles = [[round(side, 2) for side in extents[index]] for index in (0, len(extents) // 2, -1)]
     return {
         "modality": bundle.config.modality.name,
         "task": bundle.config.task.name,
         "splits": {name: len(store) for name, store in stores.items()},
+        "groups": {name: len({each.group for each in store.examples} - {None}) for name, store in stores.items()},
+        "counted": bundle.task.counted,
         "classes": {
             label: {name: counts[name][label] for name in stores}
             for label, _ in sum(counts.values(), Counter[str]()).most_common()

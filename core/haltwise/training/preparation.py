@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -19,7 +20,7 @@ from haltwise.data.samples import Batch, Sample
 from haltwise.data.splits import Record, make_splits
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle, assemble, build
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, diverted_notices
 from haltwise.extension.modality import Modality
 from haltwise.extension.objective import Objective
 from haltwise.extension.options import parse_options
@@ -68,16 +69,27 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
     halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json")})
     bundle.config = bundle.config.model_copy(update={"halting": halting})
 
-    modality, task = bundle.modality, bundle.task
-    validation = SampleStore(splits["validation"], modality, task, config.data.cache_mb << 20)
-    train = SampleStore(splits["train"], modality, task, validation.free_bytes, is_for_training=True)
-    test = SampleStore(splits["test"], modality, task, 0)  # Checked now, though never used in training.
+    checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=_stride(bundle, splits["train"]))
+    validation = checked(splits["validation"], budget_bytes=config.data.cache_mb << 20)
+    train = checked(splits["train"], budget_bytes=validation.free_bytes, is_for_training=True)
+    test = checked(splits["test"], budget_bytes=0)  # Checked now, though never used in training.
     if not len(train):
-        raise HaltwiseError("no training example can be read.")
-    tokens = _encode(bundle, train.whole(train.lengths.index(max(train.lengths))))
-    places_a_token = max(train.lengths) / tokens.values.shape[1]
-    train.leave_out_obstacles(tokens.stride)
+        raise HaltwiseError("every training example was left out, for the reasons in the notices.")
+    longest = max(train.lengths)
+    places_a_token = longest / _encode(bundle, train.whole(train.lengths.index(longest))).values.shape[1]
     return Prepared(bundle, objective, train, validation, test, record, places_a_token)
+
+
+def _stride(bundle: Bundle, examples: Sequence[Example]) -> int | None:
+    """The encoder's, seen on the first example that can be read."""
+    for example in examples:
+        try:
+            with diverted_notices():
+                sample = bundle.modality.read(source_of(example))
+        except HaltwiseError:
+            continue  # It is reported with the others.
+        return _encode(bundle, sample).stride
+    return None
 
 
 def _find_examples(layers: Layers, data: DataSource, registry: Registry) -> tuple[Config, list[Example]]:
