@@ -16,7 +16,6 @@ _THRESHOLDS = (
 )  # fmt: skip
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
-_BATCH_SIZE = 128
 
 _Scores = dict[str, Any]
 
@@ -26,7 +25,7 @@ def choose_depths(bundle: Bundle, validation: SampleStore, *, has_gate: bool) ->
     task, halting, cap = bundle.task, bundle.config.halting, bundle.config.core.max_steps
     thresholds = () if not has_gate else _THRESHOLDS if halting.threshold is None else (halting.threshold,)
     depths = [*map(Depth, range(1, cap + 1)), *(Depth(cap, threshold) for threshold in thresholds)]
-    outcomes = run_depths(bundle, validation, depths, _BATCH_SIZE, "Choosing the threshold")
+    outcomes = run_depths(bundle, validation, depths, bundle.config.data.batch_size, "Choosing the threshold")
     scores = [score(task, each, validation.targets) for each in outcomes]
     by_steps = [{"steps": steps, **each} for steps, each in enumerate(scores[:cap], start=1)]
     by_threshold = [{"threshold": value, **each} for value, each in zip(thresholds, scores[cap:], strict=True)]
