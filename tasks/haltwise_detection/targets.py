@@ -93,8 +93,9 @@ def in_pixels(objects: Objects, width: int, height: int) -> Objects:
 
 
 def _check_unit(objects: Objects, width: int, height: int) -> None:
-    ends = [max(x1, y1) for x0, y0, x1, y1 in (box.corners for box in objects.boxes) if x0 < x1 and y0 < y1]
-    if ends and max(ends) < 2 and min(width, height) > 16 and not objects.is_relative:
+    values = [value for box in objects.boxes for value in box.corners]
+    looks_relative = any(value % 1 for value in values) and max(values) < 2
+    if looks_relative and min(width, height) > 16 and not objects.is_relative:
         raise haltwise.HaltwiseError(
             "every box lies within the image's first two pixels, so they look like shares of its size. Give pixels."
         )

@@ -151,7 +151,7 @@ def test_unlabelled_test_file_serves_only_for_prediction(tmp_path):
     assert (splits(examples, tmp_path), errors) == ({"a.jpg": "train"}, [])
     assert "image_info_test.json: a file of images with no 'annotations'" in notice
     (example,), errors, _ = read(tmp_path / "image_info_test.json", replace(REQUEST, needs_targets=False))
-    assert (example.source.name, example.id, example.target, errors) == ("b.jpg", 0, Unlabelled({"cat": 1}), [])
+    assert (example.source.name, example.id, example.target, errors) == ("b.jpg", 0, Unlabelled({}), [])
 
 
 def test_the_whole_is_passed_over_beside_its_splits(tmp_path):

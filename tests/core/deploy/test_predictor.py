@@ -71,7 +71,7 @@ def test_mixed_precision_gives_nearly_the_same_scores(trained):
     ("modality", "inputs", "options", "message"),
     [
         ("text", "one string", {}, "list of inputs"),
-        ("text", ["fine", ""], {}, "input 2: the text is empty"),
+        ("text", ["fine", ""], {}, "input 1: the text is empty"),
         ("text", [3], {}, "reads strings"),
         ("text", ["a"], {"steps": 0}, "steps is 0"),
         ("text", ["a"], {"threshold": float("nan")}, "between 0 and 1"),
