@@ -1,7 +1,7 @@
 """From frames to tokens."""
 
 import math
-from typing import Annotated, final
+from typing import Annotated, Any, final
 
 import torch.nn.functional as F
 from pydantic import Field
@@ -26,16 +26,18 @@ class FrameConv(haltwise.Encoder):
         super().__init__()
         self.strides = options.strides
         widths = [options.bands, *[options.width or dim] * (len(options.strides) - 1), dim]
-        self.convolutions = nn.ModuleList(
+        self.convolutions: Any = nn.ModuleList(
             nn.Conv1d(widths[index], widths[index + 1], 2 * stride + 1, stride, padding=stride)
             for index, stride in enumerate(options.strides)
         )
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
-        features = batch.values.transpose(1, 2)  # batch, band, frame
-        for index, convolution in enumerate(self.convolutions):
+        # As a picture one row high, stored channels last: `conv1d` would copy it to and from another order each time.
+        features = batch.values[:, None].permute(0, 3, 1, 2)  # batch, band, 1, frame
+        for index, (convolution, stride) in enumerate(zip(self.convolutions, self.strides, strict=True)):
             if index:  # Padding must be zero again, or a clip's last tokens would depend on its batch.
-                features = F.gelu(features) * ~batch.is_padding(math.prod(self.strides[:index]))[:, None]
-            features = convolution(features)
-        return batch.tokens(self.norm(features.transpose(1, 2)), stride=math.prod(self.strides))
+                is_real = ~batch.is_padding(math.prod(self.strides[:index]))
+                features = F.gelu(features).mul_(is_real[:, None, None].to(features.dtype))
+            features = F.conv2d(features, convolution.weight[:, :, None], convolution.bias, (1, stride), (0, stride))
+        return batch.tokens(self.norm(features[:, :, 0].transpose(1, 2)), stride=math.prod(self.strides))

@@ -4,12 +4,13 @@ import math
 from functools import lru_cache
 from typing import Any, final
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks
-from torchaudio.transforms import Resample, Spectrogram
+from torchaudio.transforms import Resample
 
 FRAME_MS = 10
 _WINDOW_MS = 25
@@ -28,8 +29,8 @@ class LogMel:
         self.sample_rate_hz = sample_rate_hz
         window = sample_rate_hz * _WINDOW_MS // 1000
         size = 1 << (window - 1).bit_length()
-        # Reflection, the default padding, fails on a clip shorter than half a window.
-        self._spectrum = Spectrogram(size, window, sample_rate_hz * FRAME_MS // 1000, power=None, pad_mode="constant")
+        self._size, self._hop = size, sample_rate_hz * FRAME_MS // 1000
+        self._window = F.pad(torch.hann_window(window), ((size - window) // 2, (size - window + 1) // 2))
         filters = melscale_fbanks(size // 2 + 1, 0.0, _KEPT_BAND * sample_rate_hz / 2, bands, sample_rate_hz)
         # One row for the real part and one for the imaginary: a complex magnitude would take longer than all the rest.
         self._filters = filters.repeat_interleave(2, dim=0)
@@ -40,7 +41,9 @@ class LogMel:
             samples = F.pad(samples, (0, 1))
         if rate_hz != self.sample_rate_hz:
             samples = _resampler(rate_hz, self.sample_rate_hz)(samples)
-        power = torch.view_as_real(self._spectrum(samples).T).flatten(1).square() @ self._filters
+        # torchaudio's Spectrogram, with a frame a row, which spares its copies.
+        frames = F.pad(samples, (self._size // 2,) * 2).unfold(0, self._size, self._hop) * self._window
+        power = torch.view_as_real(torch.fft.rfft(frames)).flatten(1).square_() @ self._filters
         logs: Tensor = power.clamp_(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)).log_()
         return logs
 
@@ -48,8 +51,11 @@ class LogMel:
 def standardise(logs: Float[Tensor, "frame band"], *, by_band: bool) -> Float[Tensor, "frame band"]:
     """Over the clip, so that loudness does not matter; `by_band`, nor does the microphone. Silence gives zeros."""
     logs, heard = _without_dead_air(logs)
-    centre = heard.mean(dim=0) if by_band else heard.mean()
-    return (logs - centre).div_(max(float((heard - centre).square().mean()) ** 0.5, 1e-2))
+    values = heard.numpy()  # On so few numbers, NumPy's calls cost a fraction of torch's.
+    centre = values.mean(axis=0) if by_band else values.mean()
+    centred = values - centre
+    spread = max(float(np.vdot(centred, centred) / centred.size) ** 0.5, 1e-2)
+    return torch.from_numpy((centred if heard is logs else logs.numpy() - centre) / np.float32(spread))
 
 
 def _without_dead_air(logs: Float[Tensor, "frame band"]) -> tuple[Tensor, Tensor]:
@@ -57,7 +63,7 @@ def _without_dead_air(logs: Float[Tensor, "frame band"]) -> tuple[Tensor, Tensor
 
     Editors and noise gates leave such silence. It lies far below any room, and would shift the clip's statistics.
     """
-    peaks = logs.numpy().max(axis=1)
+    peaks = logs.amax(dim=1).numpy()
     is_dead = peaks < peaks.max() + math.log(2 * _DYNAMIC_RANGE)
     if is_dead.sum() < _POOLED_FRAMES:
         return logs, logs
@@ -75,9 +81,9 @@ def is_steady(logs: Float[Tensor, "frame band"]) -> bool:
     count = len(inner) // _POOLED_FRAMES
     if count < 2:
         return True
-    pooled = inner[: count * _POOLED_FRAMES].reshape(count, _POOLED_FRAMES, -1).sum(axis=1) / _POOLED_FRAMES
-    departures = abs(pooled - pooled.mean(axis=0)).mean(axis=1)
-    return bool(_DB * departures.max() < _STEADY_DB)
+    sums = np.einsum("pfb->pb", inner[: count * _POOLED_FRAMES].reshape(count, _POOLED_FRAMES, -1))
+    departure = abs(sums - sums.sum(axis=0) / count).sum(axis=1).max() / (_POOLED_FRAMES * logs.shape[1])
+    return bool(_DB * departure < _STEADY_DB)
 
 
 @lru_cache(maxsize=8)

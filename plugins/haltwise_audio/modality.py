@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, final
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -103,9 +104,10 @@ class Audio(haltwise.Modality):
     def read_windows(self, source: Any) -> Iterator[haltwise.Sample]:
         for start_s, samples, rate_hz in overlapping(self._blocks(source), self._window_s):
             sample = self._features(samples, rate_hz)
-            # In float32, the times of a day-long recording would be off by most of a frame.
-            places = sample.segments.places.double() + start_s
-            yield replace(sample, segments=replace(sample.segments, places=places)) if start_s else sample
+            if start_s:  # In float32, the times of a day-long recording would be off by most of a frame.
+                places = sample.segments.places.double() + start_s
+                sample = replace(sample, segments=replace(sample.segments, places=places))
+            yield sample
 
     def draw(self, source: Any, axes: "Axes") -> None:
         samples, rate_hz = gather(self._blocks(source), _DRAWN_SECONDS)
@@ -143,7 +145,7 @@ class Audio(haltwise.Modality):
     def _features(self, samples: Samples, rate_hz: int) -> haltwise.Sample:
         if rate_hz != self._log_mel.sample_rate_hz:
             haltwise.notice(f"audio at another rate is resampled to the model's {self._log_mel.sample_rate_hz} Hz.")
-        logs = self._log_mel(torch.tensor(samples), rate_hz)
+        logs = self._log_mel(torch.from_numpy(np.require(samples, requirements="W")), rate_hz)
         frames = standardise(logs, by_band=self.options.centre == "bands")
         return haltwise.Sample(frames, self._segments(len(frames)), is_blank=is_steady(logs))
 

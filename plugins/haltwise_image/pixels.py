@@ -31,7 +31,8 @@ class PixelGrid(nn.Module):
 
     def pixels(self, batch: haltwise.Batch) -> Tensor:
         """(batch, channel, height, width), stored channels last, which is what CPU convolutions want."""
-        return without_padding(((batch.values.float() - self.mean) / self.std).permute(0, 3, 1, 2), batch, 1)
+        standard = batch.values.to(torch.float32, copy=True).sub_(self.mean).div_(self.std)
+        return without_padding(standard.permute(0, 3, 1, 2), batch, 1)
 
     def tokens(self, batch: haltwise.Batch, features: Tensor) -> haltwise.Tokens:
         values = features.permute(0, 2, 3, 1)

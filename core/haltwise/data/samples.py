@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self, final
 
 import torch
@@ -25,7 +25,7 @@ class Segments:
     """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
     unit: str
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[list[float], list[float]]:
         """Where the whole input starts and ends in the source: (time,) or (x, y)."""
         starts, ends = self.places.numpy().reshape(len(self.places), 2, -1).transpose(1, 0, 2)
