@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format
+.PHONY: install demo test lint format docs
 
 install: $(INSTALLED)
 
@@ -15,13 +15,16 @@ demo: install
 	$(BIN)/haltwise demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/haltwise plugins list --markdown > docs/options.md
 
 format: install
 	$(BIN)/ruff format .

@@ -23,6 +23,12 @@ def home(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def nothing_registered(monkeypatch):
+    """What one test passes to `haltwise.register` is gone in the next."""
+    monkeypatch.setattr("haltwise.extension.registry._registered", {})
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("HALTWISE_DATA")

@@ -15,6 +15,7 @@ from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
+from haltwise.deploy.bundle import PARTS
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,43 @@ def test_the_speech_and_detection_pages_commands_run(monkeypatch):
     assert Path("pictures/slide.png").exists()
 
 
+def test_the_classification_pages_commands_run(monkeypatch):
+    real = haltwise.train
+    monkeypatch.setattr(
+        haltwise,
+        "train",
+        lambda *each, overrides, **named: real(*each, overrides=[*overrides, "trainer.max_epochs=1"], **named),
+    )
+    toys.write_csv(
+        Path("topics.csv"), [("text", "labels"), *((text, f"{label};all") for text, label in toys.texts(10))]
+    )
+    Path("names.conll").write_text("".join(f"Ada B-PER\nsaw{number} O\n\n" for number in range(20)))
+    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/classification.md", "sh")[0].splitlines()]
+    assert [main(command) for command in commands] == [0] * 4
+
+
+def test_the_page_of_options_is_current(capsys, monkeypatch):
+    monkeypatch.setenv("HALTWISE_PLUGINS", "")
+    assert main(["plugins", "list", "--markdown"]) == 0
+    assert capsys.readouterr().out == (toys.ROOT / "docs/options.md").read_text(), "run `make docs`"
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    pages = [toys.ROOT / "README.md", *toys.ROOT.glob("docs/**/*.md")]
+    links = [
+        (page, *link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    for page, file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), (page.name, file)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+            page.name,
+            anchor,
+        )
+
+
 def test_the_core_works_alone():
     names = {}
     exec(toys.blocks("docs/halting.md", "python")[0], names)
@@ -60,8 +98,11 @@ def test_the_example_config_is_valid():
 
 
 def test_every_setting_is_listed_with_its_default():
-    listed = re.findall(r"^\| `(seed|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M)
-    defaults = Config().model_dump(exclude={"task": True, "modality": True, "encoder": True, "halting": {"options"}})
-    flat = {"seed": defaults.pop("seed")}
+    listed = re.findall(
+        r"^\| `(seed|requires|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
+    )
+    of_plugins = {**dict.fromkeys(PARTS, True), "halting": {"options"}, "data": {"options"}}
+    defaults = Config().model_dump(mode="json", exclude=of_plugins)
+    flat = {key: defaults.pop(key) for key in ("seed", "requires")}
     flat |= {f"{section}.{key}": value for section, settings in defaults.items() for key, value in settings.items()}
     assert {key: yaml.safe_load(value) for key, value in listed} == flat

@@ -14,6 +14,8 @@ def test_the_wheel_holds_every_source_file_and_preset_and_no_source_root(tmp_pat
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
     roots = [toys.ROOT / name for name in ("core", "plugins", "tasks", "configs")]
-    files = [(root, file) for root in roots for file in root.rglob("*") if file.suffix in (".py", ".yaml", ".typed")]
+    files = [
+        (root, file) for root in roots for file in root.rglob("*") if file.suffix in (".py", ".yaml", ".typed", ".txt")
+    ]
     assert packed == {file.relative_to(root).as_posix() for root, file in files}
     assert "haltwise_configs/classify.yaml" in packed

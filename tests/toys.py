@@ -76,10 +76,10 @@ def train(data, out, overrides=None, **options):
     return haltwise.train("classify", data, out, overrides={**QUICK, **(overrides or {})}, device="cpu", **options)
 
 
-def prepare(data, overrides=None, preset="classify"):
+def prepare(data, overrides=None, preset="classify", plugins=()):
     """All of training's checks and set-up, without the updates."""
     from haltwise.config.layers import read_layers
     from haltwise.extension.registry import Registry
     from haltwise.training import preparation
 
-    return preparation.prepare(read_layers(preset, {**QUICK, **(overrides or {})}), data, Registry())
+    return preparation.prepare(read_layers(preset, {**QUICK, **(overrides or {})}), data, Registry(plugins))

@@ -11,3 +11,6 @@ by_modality:
   audio:
     core: {dim: 96, dropout: 0.1}
     data: {batch_size: 32}
+  array:
+    core: {dim: 64, dropout: 0.1}
+    data: {batch_size: 32}

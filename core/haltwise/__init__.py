@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from haltwise.analysis.benchmark import bench
     from haltwise.analysis.evaluation import evaluate
     from haltwise.data.examples import Example, Excerpt
+    from haltwise.data.numpyfiles import read_array
     from haltwise.data.problems import checking
-    from haltwise.data.samples import Batch, Sample, Segments, tiles, windows
+    from haltwise.data.samples import Batch, Sample, Segments, stretches, tiles, windows
     from haltwise.data.textfiles import read_text
     from haltwise.deploy.predictor import Model, Prediction, load
     from haltwise.errors import HaltwiseError, Notice, notice
@@ -20,12 +21,19 @@ if TYPE_CHECKING:
     from haltwise.extension.objective import Losses, Objective
     from haltwise.extension.options import Options
     from haltwise.extension.reader import Reader, ReadRequest
+    from haltwise.extension.registry import register
+    from haltwise.extension.stop_rule import StopRule
     from haltwise.extension.task import Adequacy, Head, Task
     from haltwise.halting.network import Network
+    from haltwise.kit.conformance import check_plugin
+    from haltwise.model.block import Block
+    from haltwise.model.context import Context
     from haltwise.model.gate import Gate
     from haltwise.model.recurrence import Core
     from haltwise.model.shape import CoreOptions
+    from haltwise.model.stopping import Running, Scores
     from haltwise.model.tokens import Readout, Tokens
+    from haltwise.model.transformer import TransformerBlock
     from haltwise.training.checkup import check_data
     from haltwise.training.run import train
 
@@ -33,8 +41,9 @@ _HOMES = {
     "analysis.benchmark": "bench",
     "analysis.evaluation": "evaluate",
     "data.examples": "Example Excerpt",
+    "data.numpyfiles": "read_array",
     "data.problems": "checking",
-    "data.samples": "Batch Sample Segments tiles windows",
+    "data.samples": "Batch Sample Segments stretches tiles windows",
     "data.textfiles": "read_text",
     "deploy.predictor": "Model Prediction load",
     "errors": "HaltwiseError Notice notice",
@@ -43,21 +52,29 @@ _HOMES = {
     "extension.objective": "Losses Objective",
     "extension.options": "Options",
     "extension.reader": "Reader ReadRequest",
+    "extension.registry": "register",
+    "extension.stop_rule": "StopRule",
     "extension.task": "Adequacy Head Task",
     "halting.network": "Network",
+    "kit.conformance": "check_plugin",
+    "model.block": "Block",
+    "model.context": "Context",
     "model.gate": "Gate",
     "model.recurrence": "Core",
     "model.shape": "CoreOptions",
+    "model.stopping": "Running Scores",
     "model.tokens": "Readout Tokens",
+    "model.transformer": "TransformerBlock",
     "training.checkup": "check_data",
     "training.run": "train",
 }
 
 __all__ = [
-    "Adequacy", "Batch", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate", "HaltwiseError", "Head",
-    "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction", "ReadRequest", "Reader",
-    "Readout", "Register", "Sample", "Segments", "Task", "Tokens", "bench", "check_data", "checking", "evaluate",
-    "hookimpl", "load", "notice", "read_text", "tiles", "train", "windows",
+    "Adequacy", "Batch", "Block", "Context", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate",
+    "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction",
+    "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task",
+    "Tokens", "TransformerBlock", "bench", "check_data", "check_plugin", "checking", "evaluate", "hookimpl", "load",
+    "notice", "read_array", "read_text", "register", "stretches", "tiles", "train", "windows",
 ]  # fmt: skip
 
 

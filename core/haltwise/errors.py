@@ -1,10 +1,13 @@
 """How haltwise tells its user that something is wrong, or worth knowing."""
 
 import difflib
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 _Listener = Callable[[str, str | None], object]
 _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
@@ -37,6 +40,22 @@ def diverted_notices(listener: _Listener = lambda message, where: None) -> Itera
         yield
     finally:
         _listener.reset(token)
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error in a line, with the last place that it passed in code which may be the user's."""
+    if isinstance(error, HaltwiseError):
+        return str(error)
+    theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if _may_be_users(Path(frame.filename))]
+    places = [*getattr(error, "__notes__", ()), *(f"at {each.filename}:{each.lineno}" for each in theirs[-1:])]
+    return f"{type(error).__name__}: {error}" + (f" ({', '.join(places)})" if places else "")
+
+
+def _may_be_users(file: Path) -> bool:
+    if file.name.startswith("<frozen") or file.is_relative_to(Path(__file__).parent):
+        return False
+    is_library = "site-packages" in file.parts or file.is_relative_to(sysconfig.get_path("stdlib"))
+    return not is_library or any(part.startswith("haltwise_") for part in file.parts)
 
 
 def suggest(name: str, known: Iterable[str], *, listed_as: str = "Known") -> str:

@@ -14,6 +14,8 @@ import haltwise
 class FrameConv(haltwise.Encoder):
     """Strided convolutions over time: by default, one token for 40 ms."""
 
+    modality = "audio"
+
     class Options(haltwise.Options):
         bands: int = Field(default=40, ge=1)
         """Set by the modality."""

@@ -64,7 +64,12 @@ class Audio(haltwise.Modality):
 
     @classmethod
     def recognises(cls, source: object) -> bool:
-        return (isinstance(source, tuple | list) and len(source) == 2) or super().recognises(source)
+        is_pair = isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], str | int | float)
+        return is_pair or super().recognises(source)
+
+    def toy_sources(self) -> list[tuple[Samples, int]]:
+        times = (np.arange(1600 + 700 * index, dtype=np.float32) / 8000 for index in range(8))
+        return [(np.sin(time * (1 + time) * 1500 * (1 + index)), 8000) for index, time in enumerate(times)]
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
         probed = (self._head(source) for source in sources[:: 1 + len(sources) // _FITTED_CLIPS])

@@ -50,8 +50,13 @@ class Image(haltwise.Modality):
     @classmethod
     def recognises(cls, source: object) -> bool:
         if isinstance(source, np.ndarray | torch.Tensor):
-            return source.ndim in (2, 3)
+            is_grey = source.ndim == 2 and (source.shape[0] == source.shape[1] or "uint" in str(source.dtype))
+            return is_grey or source.ndim == 3  # Other matrices are more likely to be series.
         return isinstance(source, PIL.Image.Image) or super().recognises(source)
+
+    def toy_sources(self) -> list[PIL.Image.Image]:
+        generator = np.random.default_rng(0)
+        return [PIL.Image.fromarray(generator.integers(0, 256, (24, 24 + n, 3), np.uint8)) for n in range(8)]
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
         probed = random.Random(0).sample(range(len(sources)), min(len(sources), _FITTED_IMAGES))

@@ -13,6 +13,8 @@ from haltwise_image.pixels import PixelGrid, PixelOptions
 class Patches(haltwise.Encoder):
     """timm's patch embedding: one linear map, which leaves nearly all the work to the core."""
 
+    modality = "image"
+
     class Options(PixelOptions):
         patch_px: int = Field(default=4, ge=1)
         """The side of a patch."""

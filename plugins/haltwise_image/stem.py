@@ -18,6 +18,8 @@ _WIDEST = 64
 class ConvStem(haltwise.Encoder):
     """A few convolutions. Every input pays for them, whatever its depth, so keep them light."""
 
+    modality = "image"
+
     class Options(PixelOptions):
         strides: tuple[Annotated[int, Field(ge=1, le=4)], ...] | None = Field(default=None, min_length=1)
         """One for each convolution. By default, enough halvings to leave at most 8 tokens a side."""

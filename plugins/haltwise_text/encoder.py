@@ -14,6 +14,8 @@ import haltwise
 class TextEmbedding(haltwise.Encoder):
     """An embedding table, and a channel-wise mix of each token with its two neighbours."""
 
+    modality = "text"
+
     class Options(haltwise.Options):
         token_count: int = Field(default=256, ge=1)
         """Set by the modality."""

@@ -1,9 +1,13 @@
 """Reads text into token ids, and cuts it into words or windows."""
 
+import ast
+import contextlib
 import json
 import os
 import random
+import re
 import textwrap
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +38,21 @@ class Text(haltwise.Modality):
     suffixes = (".txt",)
     is_inline = True
     adjustable = ("max_tokens",)
-    columns = ("text", "sentence", "review", "message", "comment", "utterance", "tweet", "content", "body", "input")
+    columns = (
+        "text",
+        "sentence",
+        "review",
+        "message",
+        "comment",
+        "utterance",
+        "tweet",
+        "content",
+        "body",
+        "input",
+        "tokens",
+        "words",
+    )
+    augment_moves = False
 
     class Options(haltwise.Options):
         vocabulary: Literal["subwords", "bytes"] = "subwords"
@@ -43,8 +61,8 @@ class Text(haltwise.Modality):
         """The most subwords to learn, the 256 bytes included."""
         lowercase: bool = True
         """Fold case before tokenising."""
-        segment: Literal["word", "input"] | Annotated[int, Field(ge=1)] = "word"
-        """What halts together: a word, the whole input, or a window of this many tokens."""
+        segment: Literal["word", "spaced", "input"] | Annotated[int, Field(ge=1)] = "word"
+        """What halts together: a word or a mark, all between two spaces, the whole input, or this many tokens."""
         max_tokens: int = Field(default=512, ge=1)
         """Longer text is cut here, with a notice."""
         split_rate: float = Field(default=0.1, ge=0, lt=1)
@@ -53,6 +71,14 @@ class Text(haltwise.Modality):
         """In training, the chance that a token is left out."""
 
     options: Options
+
+    @classmethod
+    def recognises(cls, source: object) -> bool:
+        return _is_words(source) or super().recognises(source)
+
+    def toy_sources(self) -> list[str]:
+        words = ["one", "small", "step,", "then", "another;", "über", "halt", "猫"]
+        return [" ".join(words[start : start + 1 + start % 4]) for start in range(len(words))]
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
         size = self.options.vocabulary_size if self.options.vocabulary == "subwords" else BYTE_COUNT
@@ -72,6 +98,10 @@ class Text(haltwise.Modality):
             if path.is_file() and path.stat().st_size > 4 * MAX_CHARACTERS:  # No encoding takes more than 4 bytes.
                 raise _too_long()
             source = haltwise.read_text(path)
+        if self.options.segment == "spaced" and isinstance(source, str) and source.startswith(('["', "['")):
+            source = _listed_words(source) or source
+        if _is_words(source):
+            source = " ".join("_".join(word.split()) or "_" for word in source)
         if not isinstance(source, str):
             raise haltwise.HaltwiseError(f"a text model reads strings, but got {type(source).__name__}.")
         if len(source) > MAX_CHARACTERS:
@@ -87,6 +117,8 @@ class Text(haltwise.Modality):
         if len(encoding) > limit or len(kept) < len(text):
             haltwise.notice(f"text longer than {limit} tokens is cut there. See modality.max_tokens.")
         tokens, spans = encoding.ids[:limit], encoding.offsets[:limit]
+        if segment == "spaced":
+            return haltwise.Sample(_tensor(tokens), _between_spaces(kept, spans))
         if segment == "word":
             ids = cast("list[int]", encoding.word_ids[:limit])  # Only special tokens have none.
         else:
@@ -120,6 +152,26 @@ class Text(haltwise.Modality):
     def _cut(self, text: str) -> str:
         """Also replaces lone surrogates, which the tokenizer refuses."""
         return text[: self.options.max_tokens * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
+
+
+def _between_spaces(text: str, spans: Sequence[tuple[int, int]]) -> haltwise.Segments:
+    """A token that is only space joins the next word."""
+    words = [match.span() for match in re.finditer(r"\S+", text)] or [(0, len(text))]
+    ends = [end for _, end in words]
+    ids = [min(bisect_right(ends, start), len(words) - 1) for start, _ in spans]
+    return haltwise.Segments(_tensor(ids), torch.tensor(words[: max(ids) + 1], dtype=torch.float32), "character")
+
+
+def _is_words(source: object) -> bool:
+    return isinstance(source, list | tuple) and all(isinstance(word, str) for word in source)
+
+
+def _listed_words(cell: str) -> Any:
+    """A table holds a list of words as the text of that list."""
+    for parse in (json.loads, ast.literal_eval) if len(cell) <= MAX_CHARACTERS else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return words if _is_words(words := parse(cell)) else None
+    return None
 
 
 def _too_long() -> haltwise.HaltwiseError:

@@ -63,6 +63,9 @@ class Transcription(haltwise.Task):
 
     options: Options
 
+    def toy_target(self, index: int, sample: haltwise.Sample) -> str:
+        return ("ab", "ba", "a b")[index % 3]
+
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
         texts = []
         for example in examples:

@@ -16,11 +16,15 @@ import haltwise
 class ClassHead(haltwise.Head):
     signal_count = 4
 
-    def __init__(self, dim: int, classes: int, *, smoothing: float, dropout: float) -> None:
+    def __init__(
+        self, dim: int, classes: int, *, smoothing: float, dropout: float, weights: Sequence[float] | None = None
+    ) -> None:
         super().__init__()
         self.dropout = nn.Dropout(dropout)
         self.project = nn.Linear(dim, classes)
         self.smoothing = smoothing
+        self.weights: Tensor | None
+        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, readout: haltwise.Readout) -> Float[Tensor, "batch label"]:
         logits: Tensor = self.project(self.dropout(readout.pooled()))
@@ -28,7 +32,8 @@ class ClassHead(haltwise.Head):
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[int]) -> Float[Tensor, " batch"]:
         ids = torch.tensor(targets, device=output.device)
-        return F.cross_entropy(output.float(), ids, reduction="none", label_smoothing=self.smoothing * self.training)
+        nats = F.cross_entropy(output.float(), ids, reduction="none", label_smoothing=self.smoothing * self.training)
+        return nats * self.weights[ids] if self.training and self.weights is not None else nats
 
     def signals(self, pooled: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch signal"]:
         """The best probability, its lead over the second as a difference and as a log ratio, and the entropy."""
@@ -45,10 +50,10 @@ class ClassHead(haltwise.Head):
         """
         last = self.project(final.pooled())
         moved = last[:, None] + F.linear(early.segment_means() - final.segment_means(), self.project.weight)
-        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self.project(early.pooled()), last))
+        return haltwise.Adequacy(agreement(moved, last[:, None]), agreement(self.project(early.pooled()), last))
 
 
-def _agreement(logits: Tensor, reference: Tensor) -> Tensor:
+def agreement(logits: Tensor, reference: Tensor) -> Tensor:
     """0 where the best labels differ; else the probability that the two distributions have in common.
 
     Labels alone nearly always agree on data that the model has fitted, and would leave the gate nothing to rank by.

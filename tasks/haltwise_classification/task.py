@@ -1,15 +1,18 @@
-"""Labels, answers and accuracy."""
+"""One label for each input, and accuracy."""
 
-import functools
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor
 
 import haltwise
 from haltwise_classification.head import ClassHead
+from haltwise_classification.labels import Classes, Weighted, as_label, as_list
+
+_Answers = Sequence[Mapping[str, Any]]
 
 
 @final
@@ -19,68 +22,97 @@ class Classification(haltwise.Task):
     columns = ("label", "labels", "category", "class", "target", "intent", "sentiment")
     metric = "accuracy"
 
-    class Options(haltwise.Options):
+    class Options(Weighted):
         label_smoothing: float = Field(default=0.1, ge=0, lt=1)
         """In training only: the loss that `eval` reports is plain cross-entropy."""
-        dropout: float = Field(default=0.0, ge=0, lt=1)
-        """On the pooled read-out."""
 
     options: Options
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if options.class_weights:  # Or the threshold could give a rare class up for next to no accuracy.
+            self.metric = "balanced_accuracy"
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
         labels = [_label(target) for target in targets]
         if 2 * len(set(labels)) > len(labels) + 10:
             haltwise.notice("most labels occur only once. If they are transcripts, use the preset transcribe.")
+        known = set(labels)
+        for mark in ";|,":
+            parts = ([part.strip() for part in label.split(mark)] for label in known if mark in label)
+            if any(known.issuperset(each) for each in parts):
+                haltwise.notice(
+                    f"some labels are others joined by {mark!r}. For several an input, see the preset multilabel."
+                )
         return labels
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
-        labels = sorted({_label(example.target) for example in examples})
-        if len(labels) < 2:
-            raise haltwise.HaltwiseError(f"every training example is labelled {labels[0]!r}; two classes are needed.")
-        folded = {label.casefold(): label for label in labels}
-        if twin := next((label for label in labels if folded[label.casefold()] != label), None):
-            haltwise.notice(f"{twin!r} and {folded[twin.casefold()]!r} differ only in case, and stay two classes.")
-        return {"labels": labels}
+        counts = Counter(_label(example.target) for example in examples)
+        if len(counts) < 2:
+            raise haltwise.HaltwiseError(f"every training example is labelled {min(counts)!r}; two classes are needed.")
+        return Classes.fit(counts)
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._labels: list[str] = state["labels"]
-        self._ids = {label: index for index, label in enumerate(self._labels)}
+        self._classes = Classes(state)
 
     def head(self, dim: int) -> ClassHead:
-        return ClassHead(dim, len(self._labels), smoothing=self.options.label_smoothing, dropout=self.options.dropout)
+        options, classes = self.options, self._classes
+        return ClassHead(
+            dim,
+            len(classes.labels),
+            smoothing=options.label_smoothing,
+            dropout=options.dropout,
+            weights=classes.weights(options),
+        )
 
     def encode(self, target: Any, sample: haltwise.Sample) -> int:
-        label = _label(target)
-        if label not in self._ids:
-            raise haltwise.HaltwiseError(
-                f"the class {label!r} is not in the training split. Correct it, or train with examples of it."
-            )
-        return self._ids[label]
+        return self._classes.id(_label(target))
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
         scores, ids = output.float().softmax(dim=1).max(dim=1)
         pairs = zip(ids.tolist(), scores.tolist(), strict=True)
-        return [{"label": self._labels[index], "score": score} for index, score in pairs]
+        return [{"label": self._classes.labels[index], "score": score} for index, score in pairs]
 
-    def metrics(self, answers: Sequence[Mapping[str, Any]], targets: Sequence[Any]) -> dict[str, float]:
-        right = sum(answer["label"] == _label(target) for answer, target in zip(answers, targets, strict=True))
-        return {"accuracy": right / len(targets)}
+    def metrics(self, answers: _Answers, targets: Sequence[Any]) -> dict[str, float]:
+        names = dict.fromkeys(("accuracy", self.metric))
+        return {name: _scorer(name, answers, targets)(range(len(targets))) for name in names}
+
+    def resampler(self, answers: _Answers, targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
+        return _scorer(self.metric, answers, targets)
 
     def count(self, target: Any) -> dict[str, int]:
         return {_label(target): 1}
 
+    def as_answer(self, target: Any) -> dict[str, str]:
+        return {"label": _label(target)}
+
+
+def _scorer(metric: str, answers: _Answers, targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
+    """Accuracy, or its mean over the classes, on any draw of the examples."""
+    labels = [_label(target) for target in targets]
+    is_right = np.array([answer["label"] == label for answer, label in zip(answers, labels, strict=True)])
+    ids = np.zeros(len(labels), np.int64) if metric == "accuracy" else np.unique(labels, return_inverse=True)[1]
+
+    def score(drawn: Sequence[int]) -> float:
+        chosen = np.asarray(drawn)
+        totals = np.bincount(ids[chosen])
+        return float((np.bincount(ids[chosen], is_right[chosen])[totals > 0] / totals[totals > 0]).mean())
+
+    return score
+
 
 def _label(target: object) -> str:
-    """The user's own string. Only Unicode's two spellings of one letter are made alike."""
-    if isinstance(target, str):
-        return _composed(target)
-    if isinstance(target, int):
-        return str(target)
-    if isinstance(target, float) and target.is_integer():
-        return str(int(target))
-    if isinstance(target, list) and len(target) == 1:
-        return _label(target[0])
-    raise haltwise.HaltwiseError(f"a label must be one string or whole number, but one is {str(target)[:60]}.")
-
-
-_composed = functools.partial(unicodedata.normalize, "NFC")
+    """Also from a list of one, or a one-hot row."""
+    listed = as_list(target)
+    if listed is None:
+        return as_label(target)
+    if len(listed) == 1:
+        return as_label(listed[0])
+    if listed.count(1) == 1 and listed.count(0) == len(listed) - 1:
+        return str(listed.index(1))
+    if isinstance(target, str) and not all(isinstance(each, str) and not each[:1].isdigit() for each in listed):
+        return as_label(target)  # A bin, such as "[0, 10]".
+    raise haltwise.HaltwiseError(
+        f"a label must be one string or whole number, but one is {str(target)[:60]}. "
+        "For several labels an input use the preset multilabel, and for one a word or a place, tag."
+    )

@@ -34,8 +34,6 @@ class DenseHead(haltwise.Head):
         self.register_buffer("within", torch.cartesian_prod(within, within).flip(1), persistent=False)
 
     def forward(self, readout: haltwise.Readout) -> Proposals:
-        if readout.positions.shape[2] != 2:
-            raise haltwise.HaltwiseError("detection needs a modality with two axes, such as image.")
         batch, stride = len(readout.values), readout.stride
         centres = (readout.positions.flip(2)[:, :, None] + self.within).flatten(1, 2) * stride  # x, y
         offsets, logs = self.shapes(readout.values).float().view(batch, -1, 2, 2).unbind(dim=2)

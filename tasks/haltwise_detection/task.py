@@ -39,6 +39,7 @@ class Detection(haltwise.Task):
     target_kind = "boxes"
     adjustable = ("min_score", "max_overlap", "max_boxes", "shown_score")
     formats = ("coco",)
+    axes = 2
 
     class Options(haltwise.Options):
         cells: int = Field(default=2, ge=1, le=8)
@@ -53,6 +54,10 @@ class Detection(haltwise.Task):
         """Boxes that score less are not drawn, nor counted in `predict`'s plain output."""
 
     options: Options
+
+    def toy_target(self, index: int, sample: haltwise.Sample) -> dict[str, Any]:
+        width, height = sample.segments.bounds[1]
+        return {"boxes": [[0.1 * width, 0.2 * height, 0.8 * width, 0.9 * height]], "labels": [index % 2]}
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
         """Each image's rarest class, so that a cut leaves every class in training."""
@@ -80,8 +85,6 @@ class Detection(haltwise.Task):
         return DenseHead(dim, len(self._labels), cells=self.options.cells)
 
     def check(self, target: Any, sample: haltwise.Sample) -> Objects:
-        if sample.segments.ids.dim() != 2:
-            raise haltwise.HaltwiseError("detection needs a modality with two axes, such as image.")
         width, height = map(round, sample.segments.bounds[1])
         objects = in_pixels(as_objects(target), width, height)
         smallest = _SMALLEST_PLACES * max(sample.segments.scale)

@@ -19,7 +19,7 @@ import torch
 
 import haltwise
 from haltwise.analysis.flops import core_flops
-from haltwise.model.block import attend
+from haltwise.model.context import attend
 from haltwise.model.positions import rotation
 from haltwise.model.stopping import forced_depths
 
@@ -56,11 +56,12 @@ def draw_depths(count, spread):
 def plain_loop(core, tokens):
     batch, length, dim = tokens.values.shape
     turn = rotation(tokens.positions.flatten(0, 1), dim // core.options.heads)
-    rows = tokens.values.flatten(0, 1)
+    rows, block = tokens.values.flatten(0, 1), core.block
     for embedding in core.step_embedding(CAP):
         rows = rows + embedding
-        parts = (part.unflatten(0, (batch, length)) for part in core.block.project(rows, turn))
-        rows = core.block.update(rows, attend(*parts, None, core.options.heads))
+        parts = (part.unflatten(0, (batch, length)) for part in block.project(rows, turn))
+        rows = rows + block.attention_out(attend(*parts, None, core.options.heads))
+        rows = rows + block.feed_forward(rows)
     return core.read_out(rows).view(batch, length, dim)
 
 

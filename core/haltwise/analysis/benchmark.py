@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from haltwise.analysis.evaluation import run_depths
-from haltwise.analysis.flops import core_flops, encoder_and_head_flops, gate_flops
+from haltwise.analysis.flops import core_flops, encoder_and_head_flops, rule_flops
 from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.verdict import verdict
 from haltwise.data.datasets import source_of
@@ -22,7 +22,7 @@ from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, chunks, infer
 from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
 from haltwise.errors import HaltwiseError, diverted_notices
-from haltwise.extension.registry import PluginFiles
+from haltwise.extension.registry import Plugins
 from haltwise.progress import tracked
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
@@ -42,7 +42,7 @@ def bench(
     split: str | None = None,
     batch_size: int | Sequence[int] = BATCH_SIZE,
     device: str | None = None,
-    plugins: PluginFiles = (),
+    plugins: Plugins = (),
 ) -> dict[str, Any]:
     """What `haltwise bench --json` prints. `seconds` and `flops` are totals over the examples."""
     model = open_model(model, device, plugins)
@@ -54,12 +54,12 @@ def bench(
     by_steps = run_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
     rows = _make_rows(bundle, store, by_steps)
     samples = (sample for index in range(len(store)) for sample in windows_of(store[index]))
-    shared_flops = encoder_and_head_flops(bundle, samples)
+    shared_flops, axes = encoder_and_head_flops(bundle, samples)
     figures = {
         name: {
             **score(bundle.task, row.outcomes, store.targets),
             "difference": paired_interval(bundle.task, row.outcomes, by_steps[-1], store.targets),
-            "flops": shared_flops + _depth_flops(bundle, row),
+            "flops": shared_flops + _depth_flops(bundle, row, axes),
         }
         for name, row in rows.items()
     }
@@ -146,7 +146,7 @@ def _time_rows(
     return seconds, read_seconds
 
 
-def _depth_flops(bundle: Bundle, row: _Row) -> int:
+def _depth_flops(bundle: Bundle, row: _Row, axes: int) -> int:
     network, runs = bundle.network, [run for outcome in row.outcomes for run in outcome.parts or [outcome]]
-    flops = core_flops(network.core, [each.depths for each in runs], [each.sizes for each in runs])
-    return flops if row.depth.threshold is None else flops + gate_flops(network, runs)
+    flops = core_flops(network.core, [each.depths for each in runs], [each.sizes for each in runs], axes)
+    return flops if row.depth.threshold is None else flops + rule_flops(network, runs)

@@ -10,7 +10,7 @@ from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, choose_depth, chunks, infer
 from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
-from haltwise.extension.registry import PluginFiles
+from haltwise.extension.registry import Plugins
 from haltwise.progress import tracked
 
 
@@ -23,7 +23,7 @@ def evaluate(
     steps: int | None = None,
     batch_size: int = BATCH_SIZE,
     device: str | None = None,
-    plugins: PluginFiles = (),
+    plugins: Plugins = (),
 ) -> dict[str, Any]:
     """What `haltwise eval --json` prints: on the test split, or on all of data that is new and has no splits."""
     model = open_model(model, device, plugins)

@@ -20,10 +20,10 @@ _TOLERATED_DOUBT = 0.005
 _Scores = dict[str, Any]
 
 
-def choose_depths(bundle: Bundle, validation: SampleStore, *, has_gate: bool) -> dict[str, Any]:
+def choose_depths(bundle: Bundle, validation: SampleStore, *, halts: bool) -> dict[str, Any]:
     """Scores at every fixed depth and every threshold, and the choice from each, under one tolerance."""
     task, halting, cap = bundle.task, bundle.config.halting, bundle.config.core.max_steps
-    thresholds = () if not has_gate else _THRESHOLDS if halting.threshold is None else (halting.threshold,)
+    thresholds = () if not halts else _THRESHOLDS if halting.threshold is None else (halting.threshold,)
     depths = [*map(Depth, range(1, cap + 1)), *(Depth(cap, threshold) for threshold in thresholds)]
     outcomes = run_depths(bundle, validation, depths, bundle.config.data.batch_size, "Choosing the threshold")
     scores = [score(task, each, validation.targets) for each in outcomes]
@@ -38,7 +38,7 @@ def choose_depths(bundle: Bundle, validation: SampleStore, *, has_gate: bool) ->
     return {
         "examples": len(validation),
         "max_drop": halting.max_drop,
-        "chosen": pick_threshold(task, by_threshold, full, halting.max_drop, worst_drop) if has_gate else full,
+        "chosen": pick_threshold(task, by_threshold, full, halting.max_drop, worst_drop) if halts else full,
         "fixed_steps": pick_steps(task, by_steps, halting.max_drop),
         "by_steps": by_steps,
         "by_threshold": by_threshold,

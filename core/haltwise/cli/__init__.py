@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from haltwise.cli import bench, data, demo, evaluate, plugins, predict, train
-from haltwise.errors import HaltwiseError, Notice
+from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
     "demo": demo,
@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.debug:
             raise
-        is_plain = isinstance(error, HaltwiseError | OSError)
-        message = error if is_plain else f"{type(error).__name__}: {error}\nRun with --debug to see the traceback."
+        is_plain = isinstance(error, HaltwiseError) or (isinstance(error, OSError) and not hasattr(error, "__notes__"))
+        message = error if is_plain else f"{describe(error)}\nRun with --debug to see the traceback."
         print(f"error: {message}", file=sys.stderr)
         return 1
     return 0
@@ -58,6 +58,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         module.add_arguments(command)
         shared = command.add_argument_group("for every command")
         shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
+        shared.add_argument(
+            "--disable-plugin",
+            dest="plugin",
+            action="append",
+            type="no:{}".format,
+            metavar="NAME",
+            help="switch an installed plugin off",
+        )
         shared.add_argument("--device", help="cpu, cuda, cuda:1, mps, ...; by default an accelerator, if there is one")
         shared.add_argument("--debug", action="store_true", help="show tracebacks")
     if argv and argv[0] in commands.choices:  # Only a command's own parser lets inputs stand among the options.

@@ -18,7 +18,7 @@ from haltwise.extension.options import parse_options
 ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _Settings = dict[str, Any]
-_COMPONENTS = ("task", "modality", "encoder")
+_COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule")
 
 
 @final
@@ -93,6 +93,8 @@ def _nest(settings: Mapping[Any, Any]) -> _Settings:
             value = {part: value}
         if key in _COMPONENTS and isinstance(value, str):
             value = {"name": value}
+        if key == "requires" and isinstance(value, str):
+            value = [value]
         if key == "by_modality":
             if not (isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values())):
                 raise HaltwiseError("by_modality must hold a section of settings for each modality.")

@@ -54,8 +54,9 @@ class Halting(Options):
 class Data(Options):
     model_config = ConfigDict(coerce_numbers_to_str=True)
     reader: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
     input_column: str | None = None
-    target_column: str | None = None
+    target_column: str | tuple[str, ...] | None = None
     group_column: str | None = None
     validation_share: float = Field(default=0.1, gt=0, lt=0.5)
     test_share: float = Field(default=0.1, ge=0, lt=0.5)
@@ -95,10 +96,13 @@ class Tracking(Options):
 
 class Config(Options):
     seed: int = Field(default=0, ge=0, lt=2**32)
+    requires: tuple[str, ...] = ()
     task: Component = Component()
     modality: Component = Component()
     encoder: Component = Component()
     core: CoreOptions = CoreOptions()
+    block: Component = Component()
+    stop_rule: Component = Component()
     halting: Halting = Halting()
     data: Data = Data()
     optimizer: Optimizer = Optimizer()

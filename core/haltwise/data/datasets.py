@@ -9,9 +9,10 @@ from torch.utils.data import IterableDataset
 from haltwise.data.examples import Example
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.errors import HaltwiseError
+from haltwise.extension.reader import ReadRequest
 from haltwise.progress import tracked
 
-_TARGET_KEYS = ("label", "target")
+_TARGET_KEYS = ("label", "target", "labels", "tags")
 
 
 @final
@@ -20,19 +21,32 @@ class _Item:
     dataset: Any
     index: int
 
-    def pair(self) -> tuple[Any, Any]:
+    def parts(self) -> tuple[Any, Any, Any]:
         # Seeded, so that a dataset with random transforms is the same data each time it is given.
         with borrowed_generators():
             reseed("item", self.index)
-            return _pair(self.dataset[self.index], self.index)
+            return _parts(self.dataset[self.index], self.index)
 
 
 def source_of(example: Example) -> Any:
     """What the modality reads for this example."""
-    return example.source.pair()[0] if isinstance(example.source, _Item) else example.source
+    return example.source.parts()[0] if isinstance(example.source, _Item) else example.source
 
 
-def dataset_examples(dataset: Any) -> list[Example]:
+class Sources(Sequence[Any]):
+    """The examples' sources, each fetched only when it is asked for."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Sources(self._examples[index]) if isinstance(index, slice) else source_of(self._examples[index])
+
+
+def dataset_examples(dataset: Any, request: ReadRequest) -> list[Example]:
     """Integer targets are named by the dataset's `classes`, where it has them, as torchvision's do."""
     if isinstance(dataset, IterableDataset):
         dataset = list(dataset)  # Splits and shuffling need to reach any item.
@@ -44,12 +58,24 @@ def dataset_examples(dataset: Any) -> list[Example]:
     examples = []
     for index in tracked(range(len(dataset)), "Listing the dataset"):
         item = _Item(dataset, index)
-        target = item.pair()[1]
-        target = target.tolist() if hasattr(target, "tolist") else target
-        if isinstance(target, int) and 0 <= target < len(classes):
-            target = classes[target]
-        examples.append(Example(item, target, f"item {index} of the dataset"))
+        _, target, group = item.parts()
+        target, group = (each.tolist() if hasattr(each, "tolist") else each for each in (target, group))
+        group = None if group is None or request.group_column == "none" else str(group)
+        where = f"item {index} of the dataset"
+        examples.append(Example(item, named_labels(target, classes, request), where, group=group))
     return examples
+
+
+def named_labels(target: Any, classes: Sequence[Any], request: ReadRequest) -> Any:
+    """With the names of `classes` for class numbers, or for the places in a row of flags."""
+    if isinstance(target, list) and classes:
+        is_flags = len(target) == len(classes) and all(each in (0, 1) for each in target)
+        if is_flags and request.takes_flags:
+            return dict(zip(classes, target, strict=True))
+        if is_flags and sum(target) == 1 and not request.labels_places:
+            return classes[target.index(1)]
+        return [named_labels(each, classes, request) for each in target]
+    return classes[int(target)] if isinstance(target, int | float) and target in range(len(classes)) else target
 
 
 def _classes(dataset: Any) -> Sequence[Any]:
@@ -58,14 +84,16 @@ def _classes(dataset: Any) -> Sequence[Any]:
     return list(getattr(dataset, "classes", ()))
 
 
-def _pair(item: object, index: int) -> tuple[Any, Any]:
-    if isinstance(item, Mapping) and len(item) == 2:
-        for key in _TARGET_KEYS:
-            if key in item:
-                return next(value for name, value in item.items() if name != key), item[key]
+def _parts(item: object, index: int) -> tuple[Any, Any, Any]:
+    """The input, the target and the group."""
+    if isinstance(item, Mapping):
+        inputs = [value for name, value in item.items() if name not in (*_TARGET_KEYS, "group")]
+        targets = [item[name] for name in _TARGET_KEYS if name in item]
+        if len(inputs) == len(targets) == 1:
+            return inputs[0], targets[0], item.get("group")
     if isinstance(item, tuple | list) and len(item) == 2:
-        return item[0], item[1]
+        return item[0], item[1], None
     raise HaltwiseError(
         f"item {index} of the dataset is a {type(item).__name__}; it must be an (input, target) pair, "
-        "or a dict of an input and a 'label'."
+        "or a dict of an input, a 'label' and perhaps a 'group'."
     )

@@ -10,34 +10,29 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from haltwise.config.schema import Data
+from haltwise.data.arrays import array_examples, as_arrays
 from haltwise.data.datasets import dataset_examples
 from haltwise.data.examples import Example
 from haltwise.data.problems import reporting
-from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.data.splitnames import SPLIT_NAMES, split_name
+from haltwise.errors import HaltwiseError, notice
+from haltwise.extension.kinds import summary
 from haltwise.extension.modality import Modality
+from haltwise.extension.options import parse_options
 from haltwise.extension.reader import Reader, ReadRequest
-from haltwise.extension.registry import Registry, summary
+from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 
 _OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
 DataSource = _OneSource | Mapping[str, _OneSource]
 
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_name(name: str) -> str:
-    """The usual names of a split, as one of train, validation and test."""
-    if name.lower() not in _SPLIT_NAMES:
-        raise HaltwiseError(f"unknown split {name!r}. {suggest(name, set(_SPLIT_NAMES.values()))}")
-    return _SPLIT_NAMES[name.lower()]
-
 
 def read_request(options: Data, task: type[Task], modalities: Iterable[type[Modality]]) -> ReadRequest:
-    modalities = list(modalities)
+    modalities, target = list(modalities), options.target_column
+    if isinstance(target, tuple) and not task.takes_flags:
+        raise HaltwiseError(
+            "data.target_column names several columns, but this task takes one. See the preset multilabel."
+        )
     return ReadRequest(
         target_kind=task.target_kind,
         allows_empty_targets=task.allows_empty_targets,
@@ -47,36 +42,60 @@ def read_request(options: Data, task: type[Task], modalities: Iterable[type[Moda
         target_columns=task.columns,
         excerpt_columns=tuple(name for each in modalities for name in each.excerpt_columns),
         input_column=options.input_column,
-        target_column=options.target_column,
+        target_column=target if isinstance(target, str) else None,
+        flag_columns=target if isinstance(target, tuple) else (),
+        takes_flags=task.takes_flags,
+        labels_places=task.labels_places,
         group_column=options.group_column,
     )
 
 
-def find_examples(data: DataSource, request: ReadRequest, registry: Registry, reader: str | None) -> list[Example]:
+def find_examples(data: DataSource, request: ReadRequest, registry: Registry, options: Data) -> list[Example]:
     """Every example, with its split where the data names one."""
     with reporting():
-        return _find(data, request, registry, reader)
+        return _find(data, request, registry, options)
 
 
-def _find(data: DataSource, request: ReadRequest, registry: Registry, reader: str | None) -> list[Example]:
+def _find(data: DataSource, request: ReadRequest, registry: Registry, options: Data) -> list[Example]:
+    if (arrays := as_arrays(data, request)) is not None:
+        return [_with_usual_split(example) for example in array_examples(arrays, request, "the arrays")]
     if isinstance(data, Mapping):
-        parts = [(split_name(name), _find(part, request, registry, reader)) for name, part in data.items()]
+        parts = [(split_name(name), _find(part, request, registry, options)) for name, part in data.items()]
         return [replace(example, split=name) for name, examples in parts for example in examples]
     if not isinstance(data, str | os.PathLike):
-        return dataset_examples(data)
+        return dataset_examples(data, request)
     path = Path(data).expanduser()
     if not path.exists():
         raise HaltwiseError(f"{path}: no such file or folder.")
-    everyone = {name: cls() for name, cls in registry.load_all("reader").items()}
-    readers = {name: each for name, each in everyone.items() if each.target_kind in (None, request.target_kind)}
+    readers, others = _readers(path, request, registry, options)
     if not any(each.finds_splits and each.recognises(path, request) for each in readers.values()):
-        _hint_at_other_task(path, {name: each for name, each in everyone.items() if name not in readers}, request)
-    if reader and (request.is_training or (reader in readers and readers[reader].recognises(path, request))):
-        readers = {reader: registry.find("reader", reader).load()()}
-    is_one_layout = any(each.finds_splits and each.recognises(path, request) for each in readers.values())
-    if path.is_dir() and not is_one_layout and (splits := _split_paths(path, readers, request)):
-        return [replace(each, split=name) for name, part in splits.items() for each in _read(part, readers, request)]
+        _hint_at_other_task(path, others, request)
+        if splits := _split_paths(path, readers, request):
+            return [
+                replace(each, split=name) for name, part in splits.items() for each in _read(part, readers, request)
+            ]
     return [_with_usual_split(example) for example in _read(path, readers, request)]
+
+
+def _readers(
+    path: Path, request: ReadRequest, registry: Registry, options: Data
+) -> tuple[dict[str, Reader], dict[str, Reader]]:
+    """Those that may read this data, and those of other tasks."""
+    classes = registry.load_all("reader")
+    if options.reader and (request.is_training or options.reader in classes):
+        cls = registry.find("reader", options.reader).load()
+        named = {options.reader: cls(parse_options(cls.Options, options.options, "data.options"))}
+        if request.is_training or named[options.reader].recognises(path, request) or _split_paths(path, named, request):
+            return named, {}
+    elif options.options and not options.reader:
+        raise HaltwiseError("data.options is set, but for no reader. Name it in data.reader.")
+    everyone = {
+        name: cls(cls.Options())
+        for name, cls in classes.items()
+        if not any(field.is_required() for field in cls.Options.model_fields.values())
+    }
+    readers = {name: each for name, each in everyone.items() if each.target_kind in (None, request.target_kind)}
+    return readers, {name: each for name, each in everyone.items() if name not in readers}
 
 
 def _hint_at_other_task(path: Path, others: Mapping[str, Reader], request: ReadRequest) -> None:
@@ -84,7 +103,7 @@ def _hint_at_other_task(path: Path, others: Mapping[str, Reader], request: ReadR
         if request.is_training and other.finds_splits and other.recognises(path, request):
             notice(
                 f"this looks like {name} data, whose targets are of the kind {other.target_kind!r}, but the config "
-                f"wants {request.target_kind!r}. The general presets are classify, transcribe and detect."
+                f"wants {request.target_kind!r}. The presets include classify, multilabel, tag, transcribe and detect."
             )
 
 
@@ -92,11 +111,11 @@ def _split_paths(folder: Path, readers: Mapping[str, Reader], request: ReadReque
     """Folders called `train`, and files called `train.csv` or `reviews_train.csv`. A file wins over a folder."""
     found: dict[str, list[Path]] = {}
     others = []
-    for child in sorted(folder.iterdir()):
+    for child in sorted(folder.iterdir()) if folder.is_dir() else ():
         if child.name.startswith("."):
             continue
         words = [child.name.lower()] if child.is_dir() else re.split(r"[-_. ]", child.stem.lower())
-        names = {_SPLIT_NAMES[word] for word in (words[0], words[-1]) if word in _SPLIT_NAMES}
+        names = {SPLIT_NAMES[word] for word in (words[0], words[-1]) if word in SPLIT_NAMES}
         is_readable = any(reader.recognises(child, request) for reader in readers.values()) if names else False
         if len(names) == 1 and is_readable:
             found.setdefault(names.pop(), []).append(child)
@@ -132,7 +151,7 @@ def _read(path: Path, readers: Mapping[str, Reader], request: ReadRequest) -> li
 
 
 def _with_usual_split(example: Example) -> Example:
-    if example.split is None or example.split in _SPLIT_NAMES.values():
+    if example.split is None or example.split in SPLIT_NAMES.values():
         return example
     try:
         return replace(example, split=split_name(example.split))

@@ -47,3 +47,12 @@ def located(where: str) -> Iterator[None]:
         if str(error).startswith(where):
             raise
         raise HaltwiseError(f"{where}: {error}") from error
+    except Exception as error:
+        note_place(error, where)
+        raise
+
+
+def note_place(error: Exception, where: str) -> None:
+    """A plugin's own exception keeps its type, and gains the input that it failed on."""
+    if not hasattr(error, "__notes__"):
+        error.add_note(f"in {where}")

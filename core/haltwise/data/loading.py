@@ -20,6 +20,7 @@ _FEWEST_BATCHES = 8
 class _Batches(Dataset[tuple[Batch, list[Any]]]):
     def __init__(self, store: SampleStore, seed: int) -> None:
         self.store, self.seed = store, seed
+        self.augments = not (store.task.labels_places and store.modality.augment_moves)
 
     def __getitem__(self, key: tuple[int, list[int]]) -> tuple[Batch, list[Any]]:
         (epoch, indices), store = key, self.store
@@ -28,7 +29,8 @@ class _Batches(Dataset[tuple[Batch, list[Any]]]):
             for index in indices:
                 reseed(self.seed, epoch, index)
                 target = store.targets[index]
-                samples.append(store.modality.augment(store.task.attach(target, store.whole(index))))
+                sample = store.task.attach(target, store.whole(index))
+                samples.append(store.modality.augment(sample) if self.augments else sample)
                 targets.append(store.task.encode(target, samples[-1]))
         return Batch.of(samples), targets
 

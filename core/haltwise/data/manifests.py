@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import final
 
@@ -12,11 +13,12 @@ from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.extension.reader import Reader, ReadRequest
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
-_GROUP_COLUMNS = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id")
+_GROUP_COLUMNS = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id", "group_id")
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
 _ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0")
 _SPLIT_COLUMN = "split"
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
+_FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "true", "false", "yes", "no"})
 _PROBED_ROWS = 100
 
 
@@ -30,10 +32,16 @@ class TableReader(Reader):
         return _table_at(path) is not None
 
     def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
-        chosen = [column_name(name) for name in (request.input_column, request.target_column) if name]
+        chosen = [
+            column_name(name) for name in (request.input_column, request.target_column, *request.flag_columns) if name
+        ]
         expected = {*chosen, *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
         table = read_table(_table_at(path) or path, expected=expected)
-        source_column, target_column = _choose_columns(table, request)
+        flags = _flag_columns(table, request)
+        others = replace(table, columns=tuple(name for name in table.columns if name not in flags))
+        source_column, target_column = _choose_columns(
+            others, replace(request, needs_targets=False) if flags else request
+        )
         holds_paths = _holds_paths(table, source_column, request)
         group_column = _group_column(table, request, holds_paths, taken=(source_column, target_column))
         for row in table.rows:
@@ -48,9 +56,10 @@ class TableReader(Reader):
                 source = file = _resolve(cells[source_column].strip(), table.path.parent)
                 if fields := {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}:
                     source = Excerpt(file, fields)
+            target = None if target_column is None else cells[target_column].strip()
             yield Example(
                 source,
-                None if target_column is None else cells[target_column].strip(),
+                {table.headers[name]: cells[name].strip() for name in flags} or target,
                 where,
                 split=cells[_SPLIT_COLUMN].strip() if _SPLIT_COLUMN in cells and request.needs_targets else None,
                 group=None if group_column is None else cells[group_column].strip() or None,
@@ -66,6 +75,25 @@ def _table_at(path: Path) -> Path | None:
     if len(tables) > 1 or sum(child.is_dir() for child in visible) > 1:
         tables = [table for table in tables if table.stem.lower() in _MANIFEST_NAMES and table.suffix != ".json"]
     return tables[0] if len(tables) == 1 else None
+
+
+def _flag_columns(table: Table, request: ReadRequest) -> list[str]:
+    """The columns that each say whether one label applies, if the table has its labels that way."""
+    if not request.takes_flags:
+        return []
+    if request.flag_columns and (request.is_training or column_name(request.flag_columns[0]) in table.columns):
+        return [found for name in request.flag_columns if (found := _named(table, request, name, "data.target_column"))]
+    if not {column_name(request.target_column or ""), *request.target_columns}.isdisjoint(table.columns):
+        return []
+    spoken_for = (*_ID_COLUMNS, *_GROUP_COLUMNS, column_name(request.group_column or ""))
+    values = {name: {row.cells[name].strip().lower() for row in table.rows} for name in table.columns}
+    flags = [name for name, seen in values.items() if seen <= _FLAGS and seen != {""} and name not in spoken_for]
+    if len(flags) < 2 or (request.target_column and request.is_training):
+        return []
+    if request.is_training:
+        listed = ", ".join(table.headers[name] for name in flags)
+        notice(f"these columns were each taken for a label: {listed}. To choose, list them in data.target_column.")
+    return flags
 
 
 def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None]:

@@ -1,4 +1,4 @@
-"""Registers the reader of tables."""
+"""Registers the readers of tables and of arrays."""
 
 from haltwise.extension.hooks import Register, hookimpl
 
@@ -6,3 +6,4 @@ from haltwise.extension.hooks import Register, hookimpl
 @hookimpl
 def register_readers(register: Register) -> None:
     register("table", "haltwise.data.manifests:TableReader")
+    register("arrays", "haltwise.data.arrays:ArrayReader")

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, final
 
-from haltwise.data.examples import Example, located
+from haltwise.data.examples import Example, located, note_place
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.progress import tracked
 
@@ -51,6 +51,9 @@ def checking(where: str) -> Iterator[None]:
         own_place = re.match(rf"({re.escape(where)}(?::\d+)?): ", str(error))  # Perhaps with a line.
         place = own_place[1] if own_place else where
         problems.setdefault(Problem(place, str(error).removeprefix(f"{place}: "), True))
+    except Exception as error:
+        note_place(error, where)
+        raise
 
 
 @contextmanager

@@ -25,6 +25,10 @@ class Segments:
     """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
     unit: str
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.ids, Tensor) and isinstance(self.places, Tensor)):
+            raise HaltwiseError("the ids and the places of Segments must be tensors. Use torch.as_tensor.")
+
     @cached_property
     def bounds(self) -> tuple[list[float], list[float]]:
         """Where the whole input starts and ends in the source: (time,) or (x, y)."""
@@ -45,6 +49,16 @@ def windows(length: int, size: int | None, unit: str, *, scale: float = 1.0) -> 
     starts = torch.arange(0, length, size)
     places = torch.stack([starts, (starts + size).clamp(max=length)], dim=1) * float(scale)
     return Segments(torch.arange(length, dtype=torch.int32) // size, places, unit)
+
+
+def stretches(lengths: Sequence[int] | Tensor, unit: str, *, scale: float = 1.0) -> Segments:
+    """Cut a sequence into stretches of these `lengths`, in places. One place spans `scale` units."""
+    sizes = torch.as_tensor(lengths).long()
+    if sizes.dim() != 1 or (sizes < 1).any():
+        raise HaltwiseError(f"every stretch needs at least one place, but the lengths are {str(sizes.tolist())[:60]}.")
+    ends = sizes.cumsum(0)
+    ids = torch.arange(len(sizes), dtype=torch.int32).repeat_interleave(sizes)
+    return Segments(ids, torch.stack([ends - sizes, ends], dim=1) * float(scale), unit)
 
 
 @lru_cache(maxsize=64)
@@ -70,6 +84,8 @@ class Sample:
     """In training, regions as `x0, y0, x1, y1` in places, which augmentation must move with the values."""
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.values, Tensor) and isinstance(self.segments, Segments)):
+            raise HaltwiseError("a Sample takes a tensor and Segments. Use torch.as_tensor and haltwise.windows.")
         places = self.segments.ids.shape
         if self.values.shape[: len(places)] != places:
             raise HaltwiseError(
@@ -78,6 +94,11 @@ class Sample:
             )
         if math.prod(places) == 0:
             raise HaltwiseError("the input is empty.")
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """The shape of the values at one place."""
+        return tuple(self.values.shape[self.segments.ids.dim() :])
 
 
 @final
@@ -122,6 +143,17 @@ class Batch:
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]
+
+
+def check_values(sample: Sample, channels: tuple[int, ...] | None) -> None:
+    """Refuse what would otherwise fail deep inside the model, with no word of which input it was."""
+    if not isinstance(sample, Sample):
+        raise HaltwiseError(f"the modality's read gave a {type(sample).__name__}; it must return a haltwise.Sample.")
+    if channels is not None and sample.channels != channels:
+        ours, theirs = (" x ".join(map(str, shape)) or "no" for shape in (sample.channels, channels))
+        raise HaltwiseError(f"this input has {ours} channels, but the training inputs have {theirs}.")
+    if sample.values.is_floating_point() and not sample.values.isfinite().all():
+        raise HaltwiseError("this input holds NaN or infinite values. Fill them in, or leave it out.")
 
 
 def _pad(tensors: Sequence[Tensor], value: int) -> Tensor:

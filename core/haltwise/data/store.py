@@ -8,8 +8,8 @@ from typing import Any, final
 from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
-from haltwise.data.samples import Sample
-from haltwise.errors import diverted_notices, notice
+from haltwise.data.samples import Sample, check_values
+from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.extension.modality import Modality
 from haltwise.extension.task import Task
 
@@ -39,7 +39,7 @@ def read_input(modality: Modality, task: Task, source: Any) -> Input:
 
 
 def windows_of(item: Input) -> Iterable[Sample]:
-    return [item] if isinstance(item, Sample) else item
+    return item if isinstance(item, Windows) else [item]
 
 
 @final
@@ -68,10 +68,11 @@ class SampleStore:
         *,
         is_for_training: bool = False,
         stride: int | None = None,
+        channels: tuple[int, ...] | None = None,
     ) -> None:
         """Given the encoder's `stride`, it lists the task's obstacles, and for training leaves those examples out."""
         self.modality, self.task, self.free_bytes, self.is_for_training = modality, task, budget_bytes, is_for_training
-        self.stride, self.unit = stride, ""
+        self.stride, self.channels, self.unit = stride, channels, ""
         checked = for_each(examples, self._check, "Checking the data")
         self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
         self.examples = [example for example, _ in checked]
@@ -82,7 +83,10 @@ class SampleStore:
     def _check(self, example: Example) -> _Checked:
         item = self._read(example)
         for sample in windows_of(item):  # To the end, where a file may be damaged.
+            check_values(sample, self.channels)
             self.unit = sample.segments.unit
+        if self.task.axes not in (None, axes := sample.segments.ids.dim()):
+            raise HaltwiseError(f"this task needs inputs with {self.task.axes} axes, but these have {axes}.")
         target = self.task.check(example.target, sample)
         self.task.encode(target, sample)
         obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None

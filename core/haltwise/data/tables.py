@@ -1,8 +1,8 @@
 """Read a CSV, TSV or JSON table into rows of the user's own strings."""
 
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import final
 
@@ -33,6 +33,7 @@ class Table:
     path: Path
     columns: tuple[str, ...]
     rows: list[Row]
+    headers: Mapping[str, str] = field(default_factory=dict, compare=False)  # Each column as the user spelt it.
 
 
 def read_table(path: Path, *, expected: Collection[str] = ()) -> Table:
@@ -55,12 +56,14 @@ def column_name(header: str) -> str:
 
 
 def _json_table(text: str, path: Path) -> Table:
-    rows = [
-        Row(line, dict(zip(_distinct_names(keys, path, line), values, strict=True)))
-        for line, keys, values in read_objects(text, path)
-    ]
-    blank = {column: "" for row in rows for column in row.cells}
-    return Table(path, tuple(blank), [Row(row.line, blank | row.cells) for row in rows])
+    rows: list[Row] = []
+    headers: dict[str, str] = {}
+    for line, keys, values in read_objects(text, path):
+        columns = _distinct_names(keys, path, line)
+        headers.update(zip(columns, map(str.strip, keys), strict=True))
+        rows.append(Row(line, dict(zip(columns, values, strict=True))))
+    blank = dict.fromkeys(headers, "")
+    return Table(path, tuple(blank), [Row(row.line, blank | row.cells) for row in rows], headers)
 
 
 def _delimited_table(text: str, path: Path, expected: Collection[str]) -> Table:
@@ -77,7 +80,7 @@ def _delimited_table(text: str, path: Path, expected: Collection[str]) -> Table:
     _check_widths(top, body, path)
     padding = [""] * len(columns)
     rows = [Row(record.line, dict(zip(columns, record.cells + padding, strict=False))) for record in body]
-    return Table(path, columns, rows)
+    return Table(path, columns, rows, dict(zip(columns, names, strict=True)))
 
 
 def _check_widths(top: Record, body: Sequence[Record], path: Path) -> None:

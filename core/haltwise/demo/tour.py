@@ -7,7 +7,7 @@ from typing import Any
 
 import haltwise
 from haltwise.demo.files import write_audio_boards, write_digits, write_scenes, write_speech, write_text_boards
-from haltwise.extension.registry import PluginFiles
+from haltwise.extension.registry import Plugins
 from haltwise.progress import say
 
 _STOPS: dict[str, tuple[Callable[[Path], None], str]] = {
@@ -20,7 +20,7 @@ _STOPS: dict[str, tuple[Callable[[Path], None], str]] = {
 _BATCH_SIZE = 256  # These models are tiny: in small batches Python's overhead, not depth, would set their time.
 
 
-def run_demo(out: Path | None, device: str | None, plugins: PluginFiles) -> tuple[Path, dict[str, dict[str, Any]]]:
+def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Path, dict[str, dict[str, Any]]]:
     """The folder written, and each model's benchmark."""
     if out is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))

@@ -8,12 +8,16 @@ import torch
 
 from haltwise.config.schema import Component, Config
 from haltwise.errors import HaltwiseError, suggest
+from haltwise.extension.kinds import Kind
 from haltwise.extension.modality import Modality
-from haltwise.extension.options import parse_options
-from haltwise.extension.registry import Kind, Registry
+from haltwise.extension.options import options_of, parse_options
+from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.halting.network import Network
 from haltwise.model.recurrence import Core
+
+PARTS: tuple[Kind, ...] = ("modality", "encoder", "task", "block", "stop_rule")
+_DEFAULTS = {"block": "transformer", "stop_rule": "gate"}
 
 
 @final
@@ -27,6 +31,7 @@ class Bundle:
     task: Task
     network: Network
     states: Mapping[str, Any]  # What the modality and the task learned from the training split.
+    channels: tuple[int, ...] | None = None  # The shape that every training sample had at each place.
     threshold: float | None = None  # None for a model that does not halt.
     validation: Mapping[str, Any] = field(default_factory=dict)
     autocast: torch.dtype | None = None
@@ -41,12 +46,13 @@ def configure(registry: Registry, kind: Kind, component: Component, facts: Mappi
     if component.name is None:
         raise HaltwiseError(f"the config names no {kind}. Set {kind}.name, or begin with `extends: classify`.")
     cls = registry.find(kind, component.name).load()
-    taken = {key: value for key, value in facts.items() if key in cls.Options.model_fields}
-    return cls, parse_options(cls.Options, {**taken, **component.options}, kind)
+    declared = options_of(cls)
+    taken = {key: value for key, value in facts.items() if key in declared.model_fields}
+    return cls, parse_options(declared, {**taken, **component.options}, kind)
 
 
 def build(registry: Registry, kind: Kind, component: Component) -> Any:
-    """A modality or a task, before it has learned anything."""
+    """A modality, a task or a stop rule, before it has learned anything."""
     cls, options = configure(registry, kind, component)
     return cls(options)
 
@@ -73,16 +79,46 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
     task: Task = build(registry, "task", config.task)
     modality.restore(states["modality"])
     task.restore(states["task"])
-    encoder = config.encoder.model_copy(update={"name": config.encoder.name or modality.default_encoder})
-    encoder_class, encoder_options = configure(registry, "encoder", encoder, modality.encoder_options())
-    dim = config.core.dim
+    default_encoder = config.encoder.name or getattr(modality, "default_encoder", None)
+    config = with_names(config, {**_DEFAULTS, "encoder": default_encoder or _only_encoder(config, registry)})
+    encoder, encoder_options = configure(registry, "encoder", config.encoder, modality.encoder_options())
+    if encoder.modality is not None and not issubclass(
+        type(modality), registry.find("modality", encoder.modality).load()
+    ):
+        raise HaltwiseError(
+            f"the encoder {config.encoder.name!r} is for the modality {encoder.modality!r}, "
+            f"but this data is read as {config.modality.name!r}. Change the encoder or the modality."
+        )
+    block, block_options = configure(registry, "block", config.block)
+    rule, dim = build(registry, "stop_rule", config.stop_rule), config.core.dim
     network = Network(
-        encoder_class(encoder_options, dim), Core(config.core), task.head(dim), gates=config.halting.gates
+        encoder(encoder_options, dim),
+        Core(config.core, block(block_options, config.core)),
+        task.head(dim),
+        gates=config.halting.gates,
+        stop_rule=rule,
     )
+    chosen = (modality.options, encoder_options, task.options, block_options, rule.options)
     resolved = {
-        "modality": Component(name=config.modality.name, **modality.options.model_dump(mode="json")),
-        "task": Component(name=config.task.name, **task.options.model_dump(mode="json")),
-        "encoder": Component(name=encoder.name, **encoder_options.model_dump(mode="json")),
+        str(kind): Component(name=getattr(config, kind).name, **options.model_dump(mode="json"))
+        for kind, options in zip(PARTS, chosen, strict=True)
     }
     config = config.model_copy(update=resolved)
     return Bundle(config=config, registry=registry, modality=modality, task=task, network=network, states=states)
+
+
+def with_names(config: Config, defaults: Mapping[str, str]) -> Config:
+    """With a name for each of these components that has none."""
+    unnamed = {kind: name for kind, name in defaults.items() if getattr(config, kind).name is None}
+    return config.model_copy(
+        update={kind: getattr(config, kind).model_copy(update={"name": name}) for kind, name in unnamed.items()}
+    )
+
+
+def _only_encoder(config: Config, registry: Registry) -> str:
+    """For a modality that names no default: the one encoder that came with it."""
+    entry = registry.find("modality", config.modality.name or "")
+    names = [each.name for each in registry.entries if (each.kind, each.plugin) == ("encoder", entry.plugin)]
+    if len(names) != 1:
+        raise HaltwiseError(f"{entry} names no encoder. Set default_encoder in its class, or encoder=NAME.")
+    return names[0]

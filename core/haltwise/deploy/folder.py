@@ -14,14 +14,14 @@ from safetensors.torch import load_file, save
 from haltwise.config.schema import Config
 from haltwise.data.examples import located
 from haltwise.data.splits import Record
-from haltwise.deploy.bundle import Bundle, adjust, assemble
+from haltwise.deploy.bundle import PARTS, Bundle, adjust, assemble
 from haltwise.errors import HaltwiseError
+from haltwise.extension.kinds import spoken
 from haltwise.extension.options import parse_options
-from haltwise.extension.registry import Kind, Registry
+from haltwise.extension.registry import Registry
 
 FORMAT = 1
 WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
-_NEEDED: tuple[Kind, ...] = ("modality", "encoder", "task")
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -47,7 +47,11 @@ def write_folder(folder: Path, bundle: Bundle, record: Record) -> None:
         "haltwise": version("haltwise"),
         "plugins": plugins_needed(bundle),
         "config": config,
-        "stop_rule": {"name": "none" if bundle.threshold is None else "gate", "threshold": bundle.threshold},
+        "stop_rule": {
+            "name": "none" if bundle.threshold is None else bundle.config.stop_rule.name,
+            "threshold": bundle.threshold,
+        },
+        "channels": bundle.channels,
         "validation": bundle.validation,
         "task": bundle.states["task"],
         "modality": bundle.states["modality"],
@@ -69,9 +73,15 @@ def write_folder(folder: Path, bundle: Bundle, record: Record) -> None:
 
 
 def plugins_needed(bundle: Bundle) -> list[dict[str, str | None]]:
-    entries = [bundle.registry.find(kind, getattr(bundle.config, kind).name) for kind in _NEEDED]
+    entries = [bundle.registry.find(kind, getattr(bundle.config, kind).name) for kind in PARTS]
     return [
-        {"kind": each.kind, "name": each.name, "package": each.plugin.package, "version": each.plugin.version}
+        {
+            "kind": each.kind,
+            "name": each.name,
+            "plugin": each.plugin.name,
+            "package": each.plugin.package,
+            "version": each.plugin.version,
+        }
         for each in entries
     ]
 
@@ -92,6 +102,7 @@ def read_folder(folder: Path, registry: Registry, overrides: Mapping[str, Any]) 
             states = {"modality": description["modality"], "task": description["task"]}
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
             bundle = assemble(config, registry, states)
+        bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
         bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
     except (KeyError, TypeError) as error:
         raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
@@ -112,8 +123,18 @@ def read_record(folder: Path) -> Record:
 
 def _require(needed: dict[str, Any], registry: Registry) -> None:
     if not any((entry.kind, entry.name) == (needed["kind"], needed["name"]) for entry in registry.entries):
-        way_out = f"Install {needed['package']}" if needed["version"] else f"Pass --plugin {needed['package']}"
-        raise HaltwiseError(f"this model needs the {needed['kind']} {needed['name']!r}, which is missing. {way_out}.")
+        package = needed["package"]
+        if needed["version"]:
+            way_out = f"Install {package}; the model was trained with version {needed['version']}."
+        elif package.endswith(".py"):
+            way_out = f"Pass --plugin {package}, or install its package."
+        else:
+            way_out = f"Define {package} and pass it to haltwise.register, or put it in a file for --plugin."
+        if why := registry.why_absent(needed.get("plugin") or package):
+            way_out = f"The {why}"
+        raise HaltwiseError(
+            f"this model needs the {spoken(needed['kind'])} {needed['name']!r}, which is missing. {way_out}"
+        )
 
 
 def _read_json(path: Path) -> Any:

@@ -11,9 +11,11 @@ import torch
 
 from haltwise.config.layers import Overrides, parse_overrides
 from haltwise.data.datasets import source_of
-from haltwise.data.discovery import DataSource, find_examples, read_request, split_name
+from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.examples import Example, located
 from haltwise.data.problems import reporting
+from haltwise.data.samples import Sample, check_values
+from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
@@ -21,7 +23,7 @@ from haltwise.deploy.devices import autocast_dtype, choose_device
 from haltwise.deploy.folder import read_folder, read_record
 from haltwise.deploy.inference import choose_depth, chunks, infer
 from haltwise.errors import HaltwiseError
-from haltwise.extension.registry import PluginFiles, Registry
+from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import tracked
 
 BATCH_SIZE = 32
@@ -79,7 +81,7 @@ def load(
     device: str | torch.device | None = None,
     precision: str = "32",
     overrides: Overrides = (),
-    plugins: PluginFiles = (),
+    plugins: Plugins = (),
 ) -> Model:
     """Open a model folder. `precision` may also be "bf16-mixed" or "16-mixed".
 
@@ -93,7 +95,7 @@ def load(
     return Model(bundle, path)
 
 
-def open_model(model: Model | str | os.PathLike[str], device: str | None, plugins: PluginFiles) -> Model:
+def open_model(model: Model | str | os.PathLike[str], device: str | None, plugins: Plugins) -> Model:
     if not isinstance(model, Model):
         return load(model, device=device, plugins=plugins)
     if device is not None or plugins:
@@ -115,7 +117,7 @@ def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True)
     bundle = model._bundle
     request = read_request(bundle.config.data, type(bundle.task), [type(bundle.modality)])
     request = replace(request, needs_targets=needs_targets, is_training=False)
-    return find_examples(data, request, bundle.registry, bundle.config.data.reader)
+    return find_examples(data, request, bundle.registry, bundle.config.data)
 
 
 def split_store(model: Model, data: DataSource, split: str | None) -> SampleStore:
@@ -123,7 +125,9 @@ def split_store(model: Model, data: DataSource, split: str | None) -> SampleStor
     bundle, name = model._bundle, None if split is None else split_name(split)
     with reporting():
         examples = select_split(data_examples(model, data), read_record(model._folder), name)
-        return SampleStore(examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20)
+        return SampleStore(
+            examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20, channels=bundle.channels
+        )
 
 
 def stream(
@@ -137,6 +141,8 @@ def stream(
         for _, example in chunk:
             with located(example.where):
                 samples.append(read_input(bundle.modality, bundle.task, source_of(example)))
+                if isinstance(samples[-1], Sample):
+                    check_values(samples[-1], bundle.channels)
         for (index, example), outcome in zip(chunk, infer(bundle, samples, depth, batch_size), strict=True):
             name = os.fspath(example.source) if isinstance(example.source, str | os.PathLike) else index
             answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}

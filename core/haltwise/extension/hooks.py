@@ -35,5 +35,15 @@ def register_objectives(register: Register) -> None:
 
 
 @hookspec
+def register_stop_rules(register: Register) -> None:
+    """Name subclasses of `haltwise.StopRule`."""
+
+
+@hookspec
+def register_blocks(register: Register) -> None:
+    """Name subclasses of `haltwise.Block`."""
+
+
+@hookspec
 def register_readers(register: Register) -> None:
     """Name subclasses of `haltwise.Reader`."""

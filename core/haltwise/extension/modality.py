@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from haltwise.data.samples import Batch, Sample
 from haltwise.extension import options as base
@@ -31,6 +32,10 @@ class Modality(ABC):
     """Columns that pick a part of a file. Where a row fills one, its source is an `Excerpt`."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     """Options that a user may change after training."""
+    is_fallback: ClassVar[bool] = False
+    """Whether it gives way to any other modality that recognises the same inputs."""
+    augment_moves: ClassVar[bool] = True
+    """Whether `augment` may move things between segments. If so, tasks that label each place train without it."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -40,7 +45,13 @@ class Modality(ABC):
         """Whether a source is of this kind. Asked when a config names no modality."""
         if isinstance(source, str):
             return cls.is_inline
+        if isinstance(source, np.ndarray | Tensor):
+            return ".npy" in cls.suffixes and source.ndim in (1, 2)
         return isinstance(source, os.PathLike) and Path(source).suffix.lower() in cls.suffixes
+
+    def toy_sources(self) -> Sequence[Any]:
+        """For `check_plugin`: about eight small made-up inputs, of different lengths where that is possible."""
+        return ()
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
         """Learn a vocabulary or statistics from the training split. The result is saved, as JSON."""
@@ -89,6 +100,8 @@ class Encoder(nn.Module, ABC):
     """The weights between a modality and the core. Subclasses are built as `cls(options, dim)`."""
 
     Options: ClassVar[type[base.Options]] = base.Options
+    modality: ClassVar[str | None] = None
+    """The modality that it serves. Only an encoder that is some modality's `default_encoder` can do without it."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tokens:

@@ -26,7 +26,8 @@ class Losses:
 class Objective(ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     trains_gate: ClassVar[bool] = True
-    """If not, the model has no threshold and runs at a fixed depth."""
+    """If not, the model runs at a fixed depth, unless the config names a stop rule that needs no gate."""
+    default_stop_rule: ClassVar[str] = "gate"
 
     def __init__(self, options: Any) -> None:
         self.options = options

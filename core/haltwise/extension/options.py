@@ -17,6 +17,11 @@ class Options(pydantic.BaseModel):
 _Options = TypeVar("_Options", bound=Options)
 
 
+def options_of(component: type) -> type[Options]:
+    """A block need not declare any: its base class is plain PyTorch."""
+    return getattr(component, "Options", Options)
+
+
 def parse_options(declared: type[_Options], given: Mapping[str, Any], section: str = "") -> _Options:
     """Check `given` against its declaration. `section` is the prefix of its keys in a config."""
     try:

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, final
+from typing import Any, ClassVar, final
 
 from haltwise.data.examples import Example
+from haltwise.extension import options as base
 
 
 @final
@@ -27,6 +28,11 @@ class ReadRequest:
     """This and the next two are the user's own choice, where they made one."""
     target_column: str | None = None
     group_column: str | None = None
+    takes_flags: bool = False
+    """This and the next are the task's."""
+    labels_places: bool = False
+    flag_columns: tuple[str, ...] = ()
+    """In place of `target_column`, the user's columns that each say whether one label applies."""
     needs_targets: bool = True
     allows_empty_targets: bool = False
     is_training: bool = True
@@ -34,12 +40,17 @@ class ReadRequest:
 
 
 class Reader(ABC):
+    Options: ClassVar[type[base.Options]] = base.Options
+    """Set under `data.options`, when `data.reader` names this reader."""
     target_kind: ClassVar[str | None] = None
     """It serves only tasks with this `target_kind`; `None` serves all."""
     priority: ClassVar[int] = 0
     """Where several readers recognise a path, the highest reads it."""
     finds_splits: ClassVar[bool] = False
     """Whether its layout names the splits in a way of its own. If not, it is handed each split in turn."""
+
+    def __init__(self, options: Any = None) -> None:
+        self.options = self.Options() if options is None else options
 
     @abstractmethod
     def recognises(self, path: Path, request: ReadRequest) -> bool: ...

@@ -1,102 +1,91 @@
-"""Finds plugins, each apart from the others, and imports what they name when it is asked for."""
+"""Finds the plugins, each apart from the others, and the components that a run asks for by name."""
 
-import hashlib
-import importlib
 import importlib.metadata
-import importlib.util
 import os
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterable
 from types import ModuleType
-from typing import Any, Literal, final
+from typing import Any, final
 
-import pluggy
+from packaging.requirements import InvalidRequirement, Requirement
 
-from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.errors import HaltwiseError, describe, notice, suggest
 from haltwise.extension import hooks
+from haltwise.extension.kinds import Kind, spoken
+from haltwise.extension.plugins import Entry, Plugin, PluginSource, given_entries, registrations
 
-Kind = Literal["modality", "encoder", "task", "objective", "reader"]
-PluginFiles = Iterable[str | os.PathLike[str]]
+Plugins = Iterable[PluginSource] | PluginSource
+SWITCH_OFF = "no:"
 
-_HOOKS: dict[Kind, str] = {
-    "modality": "register_modalities",
-    "encoder": "register_encoders",
-    "task": "register_tasks",
-    "objective": "register_objectives",
-    "reader": "register_readers",
-}
+_registered: dict[tuple[Kind, str], Entry] = {}
 
 
-@final
-@dataclass(frozen=True)
-class Plugin:
-    """An entry point of an installed package, or a lone file, which has no version."""
+def register(*plugins: PluginSource, **classes: type) -> None:
+    """Add plugins to the rest of this process: .py files, modules with hooks, or classes.
 
-    name: str
-    package: str
-    version: str | None
-
-    def __str__(self) -> str:
-        return f"the file {self.package}" if self.version is None else f"plugin {self.name!r} of {self.package}"
-
-
-@final
-@dataclass(frozen=True)
-class Entry:
-    kind: Kind
-    name: str
-    target: type | str
-    plugin: Plugin
-
-    def load(self) -> Any:
-        found: Any = self.target
-        if isinstance(found, str):
-            module, _, attribute = found.partition(":")
-            try:
-                found = getattr(importlib.import_module(module), attribute)
-            except Exception as error:
-                raise HaltwiseError(f"{self.kind} {self.name!r} of {self.plugin} does not load: {error!r}") from error
-        interface = getattr(importlib.import_module("haltwise"), self.kind.title())
-        if not (isinstance(found, type) and issubclass(found, interface)):
-            raise HaltwiseError(
-                f"{self.kind} {self.name!r} of {self.plugin} must be a subclass of haltwise.{self.kind.title()}."
-            )
-        return found
+    A class `SeriesLinear` is called "series_linear", unless it is given as `register("name", cls)` or `name=cls`.
+    Registering a name again replaces it, so a notebook's cell can be rerun.
+    """
+    match plugins:
+        case (str() as name, type() as cls) if not name.endswith(".py"):
+            plugins, classes = (), {name: cls, **classes}
+    entries = [entry for source in plugins for entry in given_entries(source)]
+    entries += [entry for name, cls in classes.items() for entry in given_entries(cls, name)]
+    renewed = {entry.plugin for entry in entries}
+    for key in [key for key, entry in _registered.items() if entry.plugin in renewed]:
+        del _registered[key]
+    _registered.update({(entry.kind, entry.name): entry for entry in entries})
 
 
 @final
 class Registry:
-    """Everything that the installed plugins and the given files register. Built afresh for each use."""
+    """Everything that the installed and the given plugins register. Built afresh for each use."""
 
-    def __init__(self, files: PluginFiles = ()) -> None:
-        self.entries: list[Entry] = []
+    def __init__(self, plugins: Plugins = ()) -> None:
+        sources = as_sources(plugins)
+        flags = [each for each in sources if isinstance(each, str) and each.startswith(SWITCH_OFF)]
+        given = list(dict.fromkeys(each for source in sources if source not in flags for each in given_entries(source)))
+        taken = {(entry.kind, entry.name) for entry in given}
+        self.entries = [entry for key, entry in _registered.items() if key not in taken] + given
         self.broken: dict[Plugin, str] = {}
-        for point in importlib.metadata.entry_points(group=hooks.PROJECT):
-            assert point.dist is not None
-            plugin = Plugin(point.name, point.dist.name, point.dist.version)
-            try:
-                self.entries += _registrations(plugin, point.load)
-            except (Exception, SystemExit) as error:
-                self.broken[plugin] = f"{type(error).__name__}: {error}"
-                notice(f"{plugin} is broken, and was left out: {self.broken[plugin]}")
-        for path in dict.fromkeys(Path(file).resolve() for file in files):
-            try:
-                self.entries += _registrations(Plugin(path.stem, path.name, None), partial(_import_file, path))
-            except Exception as error:
-                raise HaltwiseError(f"{path}: this plugin does not load: {type(error).__name__}: {error}") from error
+        self.switched_off: list[Plugin] = []
+        self._add_installed([flag.removeprefix(SWITCH_OFF) for flag in flags])
+
+    def _add_installed(self, unwanted: list[str]) -> None:
+        points = {
+            Plugin(point.name, point.dist.name, point.dist.version): point
+            for point in importlib.metadata.entry_points(group=hooks.PROJECT)
+            if point.dist is not None
+        }
+        for name in unwanted:
+            if not any(plugin.is_called(name) for plugin in points):
+                known = suggest(name, (plugin.name for plugin in points), listed_as="Installed")
+                raise HaltwiseError(f"there is no plugin {name!r} to switch off. {known}")
+        unwanted, allowed = unwanted + (_listed("HALTWISE_DISABLE_PLUGINS") or []), _listed("HALTWISE_PLUGINS")
+        # An author who passes a file means that file, not the copy that was installed earlier.
+        by_hand = {entry.plugin.name for entry in self.entries}
+        for plugin, point in points.items():
+            is_allowed = allowed is None or plugin.is_built_in or any(map(plugin.is_called, allowed))
+            if not is_allowed or any(map(plugin.is_called, unwanted)):
+                self.switched_off.append(plugin)
+            elif point.module not in by_hand:
+                try:
+                    self.entries += registrations(plugin, point.load)
+                except (Exception, SystemExit) as error:
+                    self.broken[plugin] = describe(error)
+                    notice(f"{plugin} is broken, and was left out: {self.broken[plugin]}")
 
     def find(self, kind: Kind, name: str) -> Entry:
         found = [entry for entry in self.entries if (entry.kind, entry.name) == (kind, name)]
         if len(found) > 1:
             owners = " and ".join(sorted(str(entry.plugin) for entry in found))
-            raise HaltwiseError(f"{kind} {name!r} is registered by both {owners}. Remove or rename one.")
+            raise HaltwiseError(
+                f"{spoken(kind)} {name!r} is registered by both {owners}. "
+                "Rename one, or switch one off with --disable-plugin NAME."
+            )
         if not found:
-            known = {entry.name for entry in self.entries if entry.kind == kind}
-            broken = "".join(f" Note that {plugin} is broken: {why}" for plugin, why in self.broken.items())
-            raise HaltwiseError(f"unknown {kind} {name!r}. {suggest(name, known, listed_as='Installed')}{broken}")
+            known = suggest(name, {entry.name for entry in self.entries if entry.kind == kind}, listed_as="Installed")
+            absent = [f" Note that {self.why_absent(plugin.name)}" for plugin in (*self.broken, *self.switched_off)]
+            raise HaltwiseError(f"unknown {spoken(kind)} {name!r}. {known}{''.join(absent)}")
         return found[0]
 
     def load_all(self, kind: Kind) -> dict[str, Any]:
@@ -109,33 +98,29 @@ class Registry:
                 notice(str(error))
         return loaded
 
+    def why_absent(self, name: str) -> str | None:
+        """For a plugin or a package that is installed, but was left out."""
+        reasons = [f"{plugin} is broken: {why}" for plugin, why in self.broken.items() if plugin.is_called(name)]
+        reasons += [f"{plugin} is switched off." for plugin in self.switched_off if plugin.is_called(name)]
+        return reasons[0] if reasons else None
 
-def summary(component: type) -> str:
-    """The first line of a class's own docstring."""
-    return (component.__doc__ or "").strip().partition("\n")[0]
-
-
-def _registrations(plugin: Plugin, load: Callable[[], object]) -> list[Entry]:
-    """Call one plugin's hooks in a manager of its own, so that its failure touches no other."""
-    manager = pluggy.PluginManager(hooks.PROJECT)
-    manager.add_hookspecs(hooks)
-    manager.register(load(), plugin.name)
-    manager.check_pending()  # Without this, a misspelt hook would silently never run.
-    entries: list[Entry] = []
-
-    def register(kind: Kind, name: str, target: type | str) -> None:
-        entries.append(Entry(kind, name, target, plugin))
-
-    for kind, hook in _HOOKS.items():
-        getattr(manager.hook, hook)(register=partial(register, kind))
-    return entries
+    def require(self, requirement: str) -> None:
+        """Refuse to go on without a plugin such as "haltwise-ecg>=0.2". A lone file passes for any version."""
+        try:
+            wanted = Requirement(requirement)
+        except InvalidRequirement as error:
+            raise HaltwiseError(f"requires holds {requirement!r}; write a name, or one such as 'name>=1.2'.") from error
+        plugin = next((entry.plugin for entry in self.entries if entry.plugin.is_called(wanted.name)), None)
+        if plugin is None:
+            cause = self.why_absent(wanted.name) or "it is missing. Install it, or pass its file with --plugin."
+            raise HaltwiseError(f"the config requires {requirement}, but {cause}")
+        if plugin.version and not wanted.specifier.contains(plugin.version, prereleases=True):
+            raise HaltwiseError(f"the config requires {requirement}, but {plugin.version} is installed.")
 
 
-def _import_file(path: Path) -> ModuleType:
-    name = f"_haltwise_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError("a plugin file must end in .py")
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def as_sources(plugins: Plugins) -> list[PluginSource]:
+    return [plugins] if isinstance(plugins, str | os.PathLike | ModuleType | type) else list(plugins)
+
+
+def _listed(variable: str) -> list[str] | None:
+    return os.environ[variable].replace(",", " ").split() if variable in os.environ else None

@@ -58,11 +58,11 @@ class Task(ABC):
     """Only `head`, `encode`, `decode` and `metrics` must be written."""
 
     Options: ClassVar[type[base.Options]] = base.Options
-    metric: ClassVar[str]
+    metric: str
     """The key of `metrics` by which thresholds are chosen and depths compared."""
     higher_is_better: ClassVar[bool] = True
     target_kind: ClassVar[str] = "label"
-    """Chooses the readers: "label", "transcript", "boxes" or a kind of your own."""
+    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes" or a kind of your own."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds the target."""
     allows_empty_targets: ClassVar[bool] = False
@@ -74,9 +74,19 @@ class Task(ABC):
     """What `write` offers."""
     joins: ClassVar[bool] = False
     """Whether it has `join`. If so, a long input is answered in windows rather than cut."""
+    axes: ClassVar[int | None] = None
+    """How many axes an input must have, if that matters: 2 for boxes."""
+    takes_flags: ClassVar[bool] = False
+    """Whether a target may be a 0 or 1 for each label: a table's columns, by name, or a row of a matrix."""
+    labels_places: ClassVar[bool] = False
+    """Whether a target has a part for each place or segment, which augmentation must leave where it is."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
+
+    def toy_target(self, index: int, sample: Sample) -> Any:
+        """For `check_plugin`: a made-up target for the `index`-th toy input, as a reader would give it."""
+        return str(index % 2)
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
         """The kind of each target. A split that is cut takes a fair share of each kind."""

@@ -1,29 +1,35 @@
 """All of a model's weights."""
 
+from functools import partial
 from typing import final
 
 from torch import nn
 
 from haltwise.extension.modality import Encoder
+from haltwise.extension.stop_rule import StopRule
 from haltwise.extension.task import Head
+from haltwise.halting.rules import Gated
 from haltwise.model.gate import Gate, Gates
 from haltwise.model.recurrence import Core
-from haltwise.model.stopping import StopRule
+from haltwise.model.stopping import Scorer
 
 
 @final
 class Network(nn.Module):
     """Encoder, core, gate and head: `head(core(encoder(batch), rule, threshold=...))`."""
 
-    def __init__(self, encoder: Encoder, core: Core, head: Head, *, gates: Gates = "both") -> None:
+    def __init__(
+        self, encoder: Encoder, core: Core, head: Head, *, gates: Gates = "both", stop_rule: StopRule | None = None
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.core = core
         self.gate = Gate(core.options.dim, head.signal_count, head.doubt_count)
         self.head = head
         self.gates = gates
+        self.stop_rule = stop_rule or Gated(Gated.Options())
 
     @property
-    def rule(self) -> StopRule:
-        head = self.head
-        return self.gate.rule(head.signals, head.doubts if head.doubt_count else None, gates=self.gates)
+    def rule(self) -> Scorer:
+        """The stop rule, in the form that the core takes."""
+        return partial(self.stop_rule.score, self)

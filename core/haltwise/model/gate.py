@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from haltwise.model.stopping import Running, StopRule
+from haltwise.model.stopping import Running, Scorer
 
 _Measure = Callable[[Tensor], Tensor]
 Gates = Literal["both", "segment", "input"]
@@ -57,9 +57,7 @@ class Gate(nn.Module):
             hidden = hidden + _apply(self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
         return _apply(self.segment_out, hidden.relu()).view(-1), _apply(self.input_out, context.relu()).view(-1)
 
-    def rule(
-        self, signals: _Measure | None = None, doubts: _Measure | None = None, *, gates: Gates = "both"
-    ) -> StopRule:
+    def rule(self, signals: _Measure | None = None, doubts: _Measure | None = None, *, gates: Gates = "both") -> Scorer:
         """The stop rule: a segment scores the higher of its own gate and its input's."""
 
         def score(running: Running) -> Tensor:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import final
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from haltwise.model.block import Block, attend
+from haltwise.model.block import Block
+from haltwise.model.context import Context, Grid, Layout
 from haltwise.model.roster import Flags, Indices, beside
 
 
@@ -19,13 +21,14 @@ class Masked:
     states: Float[Tensor, "batch token dim"]
     is_real: Bool[Tensor, "batch token"]
     cells: Indices
+    layout: Layout
     rotation: Tensor | None
     memory: Tensor | None = None
 
     @classmethod
-    def start(cls, values: Tensor, cells: Indices, rotation: Tensor | None) -> "Masked":
-        is_real = _marked(values, cells)
-        return cls(values.masked_fill(~is_real[..., None], 0), is_real, cells, rotation)
+    def start(cls, values: Tensor, layout: Layout, rotation: Tensor | None) -> "Masked":
+        is_real = _marked(values, layout.cells)
+        return cls(values.masked_fill(~is_real[..., None], 0), is_real, layout.cells, layout, rotation)
 
     @property
     def rows(self) -> Float[Tensor, "row dim"]:
@@ -34,10 +37,12 @@ class Masked:
     def advance(self, block: Block, step_embedding: Float[Tensor, " dim"]) -> "Masked":
         is_running = _marked(self.states, self.cells)[..., None]
         rows = (self.states + step_embedding).flatten(0, 1)
-        queries, memory = (part.unflatten(0, self.is_real.shape) for part in block.project(rows, self.rotation))
+        queries, offered = block.project(rows, self.rotation)
+        memory = offered.unflatten(0, self.is_real.shape)
         if self.memory is not None:
             memory = torch.where(is_running, memory, self.memory)
-        updated = block.update(rows, attend(queries, memory, self.is_real, block.heads)).view_as(self.states)
+        context = Context(memory, self.is_real, Grid(self.layout.width), self.layout, np.arange(len(rows)), None)
+        updated = block.update(rows, queries, context).reshape(self.states.shape)
         return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
 
     def keep(self, stays: Flags) -> "Masked":

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block
+from haltwise.model.context import Layout
 from haltwise.model.masking import Masked
 from haltwise.model.packing import Packed
 from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.roster import Flags, Indices, Roster, beside
 from haltwise.model.shape import CoreOptions
-from haltwise.model.stopping import Running, StopRule
+from haltwise.model.stopping import Running, Scorer, Scores
 from haltwise.model.tokens import Readout, Tokens
+from haltwise.model.transformer import TransformerBlock
 
 Execution = Literal["packed", "masked"]
 _EXECUTIONS: dict[str, type[Packed] | type[Masked]] = {"packed": Packed, "masked": Masked}
@@ -46,6 +48,7 @@ class State:
     _roster: Roster
     _depths: Indices
     _settled: Float[Tensor, "batch dim"]  # What the halted segments add to the pooled read-out.
+    _memory: Tensor | None = None  # The stop rule's, with a row for each running segment.
 
     @property
     def is_done(self) -> bool:
@@ -59,20 +62,17 @@ class Core(nn.Module):
     A halted segment keeps its state, and the others go on attending to the keys and values of its last step.
     """
 
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: CoreOptions, block: Block | None = None) -> None:
         super().__init__()
         self.options = options
-        dim, hidden = options.dim, round(options.dim * options.mlp_ratio)
-        self.block = Block(dim=dim, heads=options.heads, hidden=hidden, dropout=options.dropout)
-        if options.locality:
-            self.block.favour_neighbours(options.locality)
-        self.step_embedding = StepEmbedding(dim)
-        self.read_out = nn.LayerNorm(dim)
+        self.block = TransformerBlock(None, options) if block is None else block
+        self.step_embedding = StepEmbedding(options.dim)
+        self.read_out = nn.LayerNorm(options.dim)
 
     def forward(
         self,
         tokens: Tokens,
-        rule: StopRule | None = None,
+        rule: Scorer | None = None,
         *,
         threshold: float | Tensor = 0.5,
         max_steps: int | Tensor | None = None,
@@ -84,7 +84,7 @@ class Core(nn.Module):
             state = self.step(state, rule)
         return self.finish(state)
 
-    def step(self, state: State, rule: StopRule | None = None) -> State:
+    def step(self, state: State, rule: Scorer | None = None) -> State:
         """Take the running segments through the block once, and halt those that have had enough."""
         if state.is_done:
             return state
@@ -93,31 +93,33 @@ class Core(nn.Module):
         depths = state._depths.copy()
         depths[roster.inputs, roster.segments] = step
 
-        halts = job.caps[roster.inputs] <= step
+        halts, memory = job.caps[roster.inputs] <= step, state._memory
         if rule is not None and np.count_nonzero(halts) < len(halts):
-            halts, settled = self._ask(rule, state, work.rows, halts)
+            halts, settled, memory = self._ask(rule, state, work.rows, halts)
         if count := np.count_nonzero(halts):
             work = work if count == len(halts) else work.keep((~halts).repeat(roster.sizes))
-            roster = roster.keep(~halts)
-        return State(step, job, work, roster, depths, settled)
+            roster, memory = roster.keep(~halts), None if memory is None else memory[beside(~halts, memory)]
+        return State(step, job, work, roster, depths, settled, memory)
 
-    def _ask(self, rule: StopRule, state: State, rows: Tensor, at_cap: Flags) -> tuple[Flags, Tensor]:
-        """Which segments halt, and the settled read-out with them in it."""
+    def _ask(self, rule: Scorer, state: State, rows: Tensor, at_cap: Flags) -> tuple[Flags, Tensor, Tensor | None]:
+        """Which segments halt, the settled read-out with them in it, and what the rule will remember."""
         if torch.is_grad_enabled():  # A hard decision has no gradient.
             with torch.no_grad():
                 return self._ask(rule, state, rows, at_cap)
-        roster, settled, step = state._roster, state._settled, state.step + 1
+        roster, settled, memory, step = state._roster, state._settled, state._memory, state.step + 1
         tokens, halts, batch = self.read_out(rows).float(), at_cap, len(state._depths)
         means = roster.means(tokens)
         if step >= self.options.min_steps:
             pooled = settled + roster.pool(means, np.arange(len(halts)), batch)
             inputs, segments = beside(roster.inputs, rows), beside(roster.segments, rows)
-            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means))
+            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, memory))
+            if isinstance(scores, Scores):
+                memory, scores = scores.memory, scores.values
             halts = at_cap | (scores.float().numpy(force=True) >= state._job.thresholds[roster.inputs])
         halted = halts.nonzero()[0]
         if 0 < len(halted) < len(halts):
             settled = settled + roster.pool(means, halted, batch)
-        return halts, settled
+        return halts, settled, memory
 
     def start(
         self,
@@ -145,7 +147,7 @@ class Core(nn.Module):
             raise HaltwiseError("every input needs at least one real token and at least one step.")
         turn = rotation(tokens.positions.flatten(0, 1), dim // self.options.heads) if self.options.rotary else None
         job = _Job(tokens, beside(sizes, values), self.step_embedding(int(caps.max())), thresholds, caps)
-        work = _EXECUTIONS[execution].start(values, cells, turn)
+        work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens.positions), turn)
         return State(0, job, work, roster, np.zeros_like(sizes), torch.zeros(batch, dim, device=values.device))
 
     def finish(self, state: State) -> Readout:

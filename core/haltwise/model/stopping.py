@@ -20,12 +20,22 @@ class Running:
     step: int  # The steps that they have taken.
     tokens: Float[Tensor, "row dim"]  # The read-out of each of their tokens.
     average: Callable[[Tensor], Tensor]  # From a row for each of those tokens to a mean for each segment.
+    memory: Tensor | None = None  # Their rows of what the rule kept in its last `Scores`.
 
 
-StopRule = Callable[[Running], Tensor]
+@final
+@dataclass(frozen=True)
+class Scores:
+    """A stop rule's scores, with something to remember about each segment until the next step."""
+
+    values: Float[Tensor, " running"]
+    memory: Tensor | None = None
+
+
+Scorer = Callable[[Running], Tensor | Scores]
 """Gives each running segment a score. A segment halts when its score reaches the threshold."""
 
 
-def forced_depths(depths: Int[Tensor, "batch segment"]) -> StopRule:
+def forced_depths(depths: Int[Tensor, "batch segment"]) -> Scorer:
     """A rule that stops each segment at a given depth, under any threshold between 0 and 1."""
     return lambda running: depths[running.inputs, running.segments] <= running.step

@@ -13,7 +13,7 @@ from haltwise.config.layers import ConfigSource, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import Problems, gathering, give_notices
 from haltwise.errors import HaltwiseError
-from haltwise.extension.registry import PluginFiles, Registry
+from haltwise.extension.registry import Plugins, Registry
 from haltwise.training.preparation import Prepared, prepare
 
 _DRAWN_EXAMPLES = 9
@@ -25,7 +25,7 @@ def check_data(
     *,
     picture: str | os.PathLike[str] | None = None,
     overrides: Overrides = (),
-    plugins: PluginFiles = (),
+    plugins: Plugins = (),
 ) -> dict[str, Any]:
     """What `haltwise data check --json` prints. Bad examples are listed under `problems`, not raised.
 

@@ -61,7 +61,7 @@ def make_trainer(options: schema.Trainer, device: torch.device | None) -> Traine
 
 def fit(trainer: Trainer, prepared: Prepared, tracker: Tracker) -> None:
     bundle, config = prepared.bundle, prepared.bundle.config
-    module = HaltingModule(bundle, prepared.objective, prepared.validation)
+    module = HaltingModule(prepared)
     trainer.callbacks.append(Reporter(tracker, module))  # type: ignore[attr-defined]
     batches = training_loader(prepared.train, config.data, places_a_token=prepared.places_a_token, seed=config.seed)
     validation = _Stretches(chunks(range(len(prepared.validation)), config.data.batch_size))

@@ -9,12 +9,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from haltwise.data.samples import Batch
-from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, infer
 from haltwise.errors import HaltwiseError
-from haltwise.extension.objective import Objective
 from haltwise.training.optimizer import make_optimizer
+from haltwise.training.preparation import Prepared
 from haltwise.training.schedule import learning_rate_factor, training_progress
 
 _WATCHED_THRESHOLD = 0.9  # For the validation curves only: the threshold that ships is chosen afterwards.
@@ -24,10 +22,10 @@ _WATCHED_THRESHOLD = 0.9  # For the validation curves only: the threshold that s
 class HaltingModule(LightningModule):
     """Minimises task loss + weight * termination loss. It knows no modality, no task and no objective."""
 
-    def __init__(self, bundle: Bundle, objective: Objective, validation: SampleStore) -> None:
+    def __init__(self, prepared: Prepared) -> None:
         super().__init__()
-        self.bundle, self.objective, self.validation = bundle, objective, validation
-        self.network = bundle.network
+        self.bundle, self.objective, self.validation = prepared.bundle, prepared.objective, prepared.validation
+        self.network, self.halts = prepared.bundle.network, prepared.halts
         self.progress = 0.0
         self._outcomes: dict[int, Outcome] = {}
 
@@ -62,7 +60,7 @@ class HaltingModule(LightningModule):
         """Validation halts, on the same path as prediction."""
         config, store = self.bundle.config, self.validation
         threshold = _WATCHED_THRESHOLD if config.halting.threshold is None else config.halting.threshold
-        depth = Depth(config.core.max_steps, threshold if self.objective.trains_gate else None)
+        depth = Depth(config.core.max_steps, threshold if self.halts else None)
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
         outcomes = infer(self.bundle, samples, depth, config.data.batch_size, targets)
         self._outcomes.update(zip(indices, outcomes, strict=True))

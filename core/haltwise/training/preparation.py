@@ -1,34 +1,35 @@
 """Everything before the first update: from a config and data to a fresh model and checked splits."""
 
 import json
-import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
 
+import numpy as np
 import torch
 
 from haltwise.config.layers import Layers
 from haltwise.config.schema import Config
-from haltwise.data.datasets import source_of
-from haltwise.data.discovery import DataSource, find_examples, read_request
-from haltwise.data.examples import Example
+from haltwise.data.datasets import Sources, source_of
+from haltwise.data.discovery import DataSource
+from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each, reporting
-from haltwise.data.samples import Batch, Sample
+from haltwise.data.samples import Batch, Sample, check_values
 from haltwise.data.splits import Record, make_splits
 from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle, assemble, build
-from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.deploy.bundle import Bundle, assemble, build, with_names
+from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.extension.modality import Modality
 from haltwise.extension.objective import Objective
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.model.tokens import Tokens
+from haltwise.training.recognition import recognise
 
-_PROBED_EXAMPLES = 50
+_PROBED_SAMPLES = 9
 
 
 @final
@@ -42,6 +43,10 @@ class Prepared:
     record: Record
     places_a_token: float
 
+    @property
+    def halts(self) -> bool:
+        return self.objective.trains_gate or not self.bundle.network.stop_rule.needs_gate
+
 
 def prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
     with reporting():
@@ -50,26 +55,21 @@ def prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
 
 def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
-    config, examples = _find_examples(layers, data, registry)
+    for requirement in layers.resolve().requires:
+        registry.require(requirement)
+    choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
+    config, examples = recognise(layers, data, registry)
+    config, objective = choose_objective(config, registry)
     modality: Modality = build(registry, "modality", config.modality)
     task: Task = build(registry, "task", config.task)
     splits, record = make_splits(examples, config.data, task.strata)
-    try:
-        learned = modality.fit(_Sources(splits["train"]))
-    except HaltwiseError:  # Fitting stops at its first bad input.
-        sound = for_each(splits["train"], lambda each: type(modality.decode(source_of(each))), "Checking the data")
-        if not sound:
-            raise
-        learned = modality.fit(_Sources([example for example, _ in sound]))
-    states = {"modality": learned, "task": task.fit(splits["train"])}
+    states = {"modality": _fit_modality(modality, splits["train"]), "task": task.fit(splits["train"])}
     torch.manual_seed(config.seed)
-    # Through JSON, so that training sees exactly what a loaded model will.
-    bundle = assemble(config, registry, json.loads(json.dumps(states)))
-    objective = _objective(config, registry)
-    halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json")})
-    bundle.config = bundle.config.model_copy(update={"halting": halting})
+    bundle = assemble(config, registry, {kind: as_saved(state, kind) for kind, state in states.items()})
 
-    checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=_stride(bundle, splits["train"]))
+    usual = _usual_sample(bundle.modality, splits["train"])
+    bundle.channels, stride = (None, None) if usual is None else (usual.channels, _encode(bundle, usual).stride)
+    checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=stride, channels=bundle.channels)
     validation = checked(splits["validation"], budget_bytes=config.data.cache_mb << 20)
     train = checked(splits["train"], budget_bytes=validation.free_bytes, is_for_training=True)
     test = checked(splits["test"], budget_bytes=0)  # Checked now, though never used in training.
@@ -80,73 +80,81 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
     return Prepared(bundle, objective, train, validation, test, record, places_a_token)
 
 
-def _stride(bundle: Bundle, examples: Sequence[Example]) -> int | None:
-    """The encoder's, seen on the first example that can be read."""
+def choose_objective(config: Config, registry: Registry) -> tuple[Config, Objective]:
+    """Also the config, with the objective's options and its stop rule written out."""
+    cls = registry.find("objective", config.halting.objective).load()
+    objective: Objective = cls(parse_options(cls.Options, config.halting.options, "halting.options"))
+    config = with_names(config, {"stop_rule": objective.default_stop_rule})
+    needs_gate = build(registry, "stop_rule", config.stop_rule).needs_gate
+    if config.halting.threshold is not None and needs_gate and not objective.trains_gate:
+        raise HaltwiseError(f"halting.threshold is set, but the objective {config.halting.objective!r} never halts.")
+    halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json")})
+    return config.model_copy(update={"halting": halting}), objective
+
+
+def as_saved(state: Any, kind: str) -> Any:
+    """Through JSON, so that training sees exactly what a loaded model will."""
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        raise HaltwiseError(
+            f"what the {kind}'s fit returns is saved as JSON, but: {error}. Convert arrays and tensors with .tolist()."
+        ) from error
+
+
+def _fit_modality(modality: Modality, examples: Sequence[Example]) -> Any:
+    try:
+        return modality.fit(Sources(examples))
+    except HaltwiseError:  # Fitting stops at its first bad input.
+        sound = for_each(examples, lambda each: _try_fitting(modality, each), "Checking the data")
+        if not sound:
+            raise
+        return modality.fit(Sources([example for example, _ in sound]))
+
+
+def _try_fitting(modality: Modality, example: Example) -> None:
+    """Decoding finds a bad file faster. A modality that decodes nothing apart is fitted on the one input."""
+    source = source_of(example)
+    if modality.decode(source) is source and not isinstance(source, str):
+        modality.fit([source])
+
+
+def _usual_sample(modality: Modality, examples: Sequence[Example]) -> Sample | None:
+    """One with the channels that most of the first few have, so that an odd first file is not taken for the rule."""
+    samples = []
     for example in examples:
+        source = source_of(example)
         try:
-            with diverted_notices():
-                sample = bundle.modality.read(source_of(example))
+            with located(example.where), diverted_notices():
+                check_values(sample := modality.read(source), None)
         except HaltwiseError:
             continue  # It is reported with the others.
-        return _encode(bundle, sample).stride
-    return None
-
-
-def _find_examples(layers: Layers, data: DataSource, registry: Registry) -> tuple[Config, list[Example]]:
-    """Also the config, which may depend on the modality that the examples turn out to have."""
-    config = layers.resolve()
-    task = type(build(registry, "task", config.task))
-    _objective(config, registry)  # A mistake here should not wait for the data.
-    named = config.modality.name
-    modalities = {named: registry.find("modality", named).load()} if named else registry.load_all("modality")
-    examples = find_examples(data, read_request(config.data, task, modalities.values()), registry, config.data.reader)
-    name = named or _infer_modality(examples, modalities)
-    config = layers.resolve(name)
-    if not named and isinstance(examples[0].source, os.PathLike):  # Only now can stray files be told from inputs.
-        examples = find_examples(
-            data, read_request(config.data, task, [modalities[name]]), registry, config.data.reader
-        )
-    return config, examples
+        except TypeError as error:
+            if isinstance(source, np.ndarray | torch.Tensor):
+                error.add_note("which is an array, not a path; haltwise.read_array takes both")
+            raise
+        samples.append(sample)
+        if len(samples) == _PROBED_SAMPLES:
+            break
+    counts = Counter(sample.channels for sample in samples)
+    return max(samples, key=lambda sample: counts[sample.channels], default=None)
 
 
 @torch.no_grad()
 def _encode(bundle: Bundle, sample: Sample) -> Tokens:
     """Shows how much the encoder shortens an input."""
-    tokens: Tokens = bundle.network.eval().encoder(Batch.of([sample]))
+    encoder = bundle.config.encoder
+    try:
+        tokens = bundle.network.eval().encoder(Batch.of([sample]))
+    except (RuntimeError, IndexError) as error:
+        settings = " ".join(f"encoder.{name}={value}" for name, value in encoder.options.items())
+        raise HaltwiseError(
+            f"the encoder {encoder.name!r} fails on values of shape {tuple(sample.values.shape)}: {describe(error)}. "
+            + (f"Check its settings: {settings}." if settings else "`haltwise plugins check` may tell more.")
+        ) from error
+    if not isinstance(tokens, Tokens):
+        raise HaltwiseError(
+            f"the encoder {encoder.name!r} must return batch.tokens(...), not a {type(tokens).__name__}."
+        )
     bundle.network.train()
     return tokens
-
-
-def _objective(config: Config, registry: Registry) -> Objective:
-    cls = registry.find("objective", config.halting.objective).load()
-    if config.halting.threshold is not None and not cls.trains_gate:
-        raise HaltwiseError(f"halting.threshold is set, but the objective {config.halting.objective!r} never halts.")
-    objective: Objective = cls(parse_options(cls.Options, config.halting.options, "halting.options"))
-    return objective
-
-
-def _infer_modality(examples: Sequence[Example], modalities: Mapping[str, type[Modality]]) -> str:
-    probed = examples[:: max(1, len(examples) // _PROBED_EXAMPLES)]
-    sources = [source_of(example) for example in probed]
-    votes = Counter(name for source in sources for name, cls in modalities.items() if cls.recognises(source))
-    winners = [name for name, count in votes.items() if 2 * count > len(sources)]
-    if len(winners) != 1:
-        seen = f"they could be {' or '.join(votes)}" if votes else "no modality knows their type or file ending"
-        raise HaltwiseError(
-            f"{probed[0].where}: cannot tell what these inputs are: {seen}. "
-            f"Set modality=NAME to one of {', '.join(modalities)}."
-        )
-    return winners[0]
-
-
-class _Sources(Sequence[Any]):
-    """The examples' sources, each fetched only when it is asked for."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self._examples = examples
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, index: Any) -> Any:
-        return _Sources(self._examples[index]) if isinstance(index, slice) else source_of(self._examples[index])

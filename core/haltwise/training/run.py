@@ -12,7 +12,7 @@ from haltwise.deploy.devices import choose_device
 from haltwise.deploy.folder import FILES, check_destination, plugins_needed, write_folder
 from haltwise.deploy.predictor import Model
 from haltwise.errors import notice
-from haltwise.extension.registry import PluginFiles, Registry
+from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import say
 from haltwise.training.preparation import Prepared, prepare
 
@@ -27,11 +27,11 @@ def train(
     overrides: Overrides = (),
     overwrite: bool = False,
     device: str | None = None,
-    plugins: PluginFiles = (),
+    plugins: Plugins = (),
 ) -> Model:
     """Train the preset or YAML file `config` on `data`, choose its threshold on validation, and save it in `out`.
 
-    `data` is a path, a Dataset of (input, target) pairs, or a dict of those by split.
+    `data` is a path, arrays as `(x, y)`, a Dataset of (input, target) pairs, or a dict of those by split.
     `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`.
     """
     folder = Path(out).expanduser()
@@ -52,7 +52,7 @@ def train(
         say(f"Follow it in MLflow:\n  {tracker.how_to_view}")
         tracker.log_params(_params(prepared, data))
         fit(trainer, prepared, tracker)
-        bundle.validation = choose_depths(bundle, prepared.validation, has_gate=prepared.objective.trains_gate)
+        bundle.validation = choose_depths(bundle, prepared.validation, halts=prepared.halts)
         chosen = bundle.validation["chosen"]
         bundle.threshold = chosen.get("threshold")
         write_folder(folder, bundle, prepared.record)
@@ -83,7 +83,12 @@ def _opening(prepared: Prepared) -> str:
     config = prepared.bundle.config
     limits = {"epochs": config.trainer.max_epochs, "updates": config.trainer.max_steps, "s": config.trainer.max_time}
     weights = sum(weight.numel() for weight in prepared.bundle.network.parameters())
-    return (
+    outside = {
+        f"{each['package']} {each['version'] or ''}".strip()
+        for each in plugins_needed(prepared.bundle)
+        if each["package"] != "haltwise"
+    }
+    return (f"Plugins: {', '.join(sorted(outside))}.\n" if outside else "") + (
         f"Training {config.modality.name} {config.task.name}: {weights:,} weights, {config.core.max_steps} steps, "
         f"for at most {' or '.join(f'{limit:g} {unit}' for unit, limit in limits.items() if limit)}.\n"
         f"Examples: {len(prepared.train):,} train, {len(prepared.validation):,} validation, "

@@ -1,5 +1,8 @@
 import ast
 import json
+import pickle
+import re
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +12,7 @@ import pytest
 import haltwise
 import toys
 from haltwise import HaltwiseError, Notice
+from haltwise.cli import main
 from haltwise.extension.listing import list_plugins
 from haltwise.extension.registry import Registry
 
@@ -66,6 +70,9 @@ def test_the_manuals_lone_file_adds_a_modality_and_an_objective(tmp_path):
         ("fails_on_import", "import missing_library", "missing_library"),
         ("fails_in_hook", hook("register_tasks", "register('half', 'x:Y'); 1 / 0"), "division by zero"),
         ("misspells_hook", hook("register_task", "pass"), "register_task"),
+        ("forgets_the_mark", "def register_tasks(register): pass", "@haltwise.hookimpl"),
+        ("swaps_arguments", hook("register_tasks", "register(dict, 'name')"), "register(name, target)"),
+        ("exits", "raise SystemExit(3)", "SystemExit"),
     ],
 )
 def test_a_broken_plugin_is_listed_and_harms_no_other(install, name, source, reason):
@@ -93,6 +100,126 @@ def test_a_class_of_the_wrong_kind_is_named(install):
     install("muddled", hook("register_tasks", "register('muddle', dict)"))
     with pytest.raises(HaltwiseError, match=r"subclass of haltwise\.Task"):
         Registry().find("task", "muddle").load()
+
+
+def names(*plugins):
+    return {entry.name for entry in Registry(plugins).entries}
+
+
+def test_plugins_are_switched_off_by_name_without_being_imported(install, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "rival", raising=False)
+    install("rival", hook("register_encoders", "register('image_conv', 'x:Y')"))
+    install("wanted", hook("register_encoders", "register('extra', 'x:Y')"))
+    assert Registry(["no:rival"]).find("encoder", "image_conv").plugin.name == "image"
+    assert "rival" not in sys.modules
+    assert main(["plugins", "list", "--disable-plugin", "audio", "--kind", "modality"]) == 0
+    assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()[1:]] == [
+        *(["modality", name, name] for name in ("array", "image", "text")),
+        ["switched", "off:", "audio"],
+    ]
+    with pytest.raises(HaltwiseError, match=r"no plugin 'rivl' to switch off\. Did you mean 'rival'"):
+        Registry(["no:rivl"])
+    monkeypatch.setenv("HALTWISE_PLUGINS", "Wanted")
+    assert [plugin.name for plugin in Registry().switched_off] == ["rival"]
+    monkeypatch.setenv("HALTWISE_PLUGINS", "")
+    monkeypatch.setenv("HALTWISE_DISABLE_PLUGINS", "asr, audio")
+    assert names() & {"extra", "text", "audio", "transcription"} == {"text"}
+
+
+def test_a_model_says_why_its_plugin_is_missing(trained, tmp_path):
+    folder = shutil.copytree(trained("text").folder, tmp_path / "model")
+    with pytest.raises(HaltwiseError, match=r"needs the modality 'text'.*'text' of haltwise is switched off"):
+        haltwise.load(folder, plugins=["no:text"])
+    description = json.loads((folder / "model.json").read_text())
+    description["plugins"].append({"kind": "block", "name": "gru", "package": "haltwise-gru", "version": "2.1"})
+    (folder / "model.json").write_text(json.dumps(description))
+    with pytest.raises(HaltwiseError, match=r"needs the block 'gru'.*Install haltwise-gru.*2\.1"):
+        haltwise.load(folder)
+
+
+def test_a_config_can_require_a_plugin(install):
+    install("haltwise_extra", hook("register_encoders", "register('extra', 'x:Y')"))
+    assert toys.prepare(toys.texts(), {"requires": "haltwise-extra>=1"}).bundle.config.requires == (
+        "haltwise-extra>=1",
+    )
+    for requirement, cause in (
+        ("haltwise-extra>=2", "1.0 is installed"),
+        ("absent", "Install it"),
+        ("a b", "write a name"),
+    ):
+        with pytest.raises(HaltwiseError, match=cause):
+            toys.prepare(toys.texts(), {"requires": [requirement]})
+
+
+def test_registering_again_replaces_a_class_or_an_edited_file(tmp_path):
+    def define():
+        class DNAReads(haltwise.Modality):
+            def read(self, source): ...
+
+        return DNAReads
+
+    haltwise.register(define())
+    haltwise.register(latest := define())
+    haltwise.register("genes", other := define())
+    assert (Registry().find("modality", "dna_reads").load(), Registry().find("modality", "genes").load()) == (
+        latest,
+        other,
+    )
+    for name in ("one", "two"):
+        (tmp_path / "mine.py").write_text("import haltwise\n" + hook("register_tasks", f"register('{name}', 'x:Y')"))
+        haltwise.register(tmp_path / "mine.py")
+    assert names() & {"one", "two"} == {"two"}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "no such file"),
+        ("x = 1", "registers nothing"),
+        ("\n1 / 0", r"ZeroDivisionError.*mine\.py:2"),
+        ("def (", "SyntaxError"),
+    ],
+)
+def test_a_file_that_is_asked_for_must_load(tmp_path, source, cause):
+    if source:
+        (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(HaltwiseError, match=cause):
+        haltwise.register(tmp_path / "mine.py")
+
+
+def test_a_file_takes_the_place_of_its_installed_copy(install, tmp_path):
+    install("twice", hook("register_tasks", "register('mine', 'x:Y')"))
+    assert Registry([tmp_path / "twice.py"]).find("task", "mine").plugin.origin == "file"
+
+
+def test_a_lone_files_class_unpickles_in_a_fresh_process(tmp_path):
+    (plugin := tmp_path / "lone.py").write_text(
+        "import haltwise\nclass A: x = 7\n" + hook("register_tasks", "register('a', A)")
+    )
+    pickled = pickle.dumps(Registry([plugin]).find("task", "a").target())
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).x)"
+    assert subprocess.run([sys.executable, "-c", program], input=pickled, capture_output=True).stdout.strip() == b"7"
+
+
+def test_a_plugins_own_exception_names_the_input_and_the_line(tmp_path, capsys):
+    source = toys.blocks("docs/plugins.md", "python")[0].replace("haltwise.read_array", "__import__('numpy').load")
+    (plugin := tmp_path / "series.py").write_text(source)
+    for index in range(20):
+        (tmp_path / "data" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / "data" / str(index % 2) / f"{index}.npy", np.full((9, 3), index))
+    command = ["data", "check", "classify", "--plugin", str(plugin), "--data", str(tmp_path / "data")]
+    assert main(command) == 1
+    assert re.search(r"shape \(9, 3\).*encoder.channels=12", capsys.readouterr().err)
+    (tmp_path / "data/1/13.npy").write_text("not an array")
+    assert main([*command, "encoder.channels=3"]) == 1
+    assert re.search(r"13\.npy, at .*series\.py:\d+", capsys.readouterr().err)
+
+
+def test_an_encoder_of_another_modality_is_refused():
+    with pytest.raises(
+        HaltwiseError, match="'image_conv' is for the modality 'image', but this data is read as 'text'"
+    ):
+        toys.prepare(toys.texts(), {"encoder": "image_conv"})
 
 
 def test_every_built_in_loads_and_describes_its_options():

@@ -1,0 +1,3 @@
+# Gives each input any number of labels.
+extends: classify
+task: multilabel

@@ -1,0 +1,21 @@
+"""What people call their splits."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from haltwise.errors import HaltwiseError, suggest
+
+SPLIT_NAMES: Mapping[str, str] = MappingProxyType(
+    {
+        **dict.fromkeys(("train", "training"), "train"),
+        **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+        **dict.fromkeys(("test", "testing"), "test"),
+    }
+)
+
+
+def split_name(name: str) -> str:
+    """The usual names of a split, as one of train, validation and test."""
+    if name.lower() not in SPLIT_NAMES:
+        raise HaltwiseError(f"unknown split {name!r}. {suggest(name, set(SPLIT_NAMES.values()))}")
+    return SPLIT_NAMES[name.lower()]

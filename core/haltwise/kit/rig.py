@@ -1,0 +1,164 @@
+"""A tiny model in which one component is the author's, with a few inputs to run it on."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import torch
+
+from haltwise.config.schema import Component, Config, Halting
+from haltwise.data.datasets import source_of
+from haltwise.data.examples import Example
+from haltwise.data.fingerprints import fingerprint
+from haltwise.data.samples import Batch, Sample, check_values
+from haltwise.deploy.bundle import Bundle, assemble, build
+from haltwise.errors import HaltwiseError
+from haltwise.extension.kinds import Kind
+from haltwise.extension.objective import Objective
+from haltwise.extension.options import options_of
+from haltwise.extension.plugins import Entry
+from haltwise.kit import standins
+from haltwise.kit.findings import Fault, demand
+from haltwise.kit.supplies import HOW_TO_SUPPLY, MOST_SOURCES, Supplies, guessed_sources, known_sources, some
+from haltwise.training.preparation import as_saved, choose_objective
+from haltwise.training.recognition import recognise
+
+STEPS = 3
+_EXAMPLES = 8
+_JITTER = 0.02  # Weights that start at zero would hide whatever flows through them.
+_MOST_CHANNELS = 4096
+
+
+@final
+@dataclass(frozen=True)
+class Rig:
+    entry: Entry
+    bundle: Bundle
+    objective: Objective
+    sources: list[Any]
+    samples: list[Sample]  # Shortest first.
+    targets: list[Any]
+
+    def batch(self, samples: Sequence[Sample] | None = None) -> Batch:
+        return Batch.of(samples or self.samples).to(self.bundle.device)
+
+    def encoded(self) -> list[Any]:
+        return [self.bundle.task.encode(*pair) for pair in zip(self.targets, self.samples, strict=True)]
+
+
+def make_rig(entry: Entry, supplies: Supplies) -> Rig:
+    config, cls = _config(entry, supplies), entry.load()
+    if entry.kind == "task" and supplies.data is not None:
+        layers = replace(supplies.layers, layers=(*supplies.layers.layers, {"task": {"name": entry.name}}))
+        found, examples = recognise(layers, supplies.data, supplies.registry)
+        config = config.model_copy(update={"modality": found.modality, "encoder": found.encoder})
+        chosen = some(examples, MOST_SOURCES)
+        return _assemble(entry, supplies, config, list(map(source_of, chosen)), [each.target for each in chosen])
+    if entry.kind not in ("modality", "encoder"):
+        return _assemble(entry, supplies, config, standins.noise(getattr(cls, "axes", None) or 1))
+    modality = build(supplies.registry, "modality", config.modality)
+    if sources := known_sources(supplies, modality, config):
+        return _assemble(entry, supplies, config, sources)
+    return _from_guesses(entry, supplies, config, modality)
+
+
+def _from_guesses(entry: Entry, supplies: Supplies, config: Config, modality: Any) -> Rig:
+    """The first guess that gets through the encoder; failing that, the first that can be read."""
+    name = config.encoder.name or getattr(modality, "default_encoder", None)
+    declared = options_of(supplies.registry.find("encoder", name).load()).model_fields if name else {}
+    settings = [*config.encoder.options.values(), *(field.default for field in declared.values())]
+    numbers = [each for each in [*settings, *dict(modality.options).values()] if type(each) is int]
+    readable, failure = [], None
+    for sources in guessed_sources(
+        modality, [each for each in numbers if 0 < each <= _MOST_CHANNELS], supplies.scratch
+    ):
+        try:
+            readable.append(rig := _assemble(entry, supplies, config, sources))
+        except Exception as error:
+            failure = failure or error
+            continue
+        with contextlib.suppress(Exception), torch.no_grad():
+            rig.bundle.network.encoder(rig.batch())
+            return rig
+    if readable:
+        return readable[0]
+    if failure is None:
+        raise Fault(f"there are no inputs to check it with. {HOW_TO_SUPPLY}")
+    failure.add_note(f"on random inputs. {HOW_TO_SUPPLY}")
+    raise failure
+
+
+def _config(entry: Entry, supplies: Supplies) -> Config:
+    """Stand-ins in every role but the entry's own. The author's settings apply to the components that they name."""
+    given = supplies.layers.resolve()
+    names: dict[Kind, str | None] = {"modality": standins.NAME, "encoder": None, "task": standins.NAME}
+    names |= {"block": None, "stop_rule": None, entry.kind: entry.name}
+    if entry.kind == "encoder":
+        names["modality"] = _modality_of(entry, supplies, given)
+    objective = names.pop("objective", "supervised") or ""
+    given = supplies.layers.resolve(names["modality"]) if given.modality.name in (None, names["modality"]) else given
+
+    def section(kind: Kind, name: str | None) -> Component:
+        theirs: Component = getattr(given, kind)
+        if (kind, entry.kind) == ("encoder", "modality") and given.modality.name == entry.name:
+            return theirs
+        applies = name not in (None, standins.NAME) and theirs.name in (None, name)
+        return Component(name=name, **(theirs.options if applies else {}))
+
+    has_options = entry.kind == "objective" and given.halting.objective in (objective, Halting().objective)
+    return given.model_copy(
+        update={
+            **{str(kind): section(kind, name) for kind, name in names.items()},
+            "core": replace(given.core, min_steps=1, max_steps=STEPS, dropout=0.0),
+            "halting": Halting(objective=objective, options=given.halting.options if has_options else {}),
+        }
+    )
+
+
+def _modality_of(encoder: Entry, supplies: Supplies, given: Config) -> str:
+    registry = supplies.registry
+    modalities = {name: cls for name, cls in registry.load_all("modality").items() if name != standins.NAME}
+    served = [name for name, cls in modalities.items() if getattr(cls, "default_encoder", None) == encoder.name]
+    beside = [each.name for each in registry.entries if (each.kind, each.plugin) == ("modality", encoder.plugin)]
+    for candidates in ([encoder.load().modality], served, [given.modality.name], beside):
+        if len(candidates) == 1 and candidates[0]:
+            return str(candidates[0])
+    raise Fault(
+        f'it does not say which modality it serves. In its class, set modality = "NAME": {", ".join(modalities)}.'
+    )
+
+
+def _assemble(
+    entry: Entry, supplies: Supplies, config: Config, sources: list[Any], given: list[Any] | None = None
+) -> Rig:
+    registry = supplies.registry
+    config, objective = choose_objective(config, registry)
+    modality, task = build(registry, "modality", config.modality), build(registry, "task", config.task)
+    learned = as_saved(modality.fit(sources), "modality")
+    modality = build(
+        registry, "modality", config.modality
+    )  # As in training, the one that fitted is not the one that reads.
+    modality.restore(learned)
+    samples = [modality.read(source) for source in sources]
+    for sample in samples:
+        check_values(sample, getattr(samples[0], "channels", None))
+    distinct = {fingerprint(sample.values): index for index, sample in enumerate(samples)}
+    demand(len(distinct) > 1, "every input is read into the same values. Use the source in read, or give more inputs.")
+    chosen = sorted(some(list(distinct.values()), _EXAMPLES), key=lambda index: samples[index].segments.ids.numel())
+    try:
+        targets = given or [
+            task.toy_target(chosen.index(n) if n in chosen else n, each) for n, each in enumerate(samples)
+        ]
+        examples = [Example(source, target, "a toy example") for source, target in zip(sources, targets, strict=True)]
+        task.strata(targets)
+        states = {"modality": learned, "task": as_saved(task.fit(examples), "task")}
+    except HaltwiseError as error:
+        raise Fault(f"{error} If toy targets do not suit this task, write its toy_target, or pass --data.") from error
+    torch.manual_seed(0)
+    bundle = assemble(config, registry, states)
+    with torch.no_grad():
+        for weight in bundle.network.eval().parameters():
+            weight.add_(torch.randn_like(weight), alpha=_JITTER * weight.requires_grad)
+    checked = [bundle.task.check(targets[index], samples[index]) for index in chosen]
+    return Rig(entry, bundle, objective, [sources[n] for n in chosen], [samples[n] for n in chosen], checked)

@@ -1,0 +1,66 @@
+"""The Transformer block that every step shares."""
+
+from typing import final
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from haltwise.model.block import Block
+from haltwise.model.context import Context
+from haltwise.model.positions import rotate_
+from haltwise.model.shape import CoreOptions
+
+
+@final
+class TransformerBlock(Block):
+    """Pre-norm attention and a feed-forward layer, shaped by the `core` settings."""
+
+    def __init__(self, options: object, core: CoreOptions) -> None:
+        super().__init__()
+        dim, hidden = core.dim, round(core.dim * core.mlp_ratio)
+        self.dim, self.heads, self.dropout = dim, core.heads, core.dropout
+        self.attention_norm = nn.LayerNorm(dim)
+        self.attention_in = _linear(dim, 3 * dim)
+        self.attention_out = _linear(dim, dim)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(dim), _linear(dim, hidden), nn.GELU(), _linear(hidden, dim))
+        if core.locality:
+            self._favour_neighbours(core.locality)
+
+    @torch.no_grad()
+    def _favour_neighbours(self, strength: float) -> None:
+        """Start attention local, at no cost in time: the first head by `strength`, each next one by half as much.
+
+        Under rotary positions, a bias that queries and keys share adds a sum of cosines of their offset to a score.
+        That peaks at zero, and falls about as the logarithm of the distance.
+        """
+        head_dim = self.dim // self.heads
+        sizes = (strength * head_dim**0.5 * 0.5 ** torch.arange(self.heads)).sqrt()
+        self.attention_in.bias[: 2 * self.dim].view(2, self.heads, -1, 2)[..., 0] = sizes[:, None]
+        self.attention_in.weight[: 2 * self.dim] *= 0.5  # Content times that bias would be as loud as the bias.
+
+    def project(
+        self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
+    ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
+        """Each row's query, and what it offers to others: its key and its value, side by side."""
+        projected = self.attention_in(self.attention_norm(rows))
+        if rotation is not None:
+            rotate_(projected[:, : 2 * self.dim], rotation)
+        return projected[:, : self.dim], projected[:, self.dim :]
+
+    def update(
+        self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
+    ) -> Float[Tensor, "row dim"]:
+        rows = rows + self._drop(self.attention_out(context.attend(queries, self.heads)))
+        return rows + self._drop(self.feed_forward(rows))
+
+    def _drop(self, rows: Tensor) -> Tensor:
+        return F.dropout(rows, self.dropout) if self.training and self.dropout else rows
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    """Stored transposed: on the few dozen rows of a late step, CPU kernels are then up to twice as fast."""
+    layer = nn.Linear(inputs, outputs)
+    layer.weight.data = layer.weight.data.T.contiguous().T
+    return layer

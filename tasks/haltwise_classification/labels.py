@@ -1,0 +1,104 @@
+"""Labels as users write them, and the weights of their classes."""
+
+import ast
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, final
+
+from pydantic import ConfigDict, Field
+
+import haltwise
+
+_LONGEST_LIST = 1_000_000
+_HEAVIEST = 100.0  # A class with one example would otherwise swamp the update that it is in.
+
+
+class Weighted(haltwise.Options):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    class_weights: Literal["balanced"] | dict[str, Annotated[float, Field(gt=0)]] | None = None
+    """In training, make rare classes count more: `balanced`, or a weight by class such as `{spam: 5}`."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On the read-out."""
+
+
+@final
+class Classes:
+    """The labels of the training split, in a fixed order."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.labels: list[str] = state["labels"]
+        self.counts: list[int] = state.get("counts", [])
+        self._ids = {label: index for index, label in enumerate(self.labels)}
+
+    @staticmethod
+    def fit(counts: Mapping[str, int]) -> dict[str, Any]:
+        labels = sorted(counts)
+        folded = {label.casefold(): label for label in labels}
+        if twin := next((label for label in labels if folded[label.casefold()] != label), None):
+            haltwise.notice(f"{twin!r} and {folded[twin.casefold()]!r} differ only in case, and stay two classes.")
+        return {"labels": labels, "counts": [counts[label] for label in labels]}
+
+    def id(self, label: str) -> int:
+        if label not in self._ids:
+            raise haltwise.HaltwiseError(
+                f"the class {label!r} is not in the training split. Correct it, or train with examples of it."
+            )
+        return self._ids[label]
+
+    def weights(self, options: Weighted, balanced: Iterable[float] | None = None) -> list[float] | None:
+        """By default `balanced` gives every class the same total. Their mean over the examples stays 1."""
+        if options.class_weights is None:
+            return None
+        if options.class_weights == "balanced":
+            even = (sum(self.counts) / len(self.counts) / count for count in self.counts)
+            return [min(weight, _HEAVIEST) for weight in balanced or even]
+        given = {as_label(label): weight for label, weight in options.class_weights.items()}
+        if unknown := sorted(given.keys() - self._ids.keys()):
+            raise haltwise.HaltwiseError(
+                f"task.class_weights names {unknown[0]!r}, which is no class. Quote names that look like numbers. "
+                f"The classes are {', '.join(self.labels[:20])}{' and more' * (len(self.labels) > 20)}."
+            )
+        return [given.get(label, 1.0) for label in self.labels]
+
+
+def as_label(target: object) -> str:
+    """The user's own string. Only Unicode's two spellings of one letter are made alike."""
+    if isinstance(target, str):
+        return unicodedata.normalize("NFC", target)
+    if isinstance(target, int):
+        return str(target)
+    if isinstance(target, float) and target.is_integer():
+        return str(int(target))
+    raise haltwise.HaltwiseError(f"a label must be one string or whole number, but one is {str(target)[:60]}.")
+
+
+def as_list(target: Any) -> list[Any] | None:
+    """A list, or a cell that spells one as JSON or Python does. Else `None`."""
+    if isinstance(target, list | tuple | set | frozenset):
+        return list(target)
+    if not (isinstance(target, str) and target.startswith("[") and target.endswith("]")):
+        return None
+    if len(target) > _LONGEST_LIST:
+        raise haltwise.HaltwiseError(f"this list of labels is over the limit of {_LONGEST_LIST:,} characters.")
+    try:
+        return list(json.loads(target, parse_float=str))
+    except (ValueError, RecursionError):
+        pass
+    try:  # NumPy prints lists with no commas, and Python would join those strings into one.
+        return list(ast.literal_eval(target if "," in target else ",".join(target.replace("' '", "','").split("\n"))))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def rarest(labels_of: Callable[[Any], Iterable[str]], targets: Iterable[Any]) -> list[str]:
+    """Each example's rarest label. A split that is cut evenly over these leaves every class in training."""
+    sets = []
+    for target in targets:
+        try:
+            sets.append(sorted(set(labels_of(target))))
+        except haltwise.HaltwiseError:  # It is reported later, with its place.
+            sets.append([])
+    examples = Counter(label for labels in sets for label in labels)
+    return [min(labels, key=examples.__getitem__, default="") for labels in sets]

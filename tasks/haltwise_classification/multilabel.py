@@ -1,0 +1,166 @@
+"""Any number of labels for each input, and AUROC."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+import haltwise
+from haltwise_classification.labels import Classes, Weighted, as_label, as_list, rarest
+from haltwise_classification.multilabel_head import MultiLabelHead
+
+_Answers = Sequence[Mapping[str, Any]]
+_SEPARATORS = ";|,"
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
+    **dict.fromkeys(("", "0", "0.0", "false", "no"), False),
+}
+
+
+@final
+class MultiLabel(haltwise.Task):
+    """Any number of labels for each input, each with a probability of its own."""
+
+    columns = ("labels", "label", "tags", "categories", "classes", "targets", "target")
+    metric = "auroc"
+    target_kind = "labels"
+    allows_empty_targets = True
+    takes_flags = True
+    adjustable = ("min_score",)
+
+    class Options(Weighted):
+        separator: str | None = Field(default=None, min_length=1)
+        """Between the labels in one cell. By default the first of `;`, `|` and `,` that the training cells hold."""
+        min_score: float = Field(default=0.5, ge=0, le=1)
+        """A label is given from this probability on. With 0, `predict` scores them all."""
+
+    options: Options
+    _form: Mapping[str, Any]
+
+    def toy_target(self, index: int, sample: haltwise.Sample) -> list[str]:
+        return [label for label, period in (("even", 2), ("third", 3)) if index % period == 0]
+
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        self._form = self._find_form(targets)
+        return rarest(self._applying, targets)
+
+    def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
+        self._form = self._find_form([example.target for example in examples])
+        counts: Counter[str] = Counter()
+        for example in examples:
+            with haltwise.checking(example.where):
+                counts.update({label: int(flag) for label, flag in self._flags(example.target).items()})
+        if not counts.total():
+            raise haltwise.HaltwiseError("no training example has a label. Check data.target_column.")
+        if unused := [label for label, count in counts.items() if not count]:
+            haltwise.notice(f"no training example has the label {unused[0]!r}, so it cannot be learned.")
+        return {**Classes.fit(counts), "examples": len(examples), "form": self._form}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._classes, self._examples, self._form = Classes(state), state["examples"], state["form"]
+
+    def head(self, dim: int) -> MultiLabelHead:
+        counts, total = self._classes.counts, self._examples
+        weights = self._classes.weights(self.options, [max(total - count, 1) / max(count, 1) for count in counts])
+        return MultiLabelHead(dim, [count / total for count in counts], dropout=self.options.dropout, weights=weights)
+
+    def check(self, target: Any, sample: haltwise.Sample) -> list[str]:
+        return self._applying(target)
+
+    def encode(self, target: list[str], sample: haltwise.Sample) -> Tensor:
+        return torch.from_numpy(self._matrix([target])[0]).float()
+
+    def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
+        logits, answers = output.float().cpu(), []
+        for row, scores in zip(logits.numpy(), logits.sigmoid().tolist(), strict=True):
+            given = [index for index in (-row).argsort(kind="stable") if scores[index] >= self.options.min_score]
+            labels = [self._classes.labels[index] for index in given]
+            answers.append({"labels": labels, "scores": [scores[index] for index in given], "_logits": row})
+        return answers
+
+    def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
+        """AUROC is the mean over the labels that some examples have and some lack; F1 counts all decisions alike."""
+        truth, given = self._matrix(targets), self._matrix([answer["labels"] for answer in answers])
+        areas = _areas(answers, truth)(range(len(targets)))
+        if not areas:
+            haltwise.notice("no label is both present and absent in these examples, so AUROC is given as 0.5.")
+        return {
+            "auroc": _mean(areas),
+            "f1": float(2 * (truth & given).sum() / max(truth.sum() + given.sum(), 1)),
+            "accuracy": float((truth == given).all(axis=1).mean()),
+            **{f"auroc/{self._classes.labels[index]}": area for index, area in areas.items()},
+        }
+
+    def resampler(self, answers: _Answers, targets: Sequence[list[str]]) -> Callable[[Sequence[int]], float]:
+        areas = _areas(answers, self._matrix(targets))
+        return lambda drawn: _mean(areas(drawn))
+
+    def count(self, target: list[str]) -> dict[str, int]:
+        return dict.fromkeys(target, 1)
+
+    def as_answer(self, target: list[str]) -> dict[str, Any]:
+        return {"labels": target}
+
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        pairs = zip(answer["labels"], answer["scores"], strict=True)
+        return [", ".join(f"{label} {score:.3f}" for label, score in pairs) or "no label"]
+
+    def _matrix(self, held: Sequence[Sequence[str]]) -> NDArray[np.bool_]:
+        flags = np.zeros((len(held), len(self._classes.labels)), bool)
+        for row, labels in zip(flags, held, strict=True):
+            row[[self._classes.id(label) for label in labels]] = True
+        return flags
+
+    def _find_form(self, targets: Sequence[Any]) -> dict[str, Any]:
+        """Whether lists are rows of flags, and what parts the labels in a cell. One target alone cannot tell."""
+        lists = [as_list(target) for target in targets]
+        cells = [each for each, listed in zip(targets, lists, strict=True) if isinstance(each, str) and listed is None]
+        marks = (mark for mark in _SEPARATORS if any(mark in cell for cell in cells))
+        rows = [each for each in lists if each is not None]
+        is_flags = len({len(row) for row in rows}) == 1 and all(
+            each in (0, 1, "0.0", "1.0") for row in rows for each in row
+        )
+        return {"separator": self.options.separator or next(marks, ";"), "flags": len(rows[0]) if is_flags else None}
+
+    def _applying(self, target: Any) -> list[str]:
+        return [label for label, flag in self._flags(target).items() if flag]
+
+    def _flags(self, target: Any) -> dict[str, bool]:
+        listed = as_list(target)
+        if listed is not None and self._form["flags"]:
+            if len(listed) != self._form["flags"]:
+                raise haltwise.HaltwiseError(
+                    f"this row has {len(listed)} flags; training's have {self._form['flags']}."
+                )
+            target = dict(enumerate(listed))
+        if isinstance(target, Mapping):
+            if odd := [name for name, flag in target.items() if str(flag).lower() not in _FLAGS]:
+                raise haltwise.HaltwiseError(f"the label {odd[0]!r} is marked {target[odd[0]]!r}; it must be 0 or 1.")
+            return {as_label(name): _FLAGS[str(flag).lower()] for name, flag in target.items()}
+        if listed is None:
+            listed = target.split(self._form["separator"]) if isinstance(target, str) else [target]
+        return {label: True for each in listed if (label := as_label(each).strip())}
+
+
+def _areas(answers: _Answers, truth: NDArray[np.bool_]) -> Callable[[Sequence[int]], dict[int, float]]:
+    """Each label's AUROC on any draw of the examples. Sorting once makes this far faster than scikit-learn's."""
+    ranks = [np.unique(column, return_inverse=True)[1] for column in np.stack([each["_logits"] for each in answers]).T]
+
+    def areas(drawn: Sequence[int]) -> dict[int, float]:
+        times, found = np.bincount(np.asarray(drawn), minlength=len(truth)), {}
+        for label, rank in enumerate(ranks):
+            present, absent = (np.bincount(rank, times * flags) for flags in (truth[:, label], ~truth[:, label]))
+            if pairs := present.sum() * absent.sum():
+                found[label] = float(present @ (absent.cumsum() - absent / 2) / pairs)
+        return found
+
+    return areas
+
+
+def _mean(areas: Mapping[int, float]) -> float:
+    return sum(areas.values()) / len(areas) if areas else 0.5

@@ -1,0 +1,53 @@
+"""A yes or no for each label, from the pooled read-out."""
+
+from collections.abc import Sequence
+from typing import final
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+import haltwise
+
+
+@final
+class MultiLabelHead(haltwise.Head):
+    signal_count = 3
+
+    def __init__(self, dim: int, shares: Sequence[float], *, dropout: float, weights: Sequence[float] | None) -> None:
+        """`shares` are how often each label applies in training, which is where its probability starts."""
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Linear(dim, len(shares))
+        self.project.bias.data = torch.tensor(shares).logit(1e-4)
+        self.weights: Tensor | None
+        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
+
+    def forward(self, readout: haltwise.Readout) -> Float[Tensor, "batch label"]:
+        logits: Tensor = self.project(self.dropout(readout.pooled()))
+        return logits
+
+    def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
+        """The nats of the whole set of labels."""
+        flags, weights = torch.stack(list(targets)).to(output.device), self.weights if self.training else None
+        return F.binary_cross_entropy_with_logits(output.float(), flags, reduction="none", pos_weight=weights).sum(
+            dim=1
+        )
+
+    def signals(self, pooled: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch signal"]:
+        """The least sure label's margin and chance of being wrong, and the chance that no label is."""
+        margins = self.project(pooled).float().abs()
+        least = margins.amin(dim=1)
+        return torch.stack([least, (-least).sigmoid(), F.logsigmoid(margins).sum(dim=1).exp()], dim=1)
+
+    def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
+        """As for one label, but every label must already agree with the last step."""
+        last = self.project(final.pooled())
+        moved = last[:, None] + F.linear(early.segment_means() - final.segment_means(), self.project.weight)
+        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self.project(early.pooled()), last))
+
+
+def _agreement(logits: Tensor, reference: Tensor) -> Tensor:
+    overlap = 1 - (logits.float().sigmoid() - reference.float().sigmoid()).abs()
+    return (overlap * ((logits > 0) == (reference > 0))).amin(dim=-1)

@@ -1,0 +1,163 @@
+"""A label for every word, segment or place of an input, and F1."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Literal, final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import haltwise
+from haltwise_classification.labels import Classes, Weighted, as_label, as_list, rarest
+from haltwise_classification.tagging_head import TagHead, Tags
+
+_Answers = Sequence[Mapping[str, Any]]
+_SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_SHOWN_RUNS = 30
+
+
+@final
+class Tagging(haltwise.Task):
+    """A label for every place of a sequence, or for every segment, such as a word."""
+
+    columns = ("tags", "labels", "ner_tags", "pos_tags", "label", "targets", "target")
+    metric = "f1"
+    target_kind = "tags"
+    labels_places = True
+
+    class Options(Weighted):
+        per: Literal["place", "segment"] = "place"
+        """What a tag belongs to: each place, such as a time step, or each segment, such as a word."""
+
+    options: Options
+
+    def toy_target(self, index: int, sample: haltwise.Sample) -> list[int]:
+        return [(index + place // 4) % 2 for place in range(self._count(sample.segments))]
+
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        return rarest(_tags, targets)
+
+    def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        for example in examples:
+            with haltwise.checking(example.where):
+                counts.update(_tags(example.target))
+        if len(counts) < 2:
+            raise haltwise.HaltwiseError("the training examples have fewer than two different tags.")
+        return Classes.fit(counts)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._classes = Classes(state)
+        labels = self._classes.labels
+        self._has_spans = "O" in labels and all(map(_SPAN_TAG.fullmatch, labels))
+
+    def head(self, dim: int) -> TagHead:
+        options, classes = self.options, self._classes
+        return TagHead(
+            dim,
+            len(classes.labels),
+            by_segment=options.per == "segment",
+            dropout=options.dropout,
+            weights=classes.weights(options),
+        )
+
+    def check(self, target: Any, sample: haltwise.Sample) -> list[str]:
+        tags, segments = _tags(target), sample.segments
+        if self.options.per == "place" and segments.ids.dim() != 1:
+            raise haltwise.HaltwiseError("only a sequence can have a tag for each place. Set task.per=segment.")
+        if len(tags) != self._count(segments):
+            raise haltwise.HaltwiseError(
+                f"there are {len(tags)} tags, but the input has {self._count(segments)} {self.options.per}s. "
+                "Correct the tags, or see task.per. For text, the preset tag takes a tag for each word between spaces."
+            )
+        return tags
+
+    def obstacle(self, target: Any, sample: haltwise.Sample, stride: int) -> str | None:
+        ids = sample.segments.ids[(slice(None, None, stride),) * sample.segments.ids.dim()]
+        if self.options.per == "segment" and len(ids.unique()) < len(target):
+            return "a tagged segment has no token. Make the segments larger, or the encoder's stride smaller."
+        return None
+
+    def encode(self, target: list[str], sample: haltwise.Sample) -> Tensor:
+        return torch.tensor([self._classes.id(tag) for tag in target])
+
+    def decode(self, output: Tags, batch: haltwise.Batch) -> list[dict[str, Any]]:
+        counts = [self._count(segments) for segments in batch.segments]
+        scores, ids = output.spread(max(counts))[0].softmax(dim=2).max(dim=2)
+        return [
+            {"labels": [self._classes.labels[index] for index in its_ids[:count]], "scores": its_scores[:count]}
+            for its_ids, its_scores, count in zip(ids.tolist(), scores.tolist(), counts, strict=True)
+        ]
+
+    def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
+        """With B-, I- and O tags, F1 counts whole spans. Otherwise it is the mean over the classes."""
+        pairs = [
+            pair
+            for answer, tags in zip(answers, targets, strict=True)
+            for pair in zip(answer["labels"], tags, strict=True)
+        ]
+        names, tallies = self._tallies(answers, targets)
+        total = tallies.sum(axis=0)
+        return {
+            "f1": self._f1(total),
+            "accuracy": sum(given == true for given, true in pairs) / len(pairs),
+            **{f"f1/{name}": self._f1(total[[index]]) for index, name in enumerate(names) if name},
+        }
+
+    def resampler(self, answers: _Answers, targets: Sequence[list[str]]) -> Callable[[Sequence[int]], float]:
+        _, tallies = self._tallies(answers, targets)
+        return lambda drawn: self._f1(np.tensordot(np.bincount(np.asarray(drawn), minlength=len(tallies)), tallies, 1))
+
+    def count(self, target: list[str]) -> Counter[str]:
+        return Counter(target)
+
+    def as_answer(self, target: list[str]) -> dict[str, Any]:
+        return {"labels": target}
+
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        if len(answer["labels"]) <= _SHOWN_RUNS:
+            return [" ".join(answer["labels"])]
+        runs = [f"{label}*{len(list(run))}" for label, run in groupby(answer["labels"])]
+        return [" ".join(runs[:_SHOWN_RUNS]) + " ..." * (len(runs) > _SHOWN_RUNS)]
+
+    def _count(self, segments: haltwise.Segments) -> int:
+        return len(segments.places) if self.options.per == "segment" else segments.ids.numel()
+
+    def _tallies(self, answers: _Answers, targets: Sequence[list[str]]) -> tuple[list[str], NDArray[np.float64]]:
+        """For each example and class: twice the hits, and the things given plus the true ones."""
+        find = spans if self._has_spans else lambda tags: {(tag, place, place + 1) for place, tag in enumerate(tags)}
+        found = [(find(answer["labels"]), find(tags)) for answer, tags in zip(answers, targets, strict=True)]
+        names = sorted({name for pair in found for things in pair for name, _, _ in things})
+        columns, tallies = {name: index for index, name in enumerate(names)}, np.zeros((len(found), len(names), 2))
+        for row, (given, true) in zip(tallies, found, strict=True):
+            for thing in given | true:
+                row[columns[thing[0]]] += (2, 2) if thing in given and thing in true else (0, 1)
+        return names, tallies
+
+    def _f1(self, total: NDArray[np.float64]) -> float:
+        total = total.sum(axis=0, keepdims=True) if self._has_spans else total
+        hits, things = total[total[:, 1] > 0].T
+        return float((hits / things).mean()) if len(things) else 1.0
+
+
+def spans(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """The kind, start and end of each span, as CoNLL's scorer reads them: an I- that continues nothing begins one."""
+    found, kind, start = set(), None, 0
+    for place, tag in enumerate([*tags, "O"]):
+        if kind is not None and (tag[0] in "OBSU" or tag[2:] != kind or tags[place - 1][0] in "ELSU"):
+            found.add((kind, start, place))
+            kind = None
+        if kind is None and tag != "O":
+            kind, start = tag[2:], place
+    return found
+
+
+def _tags(target: Any) -> list[str]:
+    listed = as_list(target)
+    if listed is None and not isinstance(target, str):
+        raise haltwise.HaltwiseError(f"tagging needs a list of labels for each input, but one has {str(target)[:60]}.")
+    return [as_label(tag) for tag in (target.split() if listed is None else listed)]

@@ -1,0 +1,68 @@
+"""A label from every segment, or from every token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import final
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+import haltwise
+from haltwise_classification.head import agreement
+
+
+@final
+@dataclass(frozen=True)
+class Tags:
+    """A unit is a segment, or a token, which answers for the `stride` places that it covers."""
+
+    logits: Float[Tensor, "batch unit label"]
+    is_real: Bool[Tensor, "batch unit"]
+    stride: int
+
+    def spread(self, count: int) -> tuple[Tensor, Tensor]:
+        """The logits and the mask of the first `count` tagged things."""
+        units = torch.arange(count, device=self.logits.device) // self.stride
+        kept = units.clamp(max=self.logits.shape[1] - 1)
+        return self.logits[:, kept], self.is_real[:, kept] & (units == kept)
+
+
+@final
+class TagHead(haltwise.Head):
+    doubt_count = 1
+
+    def __init__(
+        self, dim: int, classes: int, *, by_segment: bool, dropout: float, weights: Sequence[float] | None
+    ) -> None:
+        super().__init__()
+        self.by_segment = by_segment
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Linear(dim, classes)
+        self.weights: Tensor | None
+        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
+
+    def forward(self, readout: haltwise.Readout) -> Tags:
+        if self.by_segment:
+            return Tags(self.project(self.dropout(readout.segment_means())).float(), readout.sizes > 0, 1)
+        return Tags(self.project(self.dropout(readout.values)).float(), ~readout.is_padding, readout.stride)
+
+    def loss(self, output: Tags, targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
+        """Nats a tag. A word that augmentation has dropped counts for nothing."""
+        ids = pad_sequence(list(targets), batch_first=True, padding_value=-1).to(output.logits.device)
+        logits, is_real = output.spread(ids.shape[1])
+        ids, weights = ids.masked_fill(~is_real, -1), self.weights if self.training else None
+        nats: Tensor = F.cross_entropy(logits.transpose(1, 2), ids, weights, ignore_index=-1, reduction="none")
+        return nats.sum(dim=1) / ids.ge(0).sum(dim=1).clamp(min=1)
+
+    def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
+        return 1 - self.project(tokens).float().softmax(dim=-1).amax(dim=-1, keepdim=True)
+
+    def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
+        """The chance that every tag is already what it will be after the last step."""
+        now, last = (self.project(each.segment_means() if self.by_segment else each.values) for each in (early, final))
+        logs = agreement(now, last).clamp(1e-6, 1).log()
+        logs = logs * (final.sizes > 0) if self.by_segment else final.segment_sums(logs[..., None])[..., 0]
+        return haltwise.Adequacy(logs.exp(), logs.sum(dim=1).exp())
