@@ -66,7 +66,7 @@ def trained(tmp_path_factory, home):
         if modality in presets:
             model = haltwise.train(presets[modality], data, folder / modality, overrides={"trainer.max_time": None})
         else:
-            model = toys.train(data, folder / modality)
+            model = toys.train(data, folder / modality, {"trace.examples": 3, "trace.curves": True})
         return SimpleNamespace(model=model, folder=folder / modality, data=data)
 
     return get

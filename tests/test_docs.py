@@ -15,7 +15,6 @@ from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
-from haltwise.deploy.bundle import PARTS
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +26,7 @@ def reviews(tmp_path, monkeypatch):
 def test_the_readmes_commands_run():
     lines = [line for block in toys.blocks("README.md", "sh") for line in block.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("haltwise ")]
-    assert [main(command) for command in commands] == [0] * 4
+    assert [main(command) for command in commands] == [0] * 5
 
 
 def test_the_readmes_python_runs():
@@ -86,6 +85,25 @@ def test_every_link_leads_to_a_page_and_a_heading():
         )
 
 
+def test_the_comparison_pages_commands_run(trained):
+    for name, modality in (("reviews", "text"), ("cells", "objects")):
+        shutil.copytree(trained(modality).folder, f"runs/{name}")
+    commands = [shlex.split(line, comments=True)[1:] for line in toys.blocks("docs/comparing.md", "sh")[0].splitlines()]
+    assert [main(command) for command in commands] == [0] * 3
+    assert "spy" in Path("why.html").read_text()
+
+
+def test_the_joint_pages_configs_are_valid():
+    for number, config in enumerate(toys.blocks("docs/joint.md", "yaml")):
+        Path(f"{number}.yaml").write_text(config)
+    assert [each.resolve().task.name for each in read_layers("0.yaml").streams().values()] == [
+        "classification",
+        "transcription",
+        "detection",
+    ]
+    assert read_layers("1.yaml").resolve().parts["question"].modality.options == {"drop_rate": 0}
+
+
 def test_the_core_works_alone():
     names = {}
     exec(toys.blocks("docs/halting.md", "python")[0], names)
@@ -99,10 +117,14 @@ def test_the_example_config_is_valid():
 
 def test_every_setting_is_listed_with_its_default():
     listed = re.findall(
-        r"^\| `(seed|requires|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
+        r"^\| `(seed|requires|freeze|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
     )
-    of_plugins = {**dict.fromkeys(PARTS, True), "halting": {"options"}, "data": {"options"}}
+    of_plugins = {
+        **dict.fromkeys(("task", "modality", "encoder", "parts", "block", "stop_rule"), True),
+        "halting": {"options"},
+        "data": {"options"},
+    }
     defaults = Config().model_dump(mode="json", exclude=of_plugins)
-    flat = {key: defaults.pop(key) for key in ("seed", "requires")}
+    flat = {key: defaults.pop(key) for key in ("seed", "requires", "freeze")}
     flat |= {f"{section}.{key}": value for section, settings in defaults.items() for key, value in settings.items()}
     assert {key: yaml.safe_load(value) for key, value in listed} == flat

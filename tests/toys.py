@@ -1,6 +1,7 @@
 """Small data sets with planted answers, and a quick way to train on them."""
 
 import csv
+import json
 import random
 import re
 from pathlib import Path
@@ -13,6 +14,7 @@ import haltwise
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"core.dim": 32, "core.max_steps": 3, "trainer.max_epochs": 8, "data.batch_size": 16}
+QUICK |= {"trace.examples": 0, "trace.curves": False}
 WORDS = {"007": ["agent", "spy", "martini"], "NA": ["sodium", "salt", "metal"], "猫": ["ねこ", "кошка", "kitten"]}
 
 
@@ -54,6 +56,19 @@ def write_pictures(folder, count=30):
         for index in range(count):
             picture(label, generator).save(folder / label / f"{index}.png")
     return folder
+
+
+def write_questions(folder, count, seed=0):
+    """A picture of two colours, and a question about one half. Either alone leaves the answer at even odds."""
+    generator, rows = np.random.default_rng(seed), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        order, asked = generator.permutation(["red", "green"]), generator.integers(2)
+        Image.fromarray(np.hstack([picture(each, generator, 8) for each in order])).save(folder / f"{index}.png")
+        question = f"{generator.choice(['what colour is', 'name', 'describe'])} the {['left', 'right'][asked]} half"
+        rows.append(json.dumps({"picture": f"{index}.png", "question": question, "label": order[asked]}))
+    (folder / "questions.jsonl").write_text("\n".join(rows))
+    return folder / "questions.jsonl"
 
 
 def tone(pitch_hz, seconds=0.4, rate_hz=8000):

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from haltwise.analysis.benchmark import bench
     from haltwise.analysis.evaluation import evaluate
+    from haltwise.analysis.tracing import trace
+    from haltwise.data.cells import read_list
     from haltwise.data.examples import Example, Excerpt
     from haltwise.data.numpyfiles import read_array
     from haltwise.data.problems import checking
@@ -34,12 +36,15 @@ if TYPE_CHECKING:
     from haltwise.model.stopping import Running, Scores
     from haltwise.model.tokens import Readout, Tokens
     from haltwise.model.transformer import TransformerBlock
+    from haltwise.report.comparison import compare
     from haltwise.training.checkup import check_data
     from haltwise.training.run import train
 
 _HOMES = {
     "analysis.benchmark": "bench",
     "analysis.evaluation": "evaluate",
+    "analysis.tracing": "trace",
+    "data.cells": "read_list",
     "data.examples": "Example Excerpt",
     "data.numpyfiles": "read_array",
     "data.problems": "checking",
@@ -65,6 +70,7 @@ _HOMES = {
     "model.stopping": "Running Scores",
     "model.tokens": "Readout Tokens",
     "model.transformer": "TransformerBlock",
+    "report.comparison": "compare",
     "training.checkup": "check_data",
     "training.run": "train",
 }
@@ -73,8 +79,9 @@ __all__ = [
     "Adequacy", "Batch", "Block", "Context", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate",
     "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction",
     "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task",
-    "Tokens", "TransformerBlock", "bench", "check_data", "check_plugin", "checking", "evaluate", "hookimpl", "load",
-    "notice", "read_array", "read_text", "register", "stretches", "tiles", "train", "windows",
+    "Tokens", "TransformerBlock", "bench", "check_data", "check_plugin", "checking", "compare", "evaluate", "hookimpl",
+    "load", "notice", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train",
+    "windows",
 ]  # fmt: skip
 
 

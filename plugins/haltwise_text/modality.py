@@ -1,7 +1,5 @@
 """Reads text into token ids, and cuts it into words or windows."""
 
-import ast
-import contextlib
 import json
 import os
 import random
@@ -98,8 +96,8 @@ class Text(haltwise.Modality):
             if path.is_file() and path.stat().st_size > 4 * MAX_CHARACTERS:  # No encoding takes more than 4 bytes.
                 raise _too_long()
             source = haltwise.read_text(path)
-        if self.options.segment == "spaced" and isinstance(source, str) and source.startswith(('["', "['")):
-            source = _listed_words(source) or source
+        if self.options.segment == "spaced" and isinstance(source, str) and len(source) <= MAX_CHARACTERS:
+            source = words if _is_words(words := haltwise.read_list(source)) and words else source
         if _is_words(source):
             source = " ".join("_".join(word.split()) or "_" for word in source)
         if not isinstance(source, str):
@@ -164,14 +162,6 @@ def _between_spaces(text: str, spans: Sequence[tuple[int, int]]) -> haltwise.Seg
 
 def _is_words(source: object) -> bool:
     return isinstance(source, list | tuple) and all(isinstance(word, str) for word in source)
-
-
-def _listed_words(cell: str) -> Any:
-    """A table holds a list of words as the text of that list."""
-    for parse in (json.loads, ast.literal_eval) if len(cell) <= MAX_CHARACTERS else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return words if _is_words(words := parse(cell)) else None
-    return None
 
 
 def _too_long() -> haltwise.HaltwiseError:

@@ -155,12 +155,26 @@ class Transcription(haltwise.Task):
     def as_answer(self, target: str) -> Mapping[str, Any]:
         return {"text": target}
 
+    def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
+        """Word edits, over the length of the longer transcript."""
+        return float(Levenshtein.normalized_distance(answer["text"].split(), full["text"].split()))
+
+    def segment_labels(self, answer: Mapping[str, Any], target: str, segments: haltwise.Segments) -> list[str] | None:
+        """References have no times, so this goes by where the model emits."""
+        if segments.ids.dim() != 1:
+            return None
+        words = np.array([(word["start"], word["end"]) for word in answer["words"]]).reshape(-1, 2)
+        starts, ends = segments.places.numpy().T[..., None]
+        has_word = ((words[:, 0] < ends - 1e-3) & (words[:, 1] > starts + 1e-3)).any(axis=1)
+        return ["a word emitted" if each else "nothing emitted" for each in has_word]
+
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
         shown_to = axes.get_xlim()[1]  # Of a long recording, only the start is drawn.
         for word in (word for word in answer.get("words", ()) if word["start"] < shown_to):
-            axes.axvline(word["start"], color="white", linewidth=0.5)
-            axes.text(word["start"], 0.98, word["word"][:30], color="white", rotation=90, va="top", parse_math=False)
+            axes.axvline(word["start"], color="#d55e00", linewidth=0.8)
+            plate = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1}
+            axes.text(word["start"], 0.97, word["word"][:30], rotation=90, va="top", bbox=plate, parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return [answer["text"]]

@@ -8,7 +8,8 @@ from typing import final
 
 import haltwise
 
-_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
+_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt", ".train", ".dev", ".test", ".testa", ".testb")
+_PROBED_BYTES = 16_384
 _CONLLU_COLUMNS = 10
 
 
@@ -17,6 +18,7 @@ class Conll(haltwise.Reader):
     """CoNLL or CoNLL-U: a word and its tag on each line, and an empty line between sentences."""
 
     target_kind = "tags"
+    priority = 11  # Above the tables', for a .tsv.
 
     class Options(haltwise.Options):
         tag_column: int | None = None
@@ -25,6 +27,11 @@ class Conll(haltwise.Reader):
     options: Options
 
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
+        if path.is_file() and path.suffix.lower() == ".tsv":  # A table has a header, and no need for empty lines.
+            with path.open("rb") as file:
+                lines = file.read(_PROBED_BYTES).decode("utf-8-sig", "replace").strip().lower().splitlines()
+            names = {*request.target_columns, (request.target_column or "").lower()} - {""}
+            return "" in lines and all(names.isdisjoint(_cells(line)) for line in lines[:3])
         return path.is_file() and path.suffix.lower() in _SUFFIXES
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:

@@ -1,7 +1,5 @@
 """Labels as users write them, and the weights of their classes."""
 
-import ast
-import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -75,21 +73,12 @@ def as_label(target: object) -> str:
 
 
 def as_list(target: Any) -> list[Any] | None:
-    """A list, or a cell that spells one as JSON or Python does. Else `None`."""
+    """A list, or a cell that spells one as JSON, Python or NumPy does. Else `None`."""
     if isinstance(target, list | tuple | set | frozenset):
         return list(target)
-    if not (isinstance(target, str) and target.startswith("[") and target.endswith("]")):
-        return None
-    if len(target) > _LONGEST_LIST:
+    if isinstance(target, str) and len(target) > _LONGEST_LIST:
         raise haltwise.HaltwiseError(f"this list of labels is over the limit of {_LONGEST_LIST:,} characters.")
-    try:
-        return list(json.loads(target, parse_float=str))
-    except (ValueError, RecursionError):
-        pass
-    try:  # NumPy prints lists with no commas, and Python would join those strings into one.
-        return list(ast.literal_eval(target if "," in target else ",".join(target.replace("' '", "','").split("\n"))))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+    return haltwise.read_list(target) if isinstance(target, str) else None
 
 
 def rarest(labels_of: Callable[[Any], Iterable[str]], targets: Iterable[Any]) -> list[str]:

@@ -17,8 +17,8 @@ from haltwise_classification.multilabel_head import MultiLabelHead
 _Answers = Sequence[Mapping[str, Any]]
 _SEPARATORS = ";|,"
 _FLAGS = {
-    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
-    **dict.fromkeys(("", "0", "0.0", "false", "no"), False),
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True),
+    **dict.fromkeys(("", "0", "0.0", "0,0", "false", "no"), False),
 }
 
 
@@ -59,6 +59,9 @@ class MultiLabel(haltwise.Task):
             raise haltwise.HaltwiseError("no training example has a label. Check data.target_column.")
         if unused := [label for label, count in counts.items() if not count]:
             haltwise.notice(f"no training example has the label {unused[0]!r}, so it cannot be learned.")
+        words = {label: label.split() for label in counts if " " in label}
+        if joined := [label for label, parts in words.items() if all(part in counts for part in parts)]:
+            haltwise.notice(f"{joined[0]!r} is taken for one label. If spaces part labels, set task.separator=' '.")
         return {**Classes.fit(counts), "examples": len(examples), "form": self._form}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -105,6 +108,12 @@ class MultiLabel(haltwise.Task):
 
     def as_answer(self, target: list[str]) -> dict[str, Any]:
         return {"labels": target}
+
+    def caption(self, answer: Mapping[str, Any]) -> str:
+        return ", ".join(sorted(answer["labels"])) or "no label"
+
+    def is_correct(self, answer: Mapping[str, Any], target: list[str]) -> bool:
+        return set(answer["labels"]) == set(target)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         pairs = zip(answer["labels"], answer["scores"], strict=True)

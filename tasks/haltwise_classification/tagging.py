@@ -18,6 +18,7 @@ from haltwise_classification.tagging_head import TagHead, Tags
 _Answers = Sequence[Mapping[str, Any]]
 _SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _SHOWN_RUNS = 30
+_IGNORED = "-100"  # By torch's losses.
 
 
 @final
@@ -118,6 +119,19 @@ class Tagging(haltwise.Task):
     def as_answer(self, target: list[str]) -> dict[str, Any]:
         return {"labels": target}
 
+    def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
+        """The share of tags that differ."""
+        return float(np.mean([ours != theirs for ours, theirs in zip(answer["labels"], full["labels"], strict=True)]))
+
+    def segment_labels(self, answer: Mapping[str, Any], target: list[str], segments: haltwise.Segments) -> list[str]:
+        """Its tag, or the commonest of its places' tags."""
+        if self.options.per == "segment":
+            return target
+        held = [Counter[str]() for _ in segments.places]
+        for segment, tag in zip(segments.ids.tolist(), target, strict=True):
+            held[segment][tag] += 1
+        return [max(tags, key=tags.__getitem__, default="") for tags in held]
+
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         if len(answer["labels"]) <= _SHOWN_RUNS:
             return [" ".join(answer["labels"])]
@@ -160,4 +174,12 @@ def _tags(target: Any) -> list[str]:
     listed = as_list(target)
     if listed is None and not isinstance(target, str):
         raise haltwise.HaltwiseError(f"tagging needs a list of labels for each input, but one has {str(target)[:60]}.")
-    return [as_label(tag) for tag in (target.split() if listed is None else listed)]
+    if listed and isinstance(listed[0], list):
+        raise haltwise.HaltwiseError("each tag is a row of numbers. If they are one-hot, give y.argmax(-1).")
+    tags = [as_label(tag) for tag in (target.split() if listed is None else listed)]
+    if _IGNORED in tags:
+        raise haltwise.HaltwiseError(
+            f"the tag {_IGNORED} usually marks a place to ignore, but every place needs a tag. "
+            "Cut padding off, or give the places a tag of their own."
+        )
+    return tags

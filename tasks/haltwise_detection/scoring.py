@@ -8,8 +8,10 @@ from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from scipy.optimize import linear_sum_assignment
 
 from haltwise_detection.targets import Objects
 
@@ -95,3 +97,14 @@ def _data_set(annotations: Sequence[Mapping[str, Any]], images: int, labels: int
     }
     data_set.createIndex()
     return data_set
+
+
+def disagreement(first: Sequence[tuple[str, Sequence[float]]], second: Sequence[tuple[str, Sequence[float]]]) -> float:
+    """The share of all these labelled boxes that have no partner in the other list: its class, and an IoU of 0.5."""
+    if not (first and second):
+        return float(bool(first or second))
+    overlaps = coco_mask.iou(
+        *(np.array([as_xywh(box) for _, box in side], float) for side in (first, second)), [0] * len(second)
+    )
+    is_pair = (overlaps >= 0.5) & np.array([[ours == theirs for theirs, _ in second] for ours, _ in first])
+    return float(1 - 2 * is_pair[linear_sum_assignment(is_pair, maximize=True)].sum() / (len(first) + len(second)))

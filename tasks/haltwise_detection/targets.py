@@ -1,7 +1,7 @@
 """An image's objects as the readers give them, and their mending once the image's size is known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -119,3 +119,17 @@ def _check_declared_size(objects: Objects, width: int, height: int) -> None:
         "an image's size differs from the annotated one, so its boxes may be misplaced. They were read in the pixels "
         "of the upright image; look at them with `haltwise data check`."
     )
+
+
+def tile_contents(objects: Objects, tiles: Sequence[Sequence[float]]) -> list[str]:
+    """The class of the smallest object whose centre is in each tile; else whether an object covers the tile's own."""
+    boxes = sorted(objects.boxes, key=lambda box: (box.corners[2] - box.corners[0]) * (box.corners[3] - box.corners[1]))
+
+    def holds_centre(outer: Sequence[float], inner: Sequence[float]) -> bool:
+        return all(outer[axis] <= (inner[axis] + inner[axis + 2]) / 2 < outer[axis + 2] for axis in (0, 1))
+
+    return [
+        next((f"centre of {box.label}" for box in boxes if holds_centre(tile, box.corners)), None)
+        or ("rest of an object" if any(holds_centre(box.corners, tile) for box in boxes) else "background")
+        for tile in tiles
+    ]

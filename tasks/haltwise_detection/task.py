@@ -18,8 +18,8 @@ from torchvision.ops import batched_nms, box_area, clip_boxes_to_image
 import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
-from haltwise_detection.scoring import OVERLAPS, as_xywh, match
-from haltwise_detection.targets import Objects, Unlabelled, as_objects, in_pixels
+from haltwise_detection.scoring import OVERLAPS, as_xywh, disagreement, match
+from haltwise_detection.targets import Objects, Unlabelled, as_objects, in_pixels, tile_contents
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,6 +29,7 @@ _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
 _SMALLEST_PLACES = 4
 _CANDIDATES_A_BOX = 10
 _COLLAPSED_MAP50 = 0.02
+_COLOURS = ("#0072b2", "#b34700", "#000000", "#882255", "#117733", "#332288")  # Apart for colour-blind readers too.
 
 
 @final
@@ -169,22 +170,42 @@ class Detection(haltwise.Task):
     def as_answer(self, target: Objects) -> Mapping[str, Any]:
         return {"boxes": [box.corners for box in target.boxes], "labels": [box.label for box in target.boxes]}
 
+    def caption(self, answer: Mapping[str, Any]) -> str:
+        counts = Counter(label for label, _ in self._shown(answer))
+        return ", ".join(f"{count} {label}" for label, count in counts.most_common()) or "nothing"
+
+    def is_correct(self, answer: Mapping[str, Any], target: Objects) -> bool:
+        """Every object is found at `shown_score`, and nothing else is."""
+        return (
+            disagreement(self._shown(answer), [(box.label, box.corners) for box in target.boxes if not box.is_crowd])
+            == 0
+        )
+
+    def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
+        return disagreement(self._shown(answer), self._shown(full))
+
+    def segment_labels(self, answer: Mapping[str, Any], target: Objects, segments: haltwise.Segments) -> list[str]:
+        return tile_contents(target, segments.places.tolist())
+
+    def _shown(self, answer: Mapping[str, Any]) -> list[tuple[str, Sequence[float]]]:
+        scores = answer.get("scores") or [1] * len(answer["boxes"])
+        found = zip(answer["labels"], answer["boxes"], scores, strict=True)
+        return [(label, corners) for label, corners, score in found if score >= self.options.shown_score]
+
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         from matplotlib.patches import Rectangle
 
         scores = answer.get("scores") or [None] * len(answer["boxes"])
         for corners, label, score in zip(answer["boxes"], answer["labels"], scores, strict=True):
             if score is None or score >= self.options.shown_score:
-                (x, y, width, height), colour = as_xywh(corners), f"C{self._indices[label] % 10}"
+                (x, y, width, height), colour = as_xywh(corners), _COLOURS[self._indices[label] % len(_COLOURS)]
                 axes.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.5))
                 tag = label[:30] if score is None else f"{label[:30]} {score:.2f}"
                 plate = {"facecolor": colour, "linewidth": 0, "pad": 1}
                 axes.text(x, y, tag, va="top", color="white", fontsize=7, bbox=plate, clip_on=True, parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        pairs = zip(answer["labels"], answer["scores"], strict=True)
-        counts = Counter(label for label, score in pairs if score >= self.options.shown_score)
-        return [", ".join(f"{count} {label}" for label, count in counts.most_common()) or "nothing"]
+        return [self.caption(answer)]
 
     def write(self, format: str, examples: Sequence[haltwise.Example], answers: _Answers) -> str:
         results = [

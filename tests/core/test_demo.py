@@ -32,4 +32,5 @@ def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, mon
     printed = capsys.readouterr().out
     assert [printed.count(word) for word in (" shuffled ", ": At batch 256, ship")] == [5, 5]
     assert json.loads((tmp_path / "runs/demo-2/audio/model.json").read_text())["config"]["modality"]["name"] == "audio"
+    assert (tmp_path / "runs/demo-2/report.html").read_text().count("It takes ") == 5
     assert main(["demo", "--out", "runs/demo-2"]) == 1

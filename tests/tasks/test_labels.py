@@ -48,6 +48,10 @@ FORMS = {
     "json": cells(json.dumps),
     "pandas": cells(repr),
     "numpy": cells(lambda held: str(np.array(held))),
+    "tuples": cells(lambda held: repr(tuple(held))),
+    "sets": cells(lambda held: repr(set(held))),
+    "numpy scalars": cells(lambda held: repr(list(np.array(held)))),
+    "decimal commas": flags("1,0", "0,0"),
     "columns": flags(1, 0),
     "spreadsheet": flags("TRUE", ""),
     "lists": lambda path: (TEXTS, HELD),
@@ -63,7 +67,7 @@ FORMS = {
 def test_every_way_of_writing_several_labels_reads_alike(tmp_path, form):
     store = toys.prepare(FORMS[form](tmp_path / "topics.csv"), preset="multilabel").train
     assert len(store) == 128
-    assert store.targets == [HELD[TEXTS.index(each.source)] for each in store.examples]
+    assert list(map(set, store.targets)) == [set(HELD[TEXTS.index(each.source)]) for each in store.examples]
 
 
 def test_flag_columns_can_be_chosen_and_a_bad_flag_is_named(tmp_path):
@@ -84,7 +88,10 @@ def test_classify_points_to_multilabel(tmp_path):
 def test_a_multilabel_model_learns_and_reloads(tmp_path):
     data = FORMS["columns"](tmp_path / "topics.csv")
     haltwise.train(
-        "multilabel", data, tmp_path / "model", overrides={**toys.QUICK, "modality.drop_rate": 0, "optimizer.lr": 0.01}
+        "multilabel",
+        data,
+        tmp_path / "model",
+        overrides={**toys.QUICK, "modality.drop_rate": 0, "optimizer.lr": 0.01, "trainer.max_epochs": 24},
     )
     both, neither = haltwise.load(tmp_path / "model").predict(["note 7 martini kitten", "note 88"])
     assert (sorted(both.labels), neither.labels) == (["007", "猫"], [])
@@ -229,3 +236,46 @@ def test_a_tagger_labels_every_place_of_padded_arrays_through_a_stride(tmp_path)
         "high",
     ]
     assert haltwise.evaluate(model, data)["metrics"]["f1"] > 0.95
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=6), max_size=30)
+    | st.lists(st.integers(-9, 999), max_size=50)
+)
+def test_a_list_comes_back_however_it_was_printed(items):
+    for printed in (json.dumps(items), repr(items), repr(tuple(items)), str(np.array(items)), repr([*np.array(items)])):
+        assert haltwise.read_list(printed) == items
+
+
+@pytest.mark.parametrize("cell", ["(none)", "('a')", "(1)", "[laughs]", "{'a': 1}", "", "[", "[1.2.3]"])
+def test_other_text_is_no_list(cell):
+    assert haltwise.read_list(cell) is None
+
+
+def test_what_may_be_meant_otherwise_gets_a_notice(tmp_path):
+    with pytest.warns(haltwise.Notice, match="task.separator"):
+        fitted(MultiLabel, ["a", "b", "a b"])
+    rows = [(f"note {n}", n % 2, n % 3 % 2, -1 if n == 7 else n % 2, n % 5) for n in range(60)]
+    data = toys.write_csv(tmp_path / "a.csv", [("text", "a", "b", "unsure", "group"), *rows])
+    with pytest.warns(haltwise.Notice) as notices:
+        toys.prepare(data, preset="multilabel")
+    said = " ".join(str(each.message) for each in notices)
+    assert "'unsure' is not taken for a label, as it holds '-1'" in said
+    assert "data.group_column=group" in said
+
+
+def test_padded_tags_are_cut_and_never_become_a_class():
+    x, y = np.random.default_rng(0).normal(size=(40, 9, 2)), np.tile([0, 1, 0, 1, 1, 0, -100, -100, -100], (40, 1))
+    with pytest.warns(haltwise.Notice, match="padded"):
+        prepared = toys.prepare({"x": x, "y": y, "subject_id": np.arange(40) // 4}, preset="tag")
+    assert (prepared.bundle.states["task"]["labels"], set(prepared.train.lengths)) == (["0", "1"], {6})
+    assert len({each.group for each in prepared.train.examples}) == 8
+    for tags, advice in (([0, -100, 1], "needs a tag"), ([[0, 1], [1, 0]], "argmax")):
+        with pytest.raises(HaltwiseError, match=advice):
+            fitted(Tagging, [tags])
+
+
+@pytest.mark.parametrize("name", ["eng.train", "tagged.tsv"])
+def test_conll_is_read_under_its_other_names(tmp_path, name):
+    (tmp_path / name).write_text("".join(f"Ada\tB-PER\nwrote\tO\n{n}\tO\n\n" for n in range(30)))
+    assert toys.prepare(tmp_path / name, preset="tag").bundle.states["task"]["labels"] == ["B-PER", "O"]

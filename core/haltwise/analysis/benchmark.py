@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore, read_input, windows_of
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, chunks, infer
-from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
+from haltwise.deploy.inference import Depth, Outcome, chunks, infer, shuffle_depths
+from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
 from haltwise.errors import HaltwiseError, diverted_notices
 from haltwise.extension.registry import Plugins
 from haltwise.progress import tracked
@@ -40,17 +41,22 @@ def bench(
     data: DataSource,
     *,
     split: str | None = None,
+    stream: str | None = None,
     batch_size: int | Sequence[int] = BATCH_SIZE,
     device: str | None = None,
     plugins: Plugins = (),
 ) -> dict[str, Any]:
     """What `haltwise bench --json` prints. `seconds` and `flops` are totals over the examples."""
-    model = open_model(model, device, plugins)
-    bundle, cap = model._bundle, model.max_steps
     batch_sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
     if not batch_sizes or not all(isinstance(size, int) and size >= 1 for size in batch_sizes):
         raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
-    store = split_store(model, data, split)
+    return by_stream(
+        open_model(model, stream, device, plugins), data, partial(_bench, split=split, batch_sizes=batch_sizes)
+    )
+
+
+def _bench(model: Model, data: DataSource, *, split: str | None, batch_sizes: Sequence[int]) -> dict[str, Any]:
+    bundle, cap, store = model._bundle, model.max_steps, split_store(model, data, split)
     by_steps = run_depths(bundle, store, [Depth(steps) for steps in range(1, cap + 1)], BATCH_SIZE, "Fixed depths")
     rows = _make_rows(bundle, store, by_steps)
     samples = (sample for index in range(len(store)) for sample in windows_of(store[index]))
@@ -88,18 +94,6 @@ def bench(
         ],
         "verdict": verdict(bundle.task, report_rows),
     }
-
-
-def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[int]]:
-    """The same depths, dealt out at random.
-
-    An input's depths stay together in the deck, as the gate's do: a deck mixed through would give every input
-    halted and running segments side by side, and make this baseline easier to beat.
-    """
-    generator = random.Random(seed)
-    hands = [[depth for depth in hand if depth] for hand in generator.sample(list(depths), len(depths))]
-    deck = iter([depth for hand in hands for depth in generator.sample(hand, len(hand))])
-    return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
 
 
 def _make_rows(bundle: Bundle, store: SampleStore, by_steps: Sequence[list[Outcome]]) -> dict[str, _Row]:

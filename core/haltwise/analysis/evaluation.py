@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from haltwise.analysis.scoring import score
+from haltwise.analysis.scoring import savings, score
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, choose_depth, chunks, infer
-from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store
+from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
 from haltwise.extension.registry import Plugins
 from haltwise.progress import tracked
 
@@ -19,6 +20,7 @@ def evaluate(
     data: DataSource,
     *,
     split: str | None = None,
+    stream: str | None = None,
     threshold: float | None = None,
     steps: int | None = None,
     batch_size: int = BATCH_SIZE,
@@ -26,13 +28,20 @@ def evaluate(
     plugins: Plugins = (),
 ) -> dict[str, Any]:
     """What `haltwise eval --json` prints: on the test split, or on all of data that is new and has no splits."""
-    model = open_model(model, device, plugins)
+    work = partial(_evaluate, split=split, threshold=threshold, steps=steps, batch_size=batch_size)
+    return by_stream(open_model(model, stream, device, plugins), data, work)
+
+
+def _evaluate(
+    model: Model, data: DataSource, *, split: str | None, threshold: float | None, steps: int | None, batch_size: int
+) -> dict[str, Any]:
     bundle = model._bundle
     depth = choose_depth(bundle, threshold, steps)
     store = split_store(model, data, split)
     (outcomes,) = run_depths(bundle, store, [depth], batch_size, "Evaluating")
     scored = score(bundle.task, outcomes, store.targets)
-    return {"examples": len(store), "max_steps": depth.steps, "threshold": depth.threshold, **scored}
+    given = {"examples": len(store), "max_steps": depth.steps, "threshold": depth.threshold}
+    return {**given, **scored, **savings(outcomes, depth.steps)}
 
 
 def run_depths(

@@ -32,6 +32,15 @@ def score(task: Task, outcomes: Sequence[Outcome], targets: Sequence[Any]) -> di
     }
 
 
+def savings(outcomes: Sequence[Outcome], cap: int) -> dict[str, float]:
+    """The shares of full depth's steps that were saved by inputs that ended early, and by segments before their end."""
+    runs = [run for outcome in outcomes for run in outcome.parts or [outcome]]
+    full = cap * sum(sum(run.sizes) for run in runs)
+    to_end = sum(max(run.depths) * sum(run.sizes) for run in runs)
+    executed = sum(depth * size for run in runs for depth, size in zip(run.depths, run.sizes, strict=True))
+    return {"saved_by_inputs": 1 - to_end / full, "saved_by_segments": (to_end - executed) / full}
+
+
 def drop(task: Task, metrics: dict[str, float], reference: dict[str, float]) -> float:
     """The quality lost against a reference, rounded so that a loss of exactly the tolerance is within it."""
     difference = reference[task.metric] - metrics[task.metric]

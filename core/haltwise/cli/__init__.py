@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, data, demo, evaluate, plugins, predict, train
+from haltwise.cli import bench, compare, data, demo, evaluate, plugins, predict, trace, train
 from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
@@ -18,6 +18,8 @@ _COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "bench": bench,
+    "trace": trace,
+    "compare": compare,
     "plugins": plugins,
 }
 

@@ -1,8 +1,14 @@
 """Arguments that several commands share."""
 
+import os
+import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import haltwise
+from haltwise.cli.output import print_json
+from haltwise.errors import HaltwiseError
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -12,6 +18,7 @@ def add_config(parser: ArgumentParser) -> None:
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR", help="a model folder")
+    add_stream(parser)
     parser.add_argument("--precision", default="32", choices=["32", "bf16-mixed", "16-mixed"], help="default: 32")
     parser.add_argument(
         "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
@@ -22,6 +29,7 @@ def add_model(parser: ArgumentParser) -> None:
 def load_model(arguments: Namespace) -> "haltwise.Model":
     return haltwise.load(
         arguments.model,
+        stream=arguments.stream,
         device=arguments.device,
         precision=arguments.precision,
         overrides=arguments.set,
@@ -34,7 +42,38 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, metavar="PATH", help="a table, or a data set's folder")
+    parser.add_argument(
+        "--data",
+        required=True,
+        action="append",
+        metavar="PATH",
+        help="a table or a folder; if joint, NAME=PATH for each stream",
+    )
+
+
+def add_stream(parser: ArgumentParser) -> None:
+    parser.add_argument("--stream", metavar="NAME", help="one stream of a joint model")
+
+
+def given_data(arguments: Namespace) -> str | dict[str, str]:
+    """A path, or paths by the name of their stream or split. A file that is really called `a=b` is a path."""
+    pairs = [None if os.path.lexists(each) else re.fullmatch(r"(\w[\w-]*)=(.+)", each) for each in arguments.data]
+    named = {pair[1]: pair[2] for pair in pairs if pair}
+    if len(named) < len(pairs) > 1:
+        raise HaltwiseError("--data is given more than once. Give each a name of its own, as in --data NAME=PATH.")
+    return named or str(arguments.data[0])
+
+
+def show(arguments: Namespace, report: Mapping[str, Any], plainly: Callable[[Mapping[str, Any]], None]) -> None:
+    """Print a report, which for a joint model may hold one for each stream."""
+    if arguments.json:
+        print_json(report)
+    elif "streams" in report:
+        for number, (name, each) in enumerate(report["streams"].items()):
+            print("\n" * bool(number) + f"{name}:")
+            plainly(each)
+    else:
+        plainly(report)
 
 
 def add_split(parser: ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.arguments import add_data, add_model, add_split, load_model
-from haltwise.cli.output import print_json, print_table
+from haltwise.cli.arguments import add_data, add_model, add_split, given_data, load_model, show
+from haltwise.cli.output import print_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,11 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     model = load_model(arguments)
-    report = haltwise.bench(model, arguments.data, split=arguments.split, batch_size=arguments.batch_size or 32)
-    if arguments.json:
-        print_json(report)
-    else:
-        print_report(report)
+    report = haltwise.bench(model, given_data(arguments), split=arguments.split, batch_size=arguments.batch_size or 32)
+    show(arguments, report, print_report)
 
 
 def print_report(report: Mapping[str, Any]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.arguments import add_config, add_data, add_json
-from haltwise.cli.output import one_line, print_json, print_table
+from haltwise.cli.arguments import add_config, add_data, add_json, add_stream, given_data, show
+from haltwise.cli.output import one_line, print_table
 from haltwise.errors import HaltwiseError
 
 _SHOWN_CLASSES = 40
@@ -18,25 +18,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     add_data(parser)
     parser.add_argument("--picture", default="data-check.png", metavar="FILE.png", help="default: data-check.png")
+    add_stream(parser)
     add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
     report = haltwise.check_data(
         arguments.config,
-        arguments.data,
+        given_data(arguments),
+        stream=arguments.stream,
         picture=arguments.picture,
         overrides=arguments.overrides,
         plugins=arguments.plugin,
     )
-    if arguments.json:
-        print_json(report)
-    else:
-        if report["splits"]:
-            _print_contents(report)
-        _print_problems(report)
-    if errors := sum(problem["is_error"] for problem in report["problems"]):
+    show(arguments, report, _print_report)
+    reports = report["streams"].values() if "streams" in report else [report]
+    if errors := sum(problem["is_error"] for each in reports for problem in each["problems"]):
         raise HaltwiseError(f"training would stop: the data has {errors:,} error{'s' * (errors > 1)}.")
+
+
+def _print_report(report: Mapping[str, Any]) -> None:
+    if report["splits"]:
+        _print_contents(report)
+    _print_problems(report)
 
 
 def _print_contents(report: Mapping[str, Any]) -> None:

@@ -13,11 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from haltwise.demo.tour import run_demo
+    from haltwise.demo.tour import REPORT, run_demo
 
     folder, reports = run_demo(arguments.out and Path(arguments.out), arguments.device, arguments.plugin)
     if arguments.json:
-        print_json({"out": str(folder), "models": reports})
+        print_json({"out": str(folder), "report": str(folder / REPORT), "models": reports})
         return
     rows = [
         [
@@ -37,4 +37,4 @@ def run(arguments: Namespace) -> None:
     print()
     for name, report in reports.items():
         print(f"{name}: {report['verdict']}")
-    print(f"\nThe models and their data are in {folder}.")
+    print(f"\nThe models and their data are in {folder}. Open {folder / REPORT} to see where their steps go.")

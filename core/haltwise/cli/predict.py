@@ -1,5 +1,6 @@
 """Answer for each input, with the steps that each of its segments took."""
 
+import json
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -20,13 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--from", dest="table", metavar="FILE", help="read the inputs from a table or a data set")
     parser.add_argument("--format", metavar="NAME", help="print one file in a task's own format: coco for a detector")
     parser.add_argument("--draw", metavar="DIR", help="also save a picture of each input with its answer")
+    parser.add_argument("--explain", metavar="FILE.html", help="also write a page that shows the depth over each input")
     add_depth(parser)
 
 
 def run(arguments: Namespace) -> None:
     if bool(arguments.inputs) == bool(arguments.table):
         raise HaltwiseError("give either inputs or --from FILE.")
-    from haltwise.deploy.predictor import data_examples, input_examples, stream
+    from haltwise.deploy.predictor import data_examples, input_examples, outcomes
 
     model = load_model(arguments)
     if arguments.table:
@@ -37,9 +39,16 @@ def run(arguments: Namespace) -> None:
     if arguments.format and arguments.format not in task.formats:
         offered = suggest(arguments.format, task.formats, listed_as="Its formats")
         raise HaltwiseError(f"this model cannot write {arguments.format!r}. {offered}")
-    predictions = stream(model, examples, arguments.batch_size, arguments.threshold, arguments.steps)
-    held = []
-    for number, (example, answer) in enumerate(zip(examples, map(vars, predictions), strict=True), start=1):
+    if arguments.explain:
+        from haltwise.report.explanation import check_explainable, explain
+
+        check_explainable(Path(arguments.explain), len(examples))
+    answered = outcomes(model, examples, arguments.batch_size, arguments.threshold, arguments.steps)
+    held, explained = [], []
+    for number, (example, (prediction, outcome)) in enumerate(zip(examples, answered, strict=True), start=1):
+        answer = vars(prediction)
+        if arguments.explain:
+            explained.append((example, outcome))
         if arguments.draw:
             from haltwise.analysis.pictures import picture_path, save_picture
 
@@ -60,12 +69,23 @@ def run(arguments: Namespace) -> None:
             )
     if arguments.format:
         print(task.write(arguments.format, examples, held))
+    if arguments.explain:
+        explain(model._bundle, explained, arguments.steps or model.max_steps, Path(arguments.explain))
+        print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)
 
 
-def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[str]:
+def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[object]:
     """A folder stands for the inputs in it."""
+    from haltwise.extension.fusion import Fused
+
     for each in inputs:
-        if modality.is_inline:
+        if isinstance(modality, Fused):
+            try:
+                yield json.loads(each)
+            except ValueError as error:
+                parts = " and ".join(modality.parts)
+                raise HaltwiseError(f"an input here is a JSON object of {parts}. Or use --from FILE.jsonl.") from error
+        elif modality.is_inline:
             yield each
         elif Path(each).is_dir():
             files = (file for file in sorted(Path(each).iterdir()) if not file.name.startswith("."))

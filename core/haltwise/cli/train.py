@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import haltwise
-from haltwise.cli.arguments import add_config, add_data, add_json
+from haltwise.cli.arguments import add_config, add_data, add_json, given_data
 from haltwise.cli.output import print_json
 
 
@@ -12,18 +12,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
+    parser.add_argument(
+        "--init", metavar="DIR", help="start from this model's core, and its encoder and head if they fit"
+    )
+    parser.add_argument("--freeze", action="store_true", help="leave that core as it is; short for freeze=core")
     add_json(parser)
 
 
 def run(arguments: Namespace) -> None:
     model = haltwise.train(
         arguments.config,
-        arguments.data,
+        given_data(arguments),
         arguments.out,
-        overrides=arguments.overrides,
+        overrides=[*["freeze=core"] * arguments.freeze, *arguments.overrides],
+        init=arguments.init,
         overwrite=arguments.overwrite,
         device=arguments.device,
         plugins=arguments.plugin,
     )
     if arguments.json:
-        print_json({"out": arguments.out, "threshold": model.threshold, "validation": model._bundle.validation})
+        each = {
+            name: {"threshold": bundle.threshold, "validation": bundle.validation}
+            for name, bundle in model._bundles.items()
+        }
+        print_json({"out": arguments.out, **({"streams": each} if model.streams else each[model._stream])})

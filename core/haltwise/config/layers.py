@@ -1,6 +1,7 @@
 """A config is built in layers: presets and files that extend one another, then the user's overrides."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -19,6 +20,10 @@ ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _Settings = dict[str, Any]
 _COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule")
+_SHARED = ("seed", "core", "block", "optimizer", "trainer", "tracking")
+_BASE = "extends"  # In a stream's section, once read: the layers that lie below it.
+ALONE = ""
+"""The name of the one stream of a model that is not joint."""
 
 
 @final
@@ -37,9 +42,34 @@ class Layers:
             merged = _merge(merged, {"modality": {"name": modality}})
         return parse_options(Config, merged)
 
+    def streams(self) -> dict[str, "Layers"]:
+        """Each stream's own layers: what it extends, and then each layer's general settings and its section."""
+        sections: _Settings = {}
+        for layer in self.layers:
+            sections = _merge(sections, layer.get("streams", {}))
+        streams = {}
+        for name, section in ((name, each) for name, each in sections.items() if each is not None):
+            layers = [
+                _without(layer, (*_SHARED, "by_modality")) | _own_by_modality(layer) for layer in section.get(_BASE, ())
+            ]
+            for layer in self.layers:
+                layers += [_without(layer, ("streams", "by_modality")) | _own_by_modality(layer)]
+                layers += [_without(layer.get("streams", {}).get(name) or {}, (_BASE,))]
+            streams[name] = Layers(tuple(layers))
+        return streams or {ALONE: Layers(tuple(_without(layer, ("streams",)) for layer in self.layers))}
+
+
+def _without(settings: Mapping[str, Any], keys: Iterable[str]) -> _Settings:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _own_by_modality(layer: Mapping[str, Any]) -> _Settings:
+    """Streams share a core and a trainer, which therefore cannot depend on a modality."""
+    return {"by_modality": {name: _without(each, _SHARED) for name, each in layer.get("by_modality", {}).items()}}
+
 
 def read_layers(config: ConfigSource, overrides: Overrides = ()) -> Layers:
-    return Layers((*_chain(os.fspath(config), Path(), ()), parse_overrides(overrides)))
+    return Layers((*_chain(os.fspath(config), Path(), ()), _with_bases(parse_overrides(overrides), Path(), ())))
 
 
 def parse_overrides(overrides: Overrides) -> _Settings:
@@ -70,8 +100,21 @@ def _chain(name: str, folder: Path, visited: tuple[Path, ...]) -> tuple[_Setting
     parent = settings.pop("extends", None)
     below = () if parent is None else _chain(str(parent), path.parent, (*visited, path.resolve()))
     with located(str(path)):
-        layer = _nest(settings)
+        layer = _with_bases(_nest(settings), path.parent, (*visited, path.resolve()))
     return (*below, layer)
+
+
+def _with_bases(layer: _Settings, folder: Path, visited: tuple[Path, ...]) -> _Settings:
+    for name, section in layer.get("streams", {}).items():
+        if not re.fullmatch(r"\w[\w-]{0,59}", name):
+            raise HaltwiseError(f"{name!r} cannot name a stream. Use letters, digits, - and _.")
+        if shared := next((key for key in (*_SHARED, "streams") if key in (section or ())), None):
+            raise HaltwiseError(f"streams.{name}.{shared} is set, but all streams share {shared}. Set it at the top.")
+        if section and _BASE in section:
+            section[_BASE] = _chain(str(section[_BASE]), folder, visited)
+            if any("streams" in below for below in section[_BASE]):
+                raise HaltwiseError(f"the stream {name} extends a joint config. Name a preset such as classify.")
+    return layer
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -93,14 +136,30 @@ def _nest(settings: Mapping[Any, Any]) -> _Settings:
             value = {part: value}
         if key in _COMPONENTS and isinstance(value, str):
             value = {"name": value}
-        if key == "requires" and isinstance(value, str):
-            value = [value]
+        if key in ("requires", "freeze") and isinstance(value, str):
+            value = [value] if key == "requires" else value.split(",")
+        if key in ("streams", "parts"):
+            value = _sections(key, value)
         if key == "by_modality":
             if not (isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values())):
                 raise HaltwiseError("by_modality must hold a section of settings for each modality.")
             value = {name: _nest(section) for name, section in value.items()}
         nested = _merge(nested, {key: value})
     return nested
+
+
+def _sections(key: str, value: Any) -> _Settings:
+    """A name alone stands for `extends: NAME` in a stream, and for `modality: NAME` in a part."""
+    if key == "parts" and isinstance(value, list | tuple | str):
+        value = {name: {} for name in (value.split(",") if isinstance(value, str) else value)}
+    if not (isinstance(value, Mapping) and all(isinstance(each, Mapping | str | None) for each in value.values())):
+        raise HaltwiseError(f"{key} must hold a section of settings for each name.")
+    short = _BASE if key == "streams" else "modality"
+    sections = {
+        str(name): _nest({short: each} if isinstance(each, str) else each or {}) for name, each in value.items()
+    }
+    removed = {str(name): None for name, each in value.items() if each is None and key == "streams"}
+    return sections | removed
 
 
 def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> _Settings:

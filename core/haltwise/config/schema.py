@@ -42,6 +42,13 @@ class Component(Options):
         return dict(self.model_extra or {})
 
 
+class Part(Options):
+    """One of the modalities in a fused input."""
+
+    modality: Component = Component()
+    encoder: Component = Component()
+
+
 class Halting(Options):
     objective: str = "supervised"
     options: dict[str, Any] = Field(default_factory=dict)
@@ -61,6 +68,7 @@ class Data(Options):
     validation_share: float = Field(default=0.1, gt=0, lt=0.5)
     test_share: float = Field(default=0.1, ge=0, lt=0.5)
     split_seed: int = 0
+    weight: float = Field(default=1.0, gt=0)
     batch_size: int = Field(default=64, ge=1)
     batch_tokens: int = Field(default=8192, ge=1)
     workers: int = Field(default=0, ge=0)
@@ -94,12 +102,19 @@ class Tracking(Options):
     experiment: str = Field(default="haltwise", min_length=1)
 
 
+class Trace(Options):
+    examples: int = Field(default=3, ge=0, le=20)
+    curves: bool = True
+
+
 class Config(Options):
     seed: int = Field(default=0, ge=0, lt=2**32)
     requires: tuple[str, ...] = ()
+    freeze: tuple[Literal["encoder", "core", "gate", "head"], ...] = ()
     task: Component = Component()
     modality: Component = Component()
     encoder: Component = Component()
+    parts: dict[str, Part] = Field(default_factory=dict)
     core: CoreOptions = CoreOptions()
     block: Component = Component()
     stop_rule: Component = Component()
@@ -108,3 +123,4 @@ class Config(Options):
     optimizer: Optimizer = Optimizer()
     trainer: Trainer = Trainer()
     tracking: Tracking = Tracking()
+    trace: Trace = Trace()

@@ -11,14 +11,15 @@ import torch
 from haltwise.data.datasets import named_labels
 from haltwise.data.examples import Example
 from haltwise.data.numpyfiles import open_npy, open_npz
-from haltwise.data.splitnames import SPLIT_NAMES
+from haltwise.data.splitnames import GROUP_NAMES, SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.extension.reader import Reader, ReadRequest
 
+_PADDING_TAG = -100  # As torch's losses have it.
 _ROLES = {
     "input": ("x", "inputs", "input", "data", "features", "signals", "series", "images", "arr_0"),
     "target": ("y", "labels", "label", "targets", "target", "tags", "arr_1"),
-    "group": ("groups", "group", "subjects", "subject", "patients", "patient", "speakers", "speaker"),
+    "group": tuple(name + end for name in ("group", "subject", *GROUP_NAMES) for end in ("", "s")),
     "length": ("lengths", "length"),
     "split": ("split",),
     "classes": ("classes",),
@@ -99,9 +100,10 @@ def _rows(
     for index in range(len(columns["input"])):
         cells, source = {role: column[index] for role, column in plain.items()}, columns["input"][index]
         target = cells.get("target") if request.needs_targets else None
+        given = cells.get("length", _tagged_length(target) if request.labels_places else None)
         if isinstance(source, str | bytes):
             source = _plain(source)
-        elif (length := _length(source, cells.get("length"), f"{where}[{index}]")) is not None:
+        elif (length := _length(source, given, f"{where}[{index}]")) is not None:
             has_padded_target = request.labels_places and isinstance(target, list) and len(target) == len(source)
             source, target = source[:length], target[:length] if target and has_padded_target else target
         yield Example(
@@ -111,6 +113,13 @@ def _rows(
             split=split or (str(cells["split"]) if "split" in cells else None),
             group=None if cells.get("group") is None else str(cells["group"]),
         )
+
+
+def _tagged_length(tags: Any) -> int | None:
+    if not (isinstance(tags, list) and tags and tags[-1] == _PADDING_TAG):
+        return None
+    notice(f"rows whose tags end in {_PADDING_TAG} are taken to be padded, and are cut there.")
+    return int(np.flatnonzero(np.array(tags) != _PADDING_TAG).max(initial=0)) + 1
 
 
 def _length(source: Any, given: Any, where: str) -> int | None:

@@ -87,10 +87,10 @@ def _classes(dataset: Any) -> Sequence[Any]:
 def _parts(item: object, index: int) -> tuple[Any, Any, Any]:
     """The input, the target and the group."""
     if isinstance(item, Mapping):
-        inputs = [value for name, value in item.items() if name not in (*_TARGET_KEYS, "group")]
+        inputs = {name: value for name, value in item.items() if name not in (*_TARGET_KEYS, "group")}
         targets = [item[name] for name in _TARGET_KEYS if name in item]
-        if len(inputs) == len(targets) == 1:
-            return inputs[0], targets[0], item.get("group")
+        if inputs and len(targets) == 1:  # Several inputs are the parts of a fused one.
+            return inputs if len(inputs) > 1 else next(iter(inputs.values())), targets[0], item.get("group")
     if isinstance(item, tuple | list) and len(item) == 2:
         return item[0], item[1], None
     raise HaltwiseError(

@@ -27,7 +27,12 @@ _OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
 DataSource = _OneSource | Mapping[str, _OneSource]
 
 
-def read_request(options: Data, task: type[Task], modalities: Iterable[type[Modality]]) -> ReadRequest:
+def read_request(
+    options: Data,
+    task: type[Task],
+    modalities: Iterable[type[Modality]],
+    parts: Mapping[str, Iterable[type[Modality]]] = {},
+) -> ReadRequest:
     modalities, target = list(modalities), options.target_column
     if isinstance(target, tuple) and not task.takes_flags:
         raise HaltwiseError(
@@ -44,6 +49,7 @@ def read_request(options: Data, task: type[Task], modalities: Iterable[type[Moda
         input_column=options.input_column,
         target_column=target if isinstance(target, str) else None,
         flag_columns=target if isinstance(target, tuple) else (),
+        parts={name: read_request(options, task, possible) for name, possible in parts.items()},
         takes_flags=task.takes_flags,
         labels_places=task.labels_places,
         group_column=options.group_column,

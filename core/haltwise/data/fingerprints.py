@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,8 @@ def _content(source: object) -> Iterator[bytes]:
             yield repr(sorted(source.fields.items())).encode()
     elif isinstance(source, str | int | float):
         yield str(source).encode(errors="surrogatepass")
+    elif isinstance(source, Mapping):
+        yield from _content([source[name] for name in sorted(source, key=str)])
     elif isinstance(source, tuple | list):
         for part in source:
             yield from _content(part)

@@ -1,24 +1,25 @@
 """Finds the inputs and the targets among a table's columns."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import final
 
 from haltwise.data.examples import Example, Excerpt
 from haltwise.data.problems import checking
+from haltwise.data.splitnames import GROUP_NAMES
 from haltwise.data.tables import TABLE_SUFFIXES, Table, column_name, read_table
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.extension.reader import Reader, ReadRequest
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
-_GROUP_COLUMNS = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id", "group_id")
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
 _ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0")
 _SPLIT_COLUMN = "split"
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
-_FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "true", "false", "yes", "no"})
+_FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "0,0", "1,0", "true", "false", "yes", "no"})
+_SECOND_INPUTS = ("question", "caption", "prompt", "query")
 _PROBED_ROWS = 100
 
 
@@ -33,37 +34,49 @@ class TableReader(Reader):
 
     def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
         chosen = [
-            column_name(name) for name in (request.input_column, request.target_column, *request.flag_columns) if name
+            column_name(name)
+            for name in (request.input_column, request.target_column, *request.flag_columns, *request.parts)
+            if name
         ]
         expected = {*chosen, *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
         table = read_table(_table_at(path) or path, expected=expected)
         flags = _flag_columns(table, request)
-        others = replace(table, columns=tuple(name for name in table.columns if name not in flags))
+        parts = {
+            _named(table, replace(request, is_training=True), name, "a part") or name: name for name in request.parts
+        }
+        others = replace(table, columns=tuple(name for name in table.columns if name not in (*flags, *list(parts)[1:])))
+        wanted = replace(request, needs_targets=request.needs_targets and not flags)
         source_column, target_column = _choose_columns(
-            others, replace(request, needs_targets=False) if flags else request
+            others, replace(wanted, input_column=next(iter(parts))) if parts else wanted
         )
-        holds_paths = _holds_paths(table, source_column, request)
-        group_column = _group_column(table, request, holds_paths, taken=(source_column, target_column))
+        inputs = {column: request.parts[name] for column, name in parts.items()} or {source_column: request}
+        paths = {column: each for column, each in inputs.items() if _holds_paths(table, column, each)}
+        group_column = _group_column(table, request, bool(paths), taken=(*inputs, target_column))
+        unused = [name for name in table.columns if name in _SECOND_INPUTS and name not in (*inputs, target_column)]
+        if paths and unused and request.is_training and not (parts or request.input_column):
+            notice(f"the column {unused[0]!r} is not used. To read both, set parts=[{source_column},{unused[0]}].")
         for row in table.rows:
             where, cells = f"{table.path}:{row.line}", row.cells
-            required = (source_column, None if request.allows_empty_targets else target_column)
+            required = (*inputs, None if request.allows_empty_targets else target_column)
             if empty := [column for column in required if column is not None and not cells[column].strip()]:
                 with checking(where):
                     raise HaltwiseError(f"the {empty[0]!r} cell is empty. Fill it in, or remove the row.")
                 continue
-            source: str | Path | Excerpt = cells[source_column]
-            if holds_paths:
-                source = file = _resolve(cells[source_column].strip(), table.path.parent)
-                if fields := {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}:
-                    source = Excerpt(file, fields)
+            sources = [_file(cells, name, paths[name], table) if name in paths else cells[name] for name in inputs]
             target = None if target_column is None else cells[target_column].strip()
             yield Example(
-                source,
+                dict(zip(parts.values(), sources, strict=True)) if parts else sources[0],
                 {table.headers[name]: cells[name].strip() for name in flags} or target,
                 where,
                 split=cells[_SPLIT_COLUMN].strip() if _SPLIT_COLUMN in cells and request.needs_targets else None,
                 group=None if group_column is None else cells[group_column].strip() or None,
             )
+
+
+def _file(cells: Mapping[str, str], column: str, request: ReadRequest, table: Table) -> Path | Excerpt:
+    file = _resolve(cells[column].strip(), table.path.parent)
+    fields = {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}
+    return Excerpt(file, fields) if fields else file
 
 
 def _table_at(path: Path) -> Path | None:
@@ -85,7 +98,7 @@ def _flag_columns(table: Table, request: ReadRequest) -> list[str]:
         return [found for name in request.flag_columns if (found := _named(table, request, name, "data.target_column"))]
     if not {column_name(request.target_column or ""), *request.target_columns}.isdisjoint(table.columns):
         return []
-    spoken_for = (*_ID_COLUMNS, *_GROUP_COLUMNS, column_name(request.group_column or ""))
+    spoken_for = (*_ID_COLUMNS, *GROUP_NAMES, column_name(request.group_column or ""))
     values = {name: {row.cells[name].strip().lower() for row in table.rows} for name in table.columns}
     flags = [name for name, seen in values.items() if seen <= _FLAGS and seen != {""} and name not in spoken_for]
     if len(flags) < 2 or (request.target_column and request.is_training):
@@ -93,6 +106,9 @@ def _flag_columns(table: Table, request: ReadRequest) -> list[str]:
     if request.is_training:
         listed = ", ".join(table.headers[name] for name in flags)
         notice(f"these columns were each taken for a label: {listed}. To choose, list them in data.target_column.")
+        for name, seen in values.items():
+            if name not in spoken_for and len(odd := seen - _FLAGS) == 1 and (seen - odd - {""}):
+                notice(f"the column {table.headers[name]!r} is not taken for a label, as it holds {odd.pop()[:20]!r}.")
     return flags
 
 
@@ -108,7 +124,7 @@ def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None
         known = request.input_columns if request.is_inline else (*request.input_columns, *_PATH_COLUMNS)
         source = _only(table, known, "input", but=target)
 
-    spoken_for = (source, target, _SPLIT_COLUMN, *_ID_COLUMNS, *_GROUP_COLUMNS, *request.excerpt_columns)
+    spoken_for = (source, target, _SPLIT_COLUMN, *_ID_COLUMNS, *GROUP_NAMES, *request.excerpt_columns)
     rest = [name for name in table.columns if {name, _joined(name)}.isdisjoint((*spoken_for, *request.target_columns))]
     needs_target = target is None and request.needs_targets
     if len(rest) == 1 and (source is None) != needs_target:
@@ -167,10 +183,13 @@ def _holds_paths(table: Table, column: str, request: ReadRequest) -> bool:
 def _group_column(table: Table, request: ReadRequest, holds_paths: bool, taken: Iterable[str | None]) -> str | None:
     if request.group_column == "none" or not request.is_training:
         return None
-    usual = (*_GROUP_COLUMNS, *(_FILE_GROUP_COLUMNS if holds_paths else ()))
+    usual = (*GROUP_NAMES, *(_FILE_GROUP_COLUMNS if holds_paths else ()))
     spelt = {_joined(name): name for name in table.columns if name not in taken}
     found = (spelt[name] for name in usual if name in spelt)
-    return _named(table, request, request.group_column, "data.group_column") or next(found, None)
+    column = _named(table, request, request.group_column, "data.group_column") or next(found, None)
+    if column is None and "group" in spelt:  # It may as well mean a treatment, which must be in every split.
+        notice("the column 'group' is not used. To keep each group in one split, set data.group_column=group.")
+    return column
 
 
 def _joined(column: str) -> str:

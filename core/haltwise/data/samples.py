@@ -82,6 +82,8 @@ class Sample:
     """Whether the modality can tell that there is nothing in it, as with silence."""
     boxes: Float[Tensor, "box 4"] | None = None
     """In training, regions as `x0, y0, x1, y1` in places, which augmentation must move with the values."""
+    parts: tuple["Sample", ...] = ()
+    """Of a fused input, whose own values only count the places."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.values, Tensor) and isinstance(self.segments, Segments)):
@@ -98,7 +100,8 @@ class Sample:
     @property
     def channels(self) -> tuple[int, ...]:
         """The shape of the values at one place."""
-        return tuple(self.values.shape[self.segments.ids.dim() :])
+        own = self.values.shape[self.segments.ids.dim() :]
+        return (*own, *(size for part in self.parts for size in part.channels))
 
 
 @final
@@ -111,15 +114,18 @@ class Batch:
     """-1 at padding."""
     segments: tuple[Segments, ...]
     is_blank: tuple[bool, ...]
+    parts: tuple["Batch", ...] = ()
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
         segments = tuple(sample.segments for sample in samples)
         values, ids = _pad([sample.values for sample in samples], 0), _pad([each.ids for each in segments], -1)
-        return cls(values, ids, segments, tuple(sample.is_blank for sample in samples))
+        parts = tuple(map(Batch.of, zip(*(sample.parts for sample in samples), strict=True)))
+        return cls(values, ids, segments, tuple(sample.is_blank for sample in samples), parts)
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(self, values=self.values.to(device), segment_ids=self.segment_ids.to(device))
+        parts = tuple(part.to(device) for part in self.parts)
+        return replace(self, values=self.values.to(device), segment_ids=self.segment_ids.to(device), parts=parts)
 
     def is_padding(self, stride: int = 1) -> Tensor:
         """True at padding, taking every `stride`-th place along each leading axis."""
@@ -152,7 +158,7 @@ def check_values(sample: Sample, channels: tuple[int, ...] | None) -> None:
     if channels is not None and sample.channels != channels:
         ours, theirs = (" x ".join(map(str, shape)) or "no" for shape in (sample.channels, channels))
         raise HaltwiseError(f"this input has {ours} channels, but the training inputs have {theirs}.")
-    if sample.values.is_floating_point() and not sample.values.isfinite().all():
+    if any(each.values.is_floating_point() and not each.values.isfinite().all() for each in (sample, *sample.parts)):
         raise HaltwiseError("this input holds NaN or infinite values. Fill them in, or leave it out.")
 
 

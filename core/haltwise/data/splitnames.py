@@ -1,10 +1,11 @@
-"""What people call their splits."""
+"""What people call their splits, and the groups that a split must keep whole."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 
 from haltwise.errors import HaltwiseError, suggest
 
+GROUP_NAMES = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id", "group_id")
 SPLIT_NAMES: Mapping[str, str] = MappingProxyType(
     {
         **dict.fromkeys(("train", "training"), "train"),

@@ -92,7 +92,11 @@ class SampleStore:
         obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None
         if obstacle:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
-        held = (sample.values, sample.segments.ids, sample.segments.places)
+        held = [
+            tensor
+            for each in (sample, *sample.parts)
+            for tensor in (each.values, each.segments.ids, each.segments.places)
+        ]
         size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
         fits = size <= self.free_bytes
         self.free_bytes -= size * fits

@@ -10,6 +10,7 @@ from haltwise.demo.files import write_audio_boards, write_digits, write_scenes, 
 from haltwise.extension.registry import Plugins
 from haltwise.progress import say
 
+REPORT = "report.html"
 _STOPS: dict[str, tuple[Callable[[Path], None], str]] = {
     "image": (write_digits, "handwritten digits"),
     "text": (write_text_boards, "a board game in words: follow the jumps until they end on a colour"),
@@ -25,7 +26,7 @@ def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Pa
     if out is None:
         names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
         out = next(folder for folder in (Path("runs", name) for name in names) if not folder.exists())
-    for taken in (out / name for name in ("data", *_STOPS) if (out / name).exists()):
+    for taken in (out / name for name in ("data", REPORT, *_STOPS) if (out / name).exists()):
         raise haltwise.HaltwiseError(f"{taken} is already there. Choose another --out.")
     reports = {}
     for number, (name, (write, about)) in enumerate(_STOPS.items(), start=1):
@@ -34,4 +35,5 @@ def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Pa
         write(data)
         model = haltwise.train(f"demo-{name}", data, out / name, device=device, plugins=plugins)
         reports[name] = haltwise.bench(model, data, batch_size=_BATCH_SIZE)
+    haltwise.compare([out / name for name in _STOPS], out / REPORT)
     return out, reports

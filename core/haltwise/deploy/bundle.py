@@ -1,22 +1,22 @@
 """A model's parts, built from its config through the plugins."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, final
 
 import torch
 
-from haltwise.config.schema import Component, Config
+from haltwise.config.schema import Component, Config, Part
 from haltwise.errors import HaltwiseError, suggest
+from haltwise.extension.fusion import FUSED, Fused, FusedEncoder
 from haltwise.extension.kinds import Kind
-from haltwise.extension.modality import Modality
+from haltwise.extension.modality import Encoder, Modality
 from haltwise.extension.options import options_of, parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.halting.network import Network
 from haltwise.model.recurrence import Core
 
-PARTS: tuple[Kind, ...] = ("modality", "encoder", "task", "block", "stop_rule")
 _DEFAULTS = {"block": "transformer", "stop_rule": "gate"}
 
 
@@ -59,7 +59,7 @@ def build(registry: Registry, kind: Kind, component: Component) -> Any:
 
 def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> Config:
     """A trained model's config with the user's changes, which may touch only what its plugins call `adjustable`."""
-    components: dict[Kind, Component] = {"task": config.task, "modality": config.modality}
+    components: dict[Kind, Component] = {"task": config.task, **({} if config.parts else {"modality": config.modality})}
     allowed = {
         f"{kind}.{option}"
         for kind, component in components.items()
@@ -73,38 +73,56 @@ def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> 
     return config.model_copy(update={str(kind): component for kind, component in changed.items()})
 
 
+def build_modality(config: Config, registry: Registry) -> Modality:
+    parts = {name: build(registry, "modality", part.modality) for name, part in config.parts.items()}
+    modality: Modality = Fused(parts) if parts else build(registry, "modality", config.modality)
+    return modality
+
+
+def components(config: Config) -> list[tuple[Kind, str]]:
+    """The plugins that a model needs."""
+    named: list[tuple[Kind, Component]] = []
+    for part in config.parts.values() or [Part(modality=config.modality, encoder=config.encoder)]:
+        named += [("modality", part.modality), ("encoder", part.encoder)]
+    named += [("task", config.task), ("block", config.block), ("stop_rule", config.stop_rule)]
+    return list(dict.fromkeys((kind, component.name or "") for kind, component in named))
+
+
 def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> Bundle:
     """A model with fresh weights. Its config has every default written out, so that later ones cannot change it."""
-    modality: Modality = build(registry, "modality", config.modality)
-    task: Task = build(registry, "task", config.task)
+    config, modality, task = (
+        with_names(config, _DEFAULTS),
+        build_modality(config, registry),
+        build(registry, "task", config.task),
+    )
     modality.restore(states["modality"])
     task.restore(states["task"])
-    default_encoder = config.encoder.name or getattr(modality, "default_encoder", None)
-    config = with_names(config, {**_DEFAULTS, "encoder": default_encoder or _only_encoder(config, registry)})
-    encoder, encoder_options = configure(registry, "encoder", config.encoder, modality.encoder_options())
-    if encoder.modality is not None and not issubclass(
-        type(modality), registry.find("modality", encoder.modality).load()
-    ):
-        raise HaltwiseError(
-            f"the encoder {config.encoder.name!r} is for the modality {encoder.modality!r}, "
-            f"but this data is read as {config.modality.name!r}. Change the encoder or the modality."
-        )
+    dim, resolved = config.core.dim, dict[str, Any]()
+    if isinstance(modality, Fused):
+        built = {name: _encoder(config.parts[name], part, registry, dim) for name, part in modality.parts.items()}
+        encoder: Encoder = FusedEncoder([each for each, _ in built.values()], dim)
+        resolved |= {"parts": {name: part for name, (_, part) in built.items()}, "encoder": Component(name=FUSED)}
+    else:
+        encoder, part = _encoder(Part(modality=config.modality, encoder=config.encoder), modality, registry, dim)
+        resolved |= dict(part)
     block, block_options = configure(registry, "block", config.block)
-    rule, dim = build(registry, "stop_rule", config.stop_rule), config.core.dim
-    network = Network(
-        encoder(encoder_options, dim),
-        Core(config.core, block(block_options, config.core)),
-        task.head(dim),
-        gates=config.halting.gates,
-        stop_rule=rule,
-    )
-    chosen = (modality.options, encoder_options, task.options, block_options, rule.options)
-    resolved = {
-        str(kind): Component(name=getattr(config, kind).name, **options.model_dump(mode="json"))
-        for kind, options in zip(PARTS, chosen, strict=True)
-    }
+    rule, core = build(registry, "stop_rule", config.stop_rule), Core(config.core, block(block_options, config.core))
+    network = Network(encoder, core, task.head(dim), gates=config.halting.gates, stop_rule=rule)
+    for kind, options in (("task", task.options), ("block", block_options), ("stop_rule", rule.options)):
+        resolved[kind] = _written_out(getattr(config, kind).name, options)
     config = config.model_copy(update=resolved)
     return Bundle(config=config, registry=registry, modality=modality, task=task, network=network, states=states)
+
+
+def share(bundles: Iterable[Bundle]) -> None:
+    """Give the streams of a joint model one core and one gate."""
+    earlier: list[Bundle] = []
+    for bundle in bundles:
+        if earlier:
+            alike = next((each for each in earlier if each.config.task.name == bundle.config.task.name), None)
+            bundle.network.core = earlier[0].network.core
+            bundle.network.gate.share((alike or earlier[0]).network.gate, has_same_head=alike is not None)
+        earlier.append(bundle)
 
 
 def with_names(config: Config, defaults: Mapping[str, str]) -> Config:
@@ -115,10 +133,29 @@ def with_names(config: Config, defaults: Mapping[str, str]) -> Config:
     )
 
 
-def _only_encoder(config: Config, registry: Registry) -> str:
+def _encoder(part: Part, modality: Modality, registry: Registry, dim: int) -> tuple[Encoder, Part]:
+    name = part.encoder.name or getattr(modality, "default_encoder", None) or _only_encoder(part, registry)
+    cls, options = configure(
+        registry, "encoder", Component(name=name, **part.encoder.options), modality.encoder_options()
+    )
+    if cls.modality is not None and not isinstance(modality, registry.find("modality", cls.modality).load()):
+        raise HaltwiseError(
+            f"the encoder {name!r} is for the modality {cls.modality!r}, "
+            f"but this data is read as {part.modality.name!r}. Change the encoder or the modality."
+        )
+    return cls(options, dim), Part(
+        modality=_written_out(part.modality.name, modality.options), encoder=_written_out(name, options)
+    )
+
+
+def _only_encoder(part: Part, registry: Registry) -> str:
     """For a modality that names no default: the one encoder that came with it."""
-    entry = registry.find("modality", config.modality.name or "")
+    entry = registry.find("modality", part.modality.name or "")
     names = [each.name for each in registry.entries if (each.kind, each.plugin) == ("encoder", entry.plugin)]
     if len(names) != 1:
         raise HaltwiseError(f"{entry} names no encoder. Set default_encoder in its class, or encoder=NAME.")
     return names[0]
+
+
+def _written_out(name: str | None, options: Any) -> Component:
+    return Component(name=name, **options.model_dump(mode="json"))

@@ -1,8 +1,9 @@
 """The model folder: weights in safetensors, all else in JSON, and nothing that runs."""
 
+import contextlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
+from torch import Tensor
 
+from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
 from haltwise.data.examples import located
 from haltwise.data.splits import Record
-from haltwise.deploy.bundle import PARTS, Bundle, adjust, assemble
-from haltwise.errors import HaltwiseError
+from haltwise.deploy.bundle import Bundle, adjust, assemble, components, share
+from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.kinds import spoken
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 
 FORMAT = 1
 WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
+TRACE = "validation-trace.csv"
+_SHARED = "core."  # In a joint model, every other weight's name begins with its stream's and a slash.
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -37,30 +42,25 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
         raise HaltwiseError(f"{folder} cannot be written: {error.strerror}. Choose another --out.") from error
 
 
-def write_folder(folder: Path, bundle: Bundle, record: Record) -> None:
+def write_folder(
+    folder: Path, bundles: Mapping[str, Bundle], records: Mapping[str, Record], extras: Mapping[str, bytes] = {}
+) -> None:
     """Write all the files aside first, so that a failure leaves an earlier model whole. Other files are left alone."""
-    weights = {name: tensor.cpu().contiguous().clone() for name, tensor in bundle.network.state_dict().items()}
-    config = bundle.config.model_dump(mode="json")
-    del config["tracking"]  # A server's address may hold a password, and the folder is made to be passed on.
-    description = {
-        "format": FORMAT,
-        "haltwise": version("haltwise"),
-        "plugins": plugins_needed(bundle),
-        "config": config,
-        "stop_rule": {
-            "name": "none" if bundle.threshold is None else bundle.config.stop_rule.name,
-            "threshold": bundle.threshold,
-        },
-        "channels": bundle.channels,
-        "validation": bundle.validation,
-        "task": bundle.states["task"],
-        "modality": bundle.states["modality"],
+    weights = {
+        _stored_name(stream, name): tensor.cpu().contiguous().clone()
+        for stream, bundle in bundles.items()
+        for name, tensor in bundle.network.state_dict().items()
     }
-    contents = {
-        WEIGHTS: save(weights),
-        SPLITS: json.dumps(record).encode(),
-        DESCRIPTION: json.dumps(description, indent=1).encode(),
-    }
+    described = {stream: _describe(bundle) for stream, bundle in bundles.items()}
+    description = {"format": FORMAT, "haltwise": version("haltwise"), **described.get(ALONE, {"streams": described})}
+    splits = json.dumps(records.get(ALONE, {"streams": records})).encode()
+    _replace(
+        folder,
+        {**extras, WEIGHTS: save(weights), SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()},
+    )
+
+
+def _replace(folder: Path, contents: Mapping[str, bytes]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as aside:
@@ -72,8 +72,29 @@ def write_folder(folder: Path, bundle: Bundle, record: Record) -> None:
         raise HaltwiseError(f"{folder}: the model could not be saved: {error.strerror}.") from error
 
 
+def _stored_name(stream: str, name: str) -> str:
+    return name if stream == ALONE or name.startswith(_SHARED) else f"{stream}/{name}"
+
+
+def _describe(bundle: Bundle) -> dict[str, Any]:
+    config = bundle.config.model_dump(mode="json")
+    del config["tracking"]  # A server's address may hold a password, and the folder is made to be passed on.
+    return {
+        "plugins": plugins_needed(bundle),
+        "config": config,
+        "stop_rule": {
+            "name": "none" if bundle.threshold is None else bundle.config.stop_rule.name,
+            "threshold": bundle.threshold,
+        },
+        "channels": bundle.channels,
+        "validation": bundle.validation,
+        "task": bundle.states["task"],
+        "modality": bundle.states["modality"],
+    }
+
+
 def plugins_needed(bundle: Bundle) -> list[dict[str, str | None]]:
-    entries = [bundle.registry.find(kind, getattr(bundle.config, kind).name) for kind in PARTS]
+    entries = [bundle.registry.find(kind, name) for kind, name in components(bundle.config)]
     return [
         {
             "kind": each.kind,
@@ -86,39 +107,82 @@ def plugins_needed(bundle: Bundle) -> list[dict[str, str | None]]:
     ]
 
 
-def read_folder(folder: Path, registry: Registry, overrides: Mapping[str, Any]) -> Bundle:
+def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
+    """Each stream's, which needs none of its plugins."""
     if not (folder / DESCRIPTION).is_file():
         cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
         raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
     description = _read_json(folder / DESCRIPTION)
-    try:
+    with _intact(folder):
         if description["format"] > FORMAT:
             raise HaltwiseError(
                 f"{folder} has format {description['format']}, and this haltwise reads up to {FORMAT}. Upgrade it."
             )
-        with located(str(folder)), torch.random.fork_rng(devices=[]):
+        described = dict(description.get("streams") or {ALONE: description})
+        for each in described.values():
+            _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"]
+        return described
+
+
+def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
+    """One stream's, by their names in its network."""
+    try:
+        stored = load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise _bad_weights(folder) from error
+    names = {name: name.removeprefix(f"{stream}/") for name in stored}
+    return {name: stored[key] for key, name in names.items() if _stored_name(stream, name) == key}
+
+
+def read_folder(
+    folder: Path, registry: Registry, overrides: Mapping[str, Any], stream: str | None = None
+) -> dict[str, Bundle]:
+    """Every stream, or the one named."""
+    described, bundles = read_descriptions(folder), {}
+    for name in described if stream is None else [check_stream(stream, described)]:
+        description = described[name]
+        with _intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]):
             for needed in description["plugins"]:
                 _require(needed, registry)
-            states = {"modality": description["modality"], "task": description["task"]}
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
-            bundle = assemble(config, registry, states)
-        bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
-        bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
-    except (KeyError, TypeError) as error:
-        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
-    try:
-        bundle.network.load_state_dict(load_file(folder / WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise HaltwiseError(f"{folder / WEIGHTS} is missing, damaged or from another model.") from error
-    bundle.network.eval()
-    return bundle
+            bundle = assemble(config, registry, {"modality": description["modality"], "task": description["task"]})
+            bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
+            bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
+        try:
+            bundle.network.eval().load_state_dict(read_weights(folder, name))
+        except RuntimeError as error:
+            raise _bad_weights(folder) from error
+        bundles[name] = bundle
+    share(bundles.values())
+    return bundles
 
 
-def read_record(folder: Path) -> Record:
+def check_stream(stream: str, known: Collection[str]) -> str:
+    if stream not in known:
+        way_out = "It is not a joint model." if ALONE in known else suggest(stream, known, listed_as="Its streams")
+        raise HaltwiseError(f"this model has no stream {stream!r}. {way_out}")
+    return stream
+
+
+def read_record(folder: Path, stream: str) -> Record:
     record = _read_json(folder / SPLITS)
+    with contextlib.suppress(KeyError, TypeError):
+        record = record["streams"][stream]
     if not (isinstance(record, dict) and {"train", "validation"} <= record.keys()):
         raise HaltwiseError(f"{folder / SPLITS} is damaged: it does not list the splits.")
     return record
+
+
+@contextlib.contextmanager
+def _intact(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
+
+
+def _bad_weights(folder: Path) -> HaltwiseError:
+    return HaltwiseError(f"{folder / WEIGHTS} is missing, damaged or from another model.")
 
 
 def _require(needed: dict[str, Any], registry: Registry) -> None:

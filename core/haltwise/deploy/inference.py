@@ -1,5 +1,6 @@
 """The one path from samples to answers, which prediction, evaluation and timing all take."""
 
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -44,6 +45,10 @@ class Outcome:
     loss: float | None
     parts: tuple["Outcome", ...] = ()  # The windows of a long input, whose depths and sizes it holds end to end.
 
+    @property
+    def mean_steps(self) -> float:
+        return sum(depth * size for depth, size in zip(self.depths, self.sizes, strict=True)) / sum(self.sizes)
+
 
 def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> Depth:
     """The user's choice, checked; by default, what the model was saved with."""
@@ -61,6 +66,18 @@ def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> 
     if threshold is not None and bundle.threshold is None:
         raise HaltwiseError("this model was trained at a fixed depth, so it has no threshold. Give steps instead.")
     return Depth(cap, bundle.threshold if threshold is None else threshold)
+
+
+def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[int]]:
+    """The same depths, dealt out at random.
+
+    An input's depths stay together in the deck, as the gate's do: a deck mixed through would give every input
+    halted and running segments side by side, and make this baseline easier to beat.
+    """
+    generator = random.Random(seed)
+    hands = [[depth for depth in hand if depth] for hand in generator.sample(list(depths), len(depths))]
+    deck = iter([depth for hand in hands for depth in generator.sample(hand, len(hand))])
+    return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:

@@ -1,7 +1,7 @@
 """A trained model, as users hold it."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from typing import Any, final
 
 import torch
 
-from haltwise.config.layers import Overrides, parse_overrides
+from haltwise.config.layers import ALONE, Overrides, parse_overrides
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.examples import Example, located
@@ -20,9 +20,10 @@ from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.devices import autocast_dtype, choose_device
-from haltwise.deploy.folder import read_folder, read_record
-from haltwise.deploy.inference import choose_depth, chunks, infer
+from haltwise.deploy.folder import check_stream, read_folder, read_record
+from haltwise.deploy.inference import Outcome, choose_depth, chunks, infer
 from haltwise.errors import HaltwiseError
+from haltwise.extension.fusion import Fused
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import tracked
 
@@ -36,7 +37,7 @@ class Prediction(SimpleNamespace):
     `input` is the text or the path; for an input in memory, it is its index. `vars(prediction)` is ready for JSON.
     """
 
-    input: str | int
+    input: str | int | dict[str, str | int]
     steps: list[int]
 
 
@@ -44,9 +45,28 @@ class Prediction(SimpleNamespace):
 class Model:
     """What `load` and `train` return."""
 
-    def __init__(self, bundle: Bundle, folder: Path) -> None:
-        self._bundle = bundle
+    def __init__(self, bundles: Mapping[str, Bundle], folder: Path) -> None:
+        self._bundles = dict(bundles)
         self._folder = folder.absolute()
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """The names of a joint model's streams; empty for any other."""
+        return tuple(name for name in self._bundles if name != ALONE)
+
+    def stream(self, name: str | None) -> "Model":
+        """One stream of a joint model, as a model. It shares its weights with this one."""
+        return self if name is None else Model({name: self._bundles[check_stream(name, self._bundles)]}, self._folder)
+
+    @property
+    def _stream(self) -> str:
+        if len(self._bundles) > 1:
+            raise HaltwiseError(f"this is a joint model. Choose one of {', '.join(self.streams)} with --stream NAME.")
+        return next(iter(self._bundles))
+
+    @property
+    def _bundle(self) -> Bundle:
+        return self._bundles[self._stream]
 
     @property
     def threshold(self) -> float | None:
@@ -55,11 +75,11 @@ class Model:
 
     @property
     def max_steps(self) -> int:
-        return self._bundle.config.core.max_steps
+        return next(iter(self._bundles.values())).config.core.max_steps
 
     def __repr__(self) -> str:
-        config = self._bundle.config
-        return f"<haltwise.Model {config.modality.name} {config.task.name} at {self._folder}>"
+        kinds = (f"{each.config.modality.name} {each.config.task.name}" for each in self._bundles.values())
+        return f"<haltwise.Model {', '.join(kinds)} at {self._folder}>"
 
     def predict(
         self,
@@ -68,39 +88,60 @@ class Model:
         batch_size: int = BATCH_SIZE,
         threshold: float | None = None,
         steps: int | None = None,
+        stream: str | None = None,
     ) -> list[Prediction]:
         """One prediction an input, in order. `steps` runs a fixed depth, with no gate."""
-        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
+        if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
             raise HaltwiseError("predict takes a list of inputs. For a single one, write predict([input]).")
-        return list(stream(self, input_examples(self, inputs), batch_size, threshold, steps))
+        model = self.stream(stream)
+        answered = outcomes(model, input_examples(model, inputs), batch_size, threshold, steps)
+        return [prediction for prediction, _ in answered]
 
 
 def load(
     folder: str | os.PathLike[str],
     *,
+    stream: str | None = None,
     device: str | torch.device | None = None,
     precision: str = "32",
     overrides: Overrides = (),
     plugins: Plugins = (),
 ) -> Model:
-    """Open a model folder. `precision` may also be "bf16-mixed" or "16-mixed".
+    """Open a model folder, or one `stream` of a joint model. `precision` may also be "bf16-mixed" or "16-mixed".
 
     `overrides` changes settings that need no training, as in `{"task.beam": 32}`.
     """
     place, dtype = choose_device(device), autocast_dtype(precision)
     path = Path(folder).expanduser()
-    bundle = read_folder(path, Registry(plugins), parse_overrides(overrides))
-    bundle.network.to(place)
-    bundle.autocast = dtype
-    return Model(bundle, path)
+    bundles = read_folder(path, Registry(plugins), parse_overrides(overrides), stream)
+    for bundle in bundles.values():
+        bundle.network.to(place)
+        bundle.autocast = dtype
+    return Model(bundles, path)
 
 
-def open_model(model: Model | str | os.PathLike[str], device: str | None, plugins: Plugins) -> Model:
+def open_model(
+    model: Model | str | os.PathLike[str], stream: str | None, device: str | None, plugins: Plugins
+) -> Model:
     if not isinstance(model, Model):
-        return load(model, device=device, plugins=plugins)
+        return load(model, stream=stream, device=device, plugins=plugins)
     if device is not None or plugins:
         raise HaltwiseError("this model is already loaded: give the device and the plugins to haltwise.load.")
-    return model
+    return model.stream(stream)
+
+
+def with_data(model: Model, data: DataSource) -> list[tuple[Model, DataSource]]:
+    """Each stream that `data` is for, with its part of it. A joint model's data is a dict by stream."""
+    if not (model.streams and isinstance(data, Mapping) and (len(model.streams) > 1 or model.streams[0] in data)):
+        return [(model.stream(model._stream), data)]
+    names = data if len(model.streams) > 1 else model.streams
+    return [(model.stream(name), data[name]) for name in names]
+
+
+def by_stream(model: Model, data: DataSource, report: Callable[[Model, DataSource], dict[str, Any]]) -> dict[str, Any]:
+    """One stream's report as it is, and those of several under "streams"."""
+    reports = {each._stream: report(each, its_data) for each, its_data in with_data(model, data)}
+    return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
 
 
 def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
@@ -115,7 +156,12 @@ def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
 def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True) -> list[Example]:
     """Read data as training did, though its format and its headers may differ."""
     bundle = model._bundle
-    request = read_request(bundle.config.data, type(bundle.task), [type(bundle.modality)])
+    parts = (
+        {name: [type(each)] for name, each in bundle.modality.parts.items()}
+        if isinstance(bundle.modality, Fused)
+        else {}
+    )
+    request = read_request(bundle.config.data, type(bundle.task), [type(bundle.modality)], parts)
     request = replace(request, needs_targets=needs_targets, is_training=False)
     return find_examples(data, request, bundle.registry, bundle.config.data)
 
@@ -124,15 +170,15 @@ def split_store(model: Model, data: DataSource, split: str | None) -> SampleStor
     """A split of labelled data, checked."""
     bundle, name = model._bundle, None if split is None else split_name(split)
     with reporting():
-        examples = select_split(data_examples(model, data), read_record(model._folder), name)
+        examples = select_split(data_examples(model, data), read_record(model._folder, model._stream), name)
         return SampleStore(
             examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20, channels=bundle.channels
         )
 
 
-def stream(
+def outcomes(
     model: Model, examples: Sequence[Example], batch_size: int, threshold: float | None, steps: int | None
-) -> Iterator[Prediction]:
+) -> Iterator[tuple[Prediction, Outcome]]:
     """Predictions in order, holding only a chunk of inputs in memory."""
     bundle = model._bundle
     depth = choose_depth(bundle, threshold, steps)
@@ -144,6 +190,12 @@ def stream(
                 if isinstance(samples[-1], Sample):
                     check_values(samples[-1], bundle.channels)
         for (index, example), outcome in zip(chunk, infer(bundle, samples, depth, batch_size), strict=True):
-            name = os.fspath(example.source) if isinstance(example.source, str | os.PathLike) else index
             answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
-            yield Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])
+            steps_taken = [each for each in outcome.depths if each]
+            yield Prediction(input=input_name(example.source, index), **answer, steps=steps_taken), outcome
+
+
+def input_name(source: Any, index: int) -> Any:
+    if isinstance(source, Mapping):
+        return {name: input_name(part, index) for name, part in source.items()}
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else index

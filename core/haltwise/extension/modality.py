@@ -3,10 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from haltwise.data.samples import Batch, Sample
@@ -23,7 +25,7 @@ class Modality(ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     default_encoder: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()
-    """The endings of its files, in lower case."""
+    """The endings of its files."""
     is_inline: ClassVar[bool] = False
     """Whether a string is the input itself, rather than the path of a file."""
     columns: ClassVar[tuple[str, ...]] = ()
@@ -39,6 +41,10 @@ class Modality(ABC):
 
     def __init__(self, options: Any) -> None:
         self.options = options
+
+    def __init_subclass__(cls) -> None:
+        given: Any = cls.suffixes
+        cls.suffixes = tuple(f".{each.lstrip('*.').lower()}" for each in ([given] if isinstance(given, str) else given))
 
     @classmethod
     def recognises(cls, source: object) -> bool:
@@ -86,14 +92,25 @@ class Modality(ABC):
         starts, ends = sample.segments.bounds
         values = sample.values.float().reshape(*sample.segments.ids.shape, -1).numpy()
         if len(starts) == 1:
-            axes.imshow(values.T, origin="lower", aspect="auto", extent=(starts[0], ends[0], 0, 1))
+            axes.imshow(values.T, "gray_r", origin="lower", aspect="auto", extent=(starts[0], ends[0], 0, 1))
             axes.set(xlabel=sample.segments.unit, yticks=[])
         elif len(starts) == 2:
-            axes.imshow(values.mean(axis=2), extent=(starts[0], ends[0], ends[1], starts[1]))
+            axes.imshow(values.mean(axis=2), "gray", extent=(starts[0], ends[0], ends[1], starts[1]))
 
     def augment(self, sample: Sample) -> Sample:
         """A random variation for training. The generators are seeded; `sample` is cached, so leave it unchanged."""
         return sample
+
+    def perturb(self, sample: Sample, level: float) -> Sample:
+        """With noise, for the report: `level` times the values' own spread, or half that share of ids drawn anew."""
+        values = sample.values
+        if values.is_floating_point() or values.dtype == torch.uint8:
+            noisy = values + level * values.float().std(correction=0) * torch.randn(values.shape)
+            return replace(
+                sample, values=(noisy if values.is_floating_point() else noisy.clamp(0, 255)).to(values.dtype)
+            )
+        drawn = torch.randint(int(values.min()), int(values.max()) + 1, values.shape).to(values.dtype)
+        return replace(sample, values=torch.where(torch.rand(values.shape) < level / 2, drawn, values))
 
 
 class Encoder(nn.Module, ABC):

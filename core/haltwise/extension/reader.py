@@ -1,8 +1,8 @@
 """A reader turns a file or a folder of some layout into examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, final
 
@@ -33,6 +33,8 @@ class ReadRequest:
     labels_places: bool = False
     flag_columns: tuple[str, ...] = ()
     """In place of `target_column`, the user's columns that each say whether one label applies."""
+    parts: Mapping[str, "ReadRequest"] = field(default_factory=dict)
+    """For fused inputs, what each part expects. A source is then a dict with these keys."""
     needs_targets: bool = True
     allows_empty_targets: bool = False
     is_training: bool = True

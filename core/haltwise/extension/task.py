@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltwise.data.examples import Example
-from haltwise.data.samples import Batch, Sample
+from haltwise.data.samples import Batch, Sample, Segments
 from haltwise.extension import options as base
 from haltwise.model.tokens import Readout
 
@@ -146,10 +146,27 @@ class Task(ABC):
         """A target in the form of an answer, to be drawn."""
         return {"label": str(target)}
 
+    def caption(self, answer: Answer) -> str:
+        """An answer in a few words, for traces."""
+        shown = next(iter(answer.values()), "")
+        return " ".join(map(str, shown)) if isinstance(shown, list) else str(shown)
+
+    def is_correct(self, answer: Answer, target: Any) -> bool | None:
+        """Whether an answer is wholly right; `None` if that has no meaning."""
+        wanted = self.as_answer(target)
+        return all(answer[key] == value for key, value in wanted.items()) if wanted.keys() <= answer.keys() else None
+
+    def risk(self, answer: Answer, full: Answer) -> float:
+        """From 0 to 1, how far an answer departs from full depth's. This is what `calibrate` can guarantee."""
+        return float(self.caption(answer) != self.caption(full))
+
+    def segment_labels(self, answer: Answer, target: Any, segments: Segments) -> Sequence[str] | None:
+        """What lies in each segment, for a task whose labels have places. The report sets depth against it."""
+        return None
+
     def draw(self, answer: Answer, axes: "Axes") -> None:
         """Add an answer to the modality's drawing of its input."""
-        shown = next(iter(answer.values()))
-        axes.set_title(str(shown)[:60], parse_math=False)
+        axes.set_title(self.caption(answer)[:60], parse_math=False)
 
     def summarise(self, answer: Answer) -> list[str]:
         """The cells of an answer's line in a terminal."""

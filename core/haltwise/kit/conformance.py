@@ -16,7 +16,7 @@ from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.extension.kinds import HOOKS, Kind, spoken
 from haltwise.extension.plugins import Entry, PluginSource
 from haltwise.extension.registry import Plugins
-from haltwise.kit import invariance, learning, reading, standins
+from haltwise.kit import invariance, learning, processes, reading, standins
 from haltwise.kit.findings import Fault, Skip
 from haltwise.kit.rig import Rig, make_rig
 from haltwise.kit.shapes import shapes
@@ -30,6 +30,7 @@ _Checks = dict[str, Callable[[Rig], None]]
 _OF_MODALITIES: _Checks = {
     "segments": reading.segments,
     "repeatable": reading.repeatable,
+    "another process": processes.another_process,
     "augmentation": reading.augmentation,
     "drawing": reading.drawing,
 }
@@ -43,7 +44,12 @@ _OF_MODELS: _Checks = {
     "overfit": learning.overfit,
     "save and load": invariance.save_and_load,  # Last, so that there is something learned to lose.
 }
-_NEEDS = {"padding": "neighbours", "save and load": "neighbours", "overfit": "gradients"}
+_NEEDS = {
+    "another process": "repeatable",
+    "padding": "neighbours",
+    "save and load": "neighbours",
+    "overfit": "gradients",
+}
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
     "stop_rule": ("gradients", "overfit"),
     "objective": ("neighbours", "padding", "masked against packed", "save and load"),
@@ -96,6 +102,8 @@ def run_checks(
         for entry in tracked(sorted(found.entries, key=lambda each: list(HOOKS).index(each.kind)), "Checking"):
             reseed(0)
             for check, (status, message) in _check(entry, found, supplies, place):
+                if check == "builds" and status == "failed" and message in (each["message"] for each in results):
+                    status, message = "skipped", "mend the failure above first."
                 results.append(
                     {"kind": entry.kind, "name": entry.name, "check": check, "status": status, "message": message}
                 )
@@ -106,7 +114,7 @@ def _layers(target: Target, config: ConfigSource | None, overrides: Overrides) -
     if config is None and target.folder and (target.folder / "config.yaml").is_file():
         config = target.folder / "config.yaml"
     given = (parse_overrides(overrides),) if config is None else read_layers(config, overrides).layers
-    layers = Layers(({"core": {"dim": 32}}, *given))
+    layers = Layers(({"core": {"dim": 48}}, *given))  # A width that nobody would write into a layer.
     layers.resolve()
     return layers
 

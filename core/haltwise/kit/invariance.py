@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from haltwise.config.layers import ALONE
 from haltwise.data.samples import Batch, Sample
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.folder import read_folder, write_folder
@@ -135,8 +136,8 @@ def masked_and_packed(rig: Rig) -> None:
 
 def save_and_load(rig: Rig) -> None:
     with TemporaryDirectory() as folder:
-        write_folder(Path(folder), rig.bundle, {"train": [], "validation": []})
-        loaded = read_folder(Path(folder), rig.bundle.registry, {})
+        write_folder(Path(folder), {ALONE: rig.bundle}, {})
+        loaded = read_folder(Path(folder), rig.bundle.registry, {})[ALONE]
     loaded.network.to(rig.bundle.device)
     samples = [loaded.modality.read(source) for source in rig.sources]
     targets = [loaded.task.encode(*pair) for pair in zip(rig.targets, samples, strict=True)]

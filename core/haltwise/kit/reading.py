@@ -52,7 +52,8 @@ def _check_segments(sample: Sample, method: str) -> None:
     if ids.dim() == 1 and (ids.diff() >= 0).all():
         demand(
             (starts.diff(dim=0) >= 0).all(),
-            f"{method} gives segments that follow one another, but their places do not. List places in order of id.",
+            f"{method} gives segments that follow one another, but their places do not. List places in order of id. "
+            "For clusters, give the first and last place of each one's members.",
         )
     demand(
         isinstance(sample.segments.unit, str) and sample.segments.unit, 'the places have no unit. Name one: "second".'
@@ -68,11 +69,11 @@ def repeatable(rig: Rig) -> None:
     )
     for source, sample in zip(rig.sources, rig.samples, strict=True):
         demand(
-            _is_same(modality.read(source), sample),
+            is_same(modality.read(source), sample),
             "two readings of an input differ. Move what is random to augment, and what is learned to fit.",
         )
         demand(
-            _is_same(modality.read(modality.decode(source)), sample),
+            is_same(modality.read(modality.decode(source)), sample),
             "read(decode(source)) differs from read(source). Let decode only bring the file into memory.",
         )
 
@@ -87,7 +88,7 @@ def augmentation(rig: Rig) -> None:
         )
         varied = modality.augment(sample)
         demand(isinstance(varied, Sample), "augment must return a haltwise.Sample.")
-        demand(_is_same(sample, before), "augment changes the sample that it is given, which is cached. Change a copy.")
+        demand(is_same(sample, before), "augment changes the sample that it is given, which is cached. Change a copy.")
         check_values(varied, sample.channels)
         _check_segments(varied, "augment")
 
@@ -96,7 +97,7 @@ def drawing(rig: Rig) -> None:
     rig.bundle.modality.draw(rig.sources[-1], Figure().subplots())
 
 
-def _is_same(first: Sample, second: Sample) -> bool:
+def is_same(first: Sample, second: Sample) -> bool:
     pairs = ((first.values, second.values), (first.segments.ids, second.segments.ids))
     return all(
         one.shape == other.shape and torch.allclose(one.double(), other.double(), atol=1e-5) for one, other in pairs

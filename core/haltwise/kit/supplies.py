@@ -19,7 +19,10 @@ from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 
 MOST_SOURCES = 64
-HOW_TO_SUPPLY = "Pass some of your own with --data PATH, or return made-up ones from the modality's toy_sources."
+HOW_TO_SUPPLY = (
+    "Pass some of your own with --data PATH, or return made-up ones from the modality's toy_sources. "
+    "If it reads strings rather than files, set is_inline = True in its class."
+)
 
 
 @final
@@ -72,5 +75,7 @@ def _from_data(data: DataSource, modality: Modality, config: Config, registry: R
         files = [file for file in sorted(Path(data).iterdir()) if file.suffix.lower() in modality.suffixes]
         if len(files) >= 8:  # Inputs with no labels, rather than a few arrays or tables of them.
             return some(files, MOST_SOURCES)
-    request = replace(read_request(config.data, Task, [type(modality)]), needs_targets=False)  # type: ignore[type-abstract]
+    request = read_request(config.data, Task, [type(modality)])  # type: ignore[type-abstract]
+    targets = tuple(name for task in registry.load_all("task").values() for name in task.columns)
+    request = replace(request, needs_targets=False, target_columns=targets)
     return [source_of(example) for example in some(find_examples(data, request, registry, config.data), MOST_SOURCES)]

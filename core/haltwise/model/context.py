@@ -8,11 +8,13 @@ from typing import final
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError
+from haltwise.model.positions import rotate_, rotation
 from haltwise.model.roster import Flags, Indices, beside
+from haltwise.model.tokens import Tokens
 
 
 @final
@@ -33,7 +35,7 @@ class Grid:
         sources = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
         return cls(width, beside(sources.ravel(), rows), columns < counts[:, None])
 
-    def spread(self, rows: Float[Tensor, "row channel"]) -> Float[Tensor, "line width channel"]:
+    def spread(self, rows: Shaped[Tensor, "row channel"]) -> Shaped[Tensor, "line width channel"]:
         cells = rows if self.sources is None else rows.index_select(0, self.sources)
         return cells.view(-1, self.width, rows.shape[1])
 
@@ -52,15 +54,13 @@ class Layout:
     ranks: Indices  # and each one's place among those of its input.
     lengths: Indices
     width: int
-    positions: Float[Tensor, "batch token axis"]
+    tokens: Tokens
 
     @classmethod
-    def of(cls, cells: Indices, positions: Tensor) -> "Layout":
-        batch, width, _ = positions.shape
+    def of(cls, cells: Indices, tokens: Tokens) -> "Layout":
+        batch, width = tokens.is_padding.shape
         lengths = np.bincount(cells // width, minlength=batch)
-        return cls(
-            cells, np.arange(len(cells)) - (lengths.cumsum() - lengths).repeat(lengths), lengths, width, positions
-        )
+        return cls(cells, np.arange(len(cells)) - (lengths.cumsum() - lengths).repeat(lengths), lengths, width, tokens)
 
 
 @final
@@ -75,21 +75,53 @@ class Context:
     _rows: Indices  # The cell of each row.
     _lines: Indices | None  # The input on each line, in order of rank; `None` if the lines are the padded batch.
 
-    def attend(self, queries: Float[Tensor, "row dim"], heads: int) -> Float[Tensor, "row dim"]:
-        """Attention over each row's whole input. What is offered must begin with a key and a value, side by side."""
+    def attend(
+        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False
+    ) -> Float[Tensor, "row dim"]:
+        """Attention over each row's whole input. What is offered must begin with a key and a value, side by side.
+
+        If queries and keys are turned by rotary positions, that is undone between the parts of a fused input.
+        """
         offered, dim = self._offered, queries.shape[1]
         memory = offered if offered.shape[2] == 2 * dim else offered[..., : 2 * dim]
+        if is_rotated and self._layout.tokens.part is not None:
+            return self._grid.gather(self._attend_across(self._layout.tokens.part.flatten(), queries, memory, heads))
         return self._grid.gather(attend(self._grid.spread(queries), memory, self._is_key, heads))
+
+    def _attend_across(self, parts: Tensor, queries: Tensor, memory: Tensor, heads: int) -> Tensor:
+        (lines, width, _), dim, (cells, slots) = memory.shape, queries.shape[1], self._tokens
+        held = np.zeros(lines * width, np.int64)
+        held[slots] = cells
+        at_keys, at_rows, (keys, values) = beside(held, memory), beside(self._rows, memory), memory.chunk(2, dim=2)
+        back = rotation(-self._layout.tokens.positions.flatten(0, 1), dim // heads)
+        plain_queries, plain_keys = queries.clone(), keys.reshape(-1, dim).clone()
+        rotate_(plain_queries, back[at_rows])
+        rotate_(plain_keys, back[at_keys])
+
+        def by_head(rows: Tensor) -> Tensor:
+            return rows.reshape(lines, -1, heads, dim // heads).transpose(1, 2)
+
+        within, across = (
+            by_head(self._grid.spread(asked)) @ by_head(offered).mT
+            for asked, offered in ((queries, keys), (plain_queries, plain_keys))
+        )
+        is_same = self._grid.spread(parts[at_rows, None])[:, None] == parts[at_keys].view(lines, 1, 1, width)
+        scores = torch.where(is_same, within, across) * (dim // heads) ** -0.5
+        if self._is_key is not None:
+            scores = scores.masked_fill(~self._is_key[:, None, None], -torch.inf)
+        return (scores.softmax(dim=3).to(values.dtype) @ by_head(values)).transpose(1, 2).reshape(-1, dim)
 
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
         """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
-        cells, slots = self._tokens
-        places = self._layout.positions.flatten(0, 1).round().long().numpy(force=True)
+        (cells, slots), tokens = self._tokens, self._layout.tokens
+        places = tokens.positions.flatten(0, 1).round().long().numpy(force=True)
         moves = np.array(offsets, np.int64).reshape(len(offsets), -1)
         if moves.shape[1] != places.shape[1]:
             raise HaltwiseError(
                 f"these tokens have {places.shape[1]} axes, but the block's offsets have {moves.shape[1]}."
             )
+        if tokens.part is not None:  # One more axis, along which nothing moves.
+            places, moves = np.c_[tokens.part.numpy(force=True).ravel(), places], np.pad(moves, ((0, 0), (1, 0)))
         reach = np.abs(moves).max(axis=0)
         places = places - places[cells].min(axis=0) + reach
         sides = places[cells].max(axis=0) + reach + 1

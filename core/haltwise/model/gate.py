@@ -12,6 +12,7 @@ from haltwise.model.stopping import Running, Scorer
 
 _Measure = Callable[[Tensor], Tensor]
 Gates = Literal["both", "segment", "input"]
+HEAD_LAYERS = ("from_signals", "from_doubts")
 _HIDDEN = 32
 _LEAST_DOUBT = 1e-4  # With it, doubts from 0 to 1 are read on a log scale from -1 to 1.
 _START_BIAS = -3.0  # A gate that starts open traps training at shallow depth.
@@ -56,6 +57,12 @@ class Gate(nn.Module):
         if doubts is not None and self.from_doubts is not None:
             hidden = hidden + _apply(self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
         return _apply(self.segment_out, hidden.relu()).view(-1), _apply(self.input_out, context.relu()).view(-1)
+
+    def share(self, other: "Gate", *, has_same_head: bool) -> None:
+        """Use another gate's weights. What a head tells it means something only to a gate for that kind of head."""
+        for name, part in (*other.named_children(), *other.named_parameters(recurse=False)):
+            if has_same_head or name not in HEAD_LAYERS:
+                setattr(self, name, part)
 
     def rule(self, signals: _Measure | None = None, doubts: _Measure | None = None, *, gates: Gates = "both") -> Scorer:
         """The stop rule: a segment scores the higher of its own gate and its input's."""

@@ -147,7 +147,7 @@ class Core(nn.Module):
             raise HaltwiseError("every input needs at least one real token and at least one step.")
         turn = rotation(tokens.positions.flatten(0, 1), dim // self.options.heads) if self.options.rotary else None
         job = _Job(tokens, beside(sizes, values), self.step_embedding(int(caps.max())), thresholds, caps)
-        work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens.positions), turn)
+        work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens), turn)
         return State(0, job, work, roster, np.zeros_like(sizes), torch.zeros(batch, dim, device=values.device))
 
     def finish(self, state: State) -> Readout:

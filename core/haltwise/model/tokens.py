@@ -22,6 +22,8 @@ class Tokens:
     positions: Float[Tensor, "batch token axis"]
     stride: int = 1
     """The places of a sample, such as pixels or frames, from one position to the next."""
+    part: Int[Tensor, "batch token"] | None = None
+    """In a fused input, each token's modality. Positions are compared only within a part."""
 
     @classmethod
     def from_sequences(

@@ -20,7 +20,7 @@ class TransformerBlock(Block):
     def __init__(self, options: object, core: CoreOptions) -> None:
         super().__init__()
         dim, hidden = core.dim, round(core.dim * core.mlp_ratio)
-        self.dim, self.heads, self.dropout = dim, core.heads, core.dropout
+        self.dim, self.heads, self.dropout, self.rotary = dim, core.heads, core.dropout, core.rotary
         self.attention_norm = nn.LayerNorm(dim)
         self.attention_in = _linear(dim, 3 * dim)
         self.attention_out = _linear(dim, dim)
@@ -52,7 +52,7 @@ class TransformerBlock(Block):
     def update(
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
     ) -> Float[Tensor, "row dim"]:
-        rows = rows + self._drop(self.attention_out(context.attend(queries, self.heads)))
+        rows = rows + self._drop(self.attention_out(context.attend(queries, self.heads, is_rotated=self.rotary)))
         return rows + self._drop(self.feed_forward(rows))
 
     def _drop(self, rows: Tensor) -> Tensor:

@@ -4,14 +4,16 @@ import math
 import os
 import random
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from haltwise.analysis.pictures import save_picture
-from haltwise.config.layers import ConfigSource, Overrides, read_layers
+from haltwise.config.layers import ALONE, ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import Problems, gathering, give_notices
+from haltwise.deploy.folder import check_stream
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.training.preparation import Prepared, prepare
@@ -24,6 +26,7 @@ def check_data(
     data: DataSource,
     *,
     picture: str | os.PathLike[str] | None = None,
+    stream: str | None = None,
     overrides: Overrides = (),
     plugins: Plugins = (),
 ) -> dict[str, Any]:
@@ -34,7 +37,24 @@ def check_data(
     path = None if picture is None else Path(picture).expanduser()
     if path is not None and path.suffix.lower() != ".png":
         raise HaltwiseError(f"the picture is a PNG, so {path} must end in .png.")
-    layers, registry = read_layers(config, overrides), Registry(plugins)
+    streams, registry = read_layers(config, overrides).streams(), Registry(plugins)
+    if ALONE in streams:
+        return _check(streams[check_stream(stream or ALONE, streams)], data, registry, path)
+    given: Mapping[Any, Any] = data if isinstance(data, Mapping) and stream in (None, *data) else {stream: data}
+    if None in given:
+        raise HaltwiseError(f"this config is joint. Give --data NAME=PATH for any of {', '.join(streams)}.")
+    reports = {
+        name: _check(
+            streams[check_stream(name, streams)], given[name], registry, path and path.with_stem(f"{path.stem}-{name}")
+        )
+        for name in ([stream] if stream else given)
+    }
+    if len(reports) == 1:
+        return reports.popitem()[1]
+    return {"is_usable": all(each["is_usable"] for each in reports.values()), "streams": reports}
+
+
+def _check(layers: Layers, data: DataSource, registry: Registry, path: Path | None) -> dict[str, Any]:
     problems: Problems = {}
     prepared = None
     try:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Trainer
 
 from haltwise.config import schema
-from haltwise.data.loading import training_loader
+from haltwise.data.loading import Feed, training_loader
 from haltwise.deploy.inference import chunks
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.training.module import HaltingModule
@@ -59,12 +59,21 @@ def make_trainer(options: schema.Trainer, device: torch.device | None) -> Traine
         raise HaltwiseError(f"Lightning refuses the trainer settings: {error}") from error
 
 
-def fit(trainer: Trainer, prepared: Prepared, tracker: Tracker) -> None:
-    bundle, config = prepared.bundle, prepared.bundle.config
-    module = HaltingModule(prepared)
+def fit(trainer: Trainer, streams: Mapping[str, Prepared], tracker: Tracker) -> None:
+    module = HaltingModule(streams)
+    config, feeds = (
+        module.config,
+        [Feed(each.train, each.bundle.config.data, each.places_a_token) for each in module.streams],
+    )
     trainer.callbacks.append(Reporter(tracker, module))  # type: ignore[attr-defined]
-    batches = training_loader(prepared.train, config.data, places_a_token=prepared.places_a_token, seed=config.seed)
-    validation = _Stretches(chunks(range(len(prepared.validation)), config.data.batch_size))
+    batches = training_loader(feeds, seed=config.seed)
+    validation = _Stretches(
+        [
+            (index, indices)
+            for index, each in enumerate(module.streams)
+            for indices in chunks(range(len(each.validation)), each.bundle.config.data.batch_size)
+        ]
+    )
     try:
         with _quiet_lightning():
             trainer.fit(module, batches, validation)
@@ -72,7 +81,7 @@ def fit(trainer: Trainer, prepared: Prepared, tracker: Tracker) -> None:
         if trainer.interrupted:  # Lightning turns Ctrl-C into an exit, which would also end a caller's program.
             raise KeyboardInterrupt from error
         raise
-    bundle.network.to(trainer.strategy.root_device).eval()
+    module.to(trainer.strategy.root_device).eval()
     if trainer.should_stop and config.trainer.max_epochs and trainer.current_epoch < config.trainer.max_epochs:
         notice(
             f"trainer.max_time ended training in epoch {trainer.current_epoch} of {config.trainer.max_epochs}. "

@@ -1,12 +1,13 @@
 """The one LightningModule, which every task and every objective share."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, final
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from haltwise.data.samples import Batch
 from haltwise.deploy.inference import Depth, Outcome, infer
@@ -22,17 +23,21 @@ _WATCHED_THRESHOLD = 0.9  # For the validation curves only: the threshold that s
 class HaltingModule(LightningModule):
     """Minimises task loss + weight * termination loss. It knows no modality, no task and no objective."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, streams: Mapping[str, Prepared]) -> None:
         super().__init__()
-        self.bundle, self.objective, self.validation = prepared.bundle, prepared.objective, prepared.validation
-        self.network, self.halts = prepared.bundle.network, prepared.halts
+        self.names, self.streams = list(streams), list(streams.values())
+        self.config = self.streams[0].bundle.config  # For the settings that all streams share.
+        self.networks = nn.ModuleList(each.bundle.network for each in self.streams)
         self.progress = 0.0
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, dict[int, Outcome]] = defaultdict(dict)
 
-    def training_step(self, labelled: tuple[Batch, list[Any]]) -> dict[str, Tensor]:
-        batch, targets = labelled
-        losses = self.objective.losses(self.network, self.network.encoder(batch), targets, self.progress)
-        loss = losses.task + self.bundle.config.halting.weight * losses.termination
+    def training_step(self, labelled: tuple[int, Batch, list[Any]]) -> dict[str, Tensor]:
+        index, batch, targets = labelled
+        stream, network = self.streams[index], self.streams[index].bundle.network
+        for part in stream.bundle.config.freeze:  # No dropout, and no statistics that move.
+            network.get_submodule(part).eval()
+        losses = stream.objective.losses(network, network.encoder(batch), targets, self.progress)
+        loss = losses.task + stream.bundle.config.halting.weight * losses.termination
         if not loss.isfinite():
             raise HaltwiseError(
                 f"the loss is {loss.item()} at update {self.global_step + 1}, so training stopped. "
@@ -51,29 +56,30 @@ class HaltingModule(LightningModule):
         self._started = time.monotonic()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        config, seconds = self.bundle.config, time.monotonic() - self._started
+        config, seconds = self.config, time.monotonic() - self._started
         self.progress = training_progress(self.global_step, self._total_updates, seconds, config.trainer.max_time)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = group["peak_lr"] * learning_rate_factor(self.progress, config.optimizer.warmup)
 
-    def validation_step(self, indices: Sequence[int]) -> None:
+    def validation_step(self, stretch: tuple[int, Sequence[int]]) -> None:
         """Validation halts, on the same path as prediction."""
-        config, store = self.bundle.config, self.validation
+        stream, indices = self.streams[stretch[0]], stretch[1]
+        config, store = stream.bundle.config, stream.validation
         threshold = _WATCHED_THRESHOLD if config.halting.threshold is None else config.halting.threshold
-        depth = Depth(config.core.max_steps, threshold if self.halts else None)
+        depth = Depth(config.core.max_steps, threshold if stream.halts else None)
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        outcomes = infer(self.bundle, samples, depth, config.data.batch_size, targets)
-        self._outcomes.update(zip(indices, outcomes, strict=True))
+        outcomes = infer(stream.bundle, samples, depth, config.data.batch_size, targets)
+        self._outcomes[stretch[0]].update(zip(indices, outcomes, strict=True))
 
-    def take_validation_outcomes(self) -> dict[int, Outcome]:
-        """By the index of their example."""
-        outcomes, self._outcomes = self._outcomes, {}
+    def take_validation_outcomes(self) -> dict[int, dict[int, Outcome]]:
+        """By the index of their stream, and of their example."""
+        outcomes, self._outcomes = self._outcomes, defaultdict(dict)
         return outcomes
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
         is_fused = self.device.type in ("cpu", "cuda") and self.trainer.precision == "32-true"
-        return make_optimizer(self.network, self.bundle.config.optimizer, is_fused=is_fused)
+        return make_optimizer([each.bundle.network for each in self.streams], self.config.optimizer, is_fused=is_fused)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return (batch[0].to(device), batch[1]) if isinstance(batch, tuple) else batch
+        return tuple(each.to(device) if isinstance(each, Batch) else each for each in batch)

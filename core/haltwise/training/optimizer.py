@@ -1,6 +1,6 @@
 """Muon for the hidden matrices, and AdamW for all else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, final
 
 import torch
@@ -55,7 +55,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def make_optimizer(network: Network, options: Optimizer, *, is_fused: bool) -> MuonAdamW:
+def make_optimizer(networks: Iterable[Network], options: Optimizer, *, is_fused: bool) -> MuonAdamW:
     """Each group keeps its `peak_lr`, for the schedule to scale."""
     groups: dict[str, dict[str, Any]] = {
         "matrix": {"peak_lr": options.matrix_lr, "is_matrix": True},
@@ -64,7 +64,10 @@ def make_optimizer(network: Network, options: Optimizer, *, is_fused: bool) -> M
         "decayed": {"peak_lr": options.lr},
         "plain": {"peak_lr": options.lr, "weight_decay": 0.0},
     }
-    for name, weight in network.named_parameters():
+    named = {
+        weight: (each, name) for each in networks for name, weight in each.named_parameters() if weight.requires_grad
+    }
+    for weight, (network, name) in named.items():  # Once each, though streams share some.
         layer, part = network.get_submodule(name.rpartition(".")[0]), name.partition(".")[0]
         is_hidden = part != "head" and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
         if weight.dim() < 2:

@@ -10,7 +10,7 @@ from typing import Any, final
 import numpy as np
 import torch
 
-from haltwise.config.layers import Layers
+from haltwise.config.layers import ALONE, Layers
 from haltwise.config.schema import Config
 from haltwise.data.datasets import Sources, source_of
 from haltwise.data.discovery import DataSource
@@ -19,7 +19,7 @@ from haltwise.data.problems import for_each, reporting
 from haltwise.data.samples import Batch, Sample, check_values
 from haltwise.data.splits import Record, make_splits
 from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle, assemble, build, with_names
+from haltwise.deploy.bundle import Bundle, assemble, build, build_modality, with_names
 from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.extension.modality import Modality
 from haltwise.extension.objective import Objective
@@ -27,6 +27,7 @@ from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.model.tokens import Tokens
+from haltwise.training.origin import Donor, encoder_donor, inherit, keeps_head
 from haltwise.training.recognition import recognise
 
 _PROBED_SAMPLES = 9
@@ -42,30 +43,31 @@ class Prepared:
     test: SampleStore
     record: Record
     places_a_token: float
+    inherited: tuple[str, ...] = ()  # The parts whose weights came from another model.
 
     @property
     def halts(self) -> bool:
         return self.objective.trains_gate or not self.bundle.network.stop_rule.needs_gate
 
 
-def prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
+def prepare(
+    layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor] = (), stream: str = ALONE
+) -> Prepared:
     with reporting():
-        return _prepare(layers, data, registry)
+        return _prepare(layers, data, registry, donors, stream)
 
 
-def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
+def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor], stream: str) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
     config, examples = recognise(layers, data, registry)
     config, objective = choose_objective(config, registry)
-    modality: Modality = build(registry, "modality", config.modality)
+    build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
     splits, record = make_splits(examples, config.data, task.strata)
-    states = {"modality": _fit_modality(modality, splits["train"]), "task": task.fit(splits["train"])}
-    torch.manual_seed(config.seed)
-    bundle = assemble(config, registry, {kind: as_saved(state, kind) for kind, state in states.items()})
+    bundle, inherited = _start(config, registry, task, splits["train"], donors, stream)
 
     usual = _usual_sample(bundle.modality, splits["train"])
     bundle.channels, stride = (None, None) if usual is None else (usual.channels, _encode(bundle, usual).stride)
@@ -77,7 +79,39 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry) -> Prepared:
         raise HaltwiseError("every training example was left out, for the reasons in the notices.")
     longest = max(train.lengths)
     places_a_token = longest / _encode(bundle, train.whole(train.lengths.index(longest))).values.shape[1]
-    return Prepared(bundle, objective, train, validation, test, record, places_a_token)
+    return Prepared(bundle, objective, train, validation, test, record, places_a_token, inherited)
+
+
+def _start(
+    config: Config, registry: Registry, task: Task, examples: Sequence[Example], donors: Sequence[Donor], stream: str
+) -> tuple[Bundle, tuple[str, ...]]:
+    """The model before its first update, and which of its parts are inherited."""
+    donor = encoder_donor(donors, config, stream)
+    if donor is not None:
+        taken = config.model_copy(update={key: getattr(donor.config, key) for key in ("modality", "encoder", "parts")})
+        (modality := build_modality(taken, registry)).restore(donor.states["modality"])
+        usual = _usual_sample(modality, examples[: 2 * _PROBED_SAMPLES])
+        config, donor = (taken, donor) if usual and donor.channels in (None, usual.channels) else (config, None)
+    learned = donor.states["modality"] if donor else _fit_modality(build_modality(config, registry), examples)
+    states = {"modality": as_saved(learned, "modality"), "task": as_saved(task.fit(examples), "task")}
+    inherited: tuple[str, ...] = ("encoder", "core", "gate") if donor else ("core", "gate") if donors else ()
+    if donor and keeps_head(donor, config, states["task"]):
+        inherited, states["task"] = (
+            (*inherited, "head"),
+            donor.states["task"] if "head" in config.freeze else states["task"],
+        )
+    if fresh := [part for part in config.freeze if part not in inherited]:
+        why = (
+            f"that of {donors[0].folder} does not fit this modality, task or settings"
+            if donors
+            else "there is no --init"
+        )
+        raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
+    torch.manual_seed(config.seed)
+    bundle = assemble(config, registry, states)
+    if donors:
+        inherit(bundle, donor or max(donors, key=lambda each: each.config.task.name == config.task.name), inherited)
+    return bundle, inherited
 
 
 def choose_objective(config: Config, registry: Registry) -> tuple[Config, Objective]:

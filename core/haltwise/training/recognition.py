@@ -3,16 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from haltwise.config.layers import Layers
-from haltwise.config.schema import Config
+from haltwise.config.schema import Component, Config
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.examples import Example
 from haltwise.deploy.bundle import build
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
+from haltwise.extension.fusion import FUSED, part_of
 from haltwise.extension.modality import Modality
 from haltwise.extension.registry import Registry
+from haltwise.extension.task import Task
 
 _PROBED_EXAMPLES = 50
 
@@ -21,20 +24,72 @@ def recognise(layers: Layers, data: DataSource, registry: Registry) -> tuple[Con
     """Also the config, which may depend on the modality that the examples turn out to have."""
     config = layers.resolve()
     task = type(build(registry, "task", config.task))
+    if config.parts:
+        return _recognise_parts(config, task, data, registry)
     named = config.modality.name
     modalities = {named: registry.find("modality", named).load()} if named else registry.load_all("modality")
+    by_hand = [name for name in modalities if registry.find("modality", name).plugin.origin != "package"]
+    for each in [named] if named else by_hand:
+        if isinstance(data, str | os.PathLike) and _claims_nothing(modalities[each]):
+            notice(
+                f"the modality {each!r} does not say what it reads. In its class, set suffixes to its files' endings, "
+                "or is_inline = True if a table's cell is the input itself."
+            )
     examples = find_examples(data, read_request(config.data, task, modalities.values()), registry, config.data)
     name = named or _infer_modality(examples, modalities, registry)
+    if by_hand and name not in by_hand:
+        notice(f"these inputs are read as {name!r}, because the modality {by_hand[0]!r} does not recognise them.")
     config = layers.resolve(name)
     if not named and isinstance(examples[0].source, os.PathLike):  # Only now can stray files be told from inputs.
         examples = find_examples(data, read_request(config.data, task, [modalities[name]]), registry, config.data)
     return config, examples
 
 
-def _infer_modality(examples: Sequence[Example], modalities: Mapping[str, type[Modality]], registry: Registry) -> str:
+def _claims_nothing(modality: type[Modality]) -> bool:
+    has_own_test = any("recognises" in vars(each) for each in modality.__mro__ if each is not Modality)
+    return not (modality.suffixes or modality.is_inline or has_own_test)
+
+
+def _recognise_parts(
+    config: Config, task: type[Task], data: DataSource, registry: Registry
+) -> tuple[Config, list[Example]]:
+    if len(config.parts) < 2 or config.modality.name not in (None, FUSED):
+        raise HaltwiseError("parts takes two or more columns, each with its own modality. Leave `modality` out.")
+    if task.joins or task.axes or task.labels_places:
+        raise HaltwiseError(f"the task {config.task.name!r} answers for places in one modality, so it takes no parts.")
+    possible = {
+        name: {own: registry.find("modality", own).load()}
+        if (own := part.modality.name)
+        else registry.load_all("modality")
+        for name, part in config.parts.items()
+    }
+
+    def find() -> list[Example]:
+        request = read_request(config.data, task, [], {name: each.values() for name, each in possible.items()})
+        return find_examples(data, request, registry, config.data)
+
+    examples, parts = find(), {}
+    for name, part in config.parts.items():
+        probed = examples[:: max(1, len(examples) // _PROBED_EXAMPLES)]
+        column = [
+            replace(each, source=part_of(source_of(each), name, list(possible)), where=f"{each.where}: {name}")
+            for each in probed
+        ]
+        chosen = part.modality.name or _infer_modality(column, possible[name], registry, f"parts.{name}")
+        possible[name] = {chosen: possible[name][chosen]}
+        parts[name] = part.model_copy(update={"modality": Component(name=chosen, **part.modality.options)})
+    return config.model_copy(update={"parts": parts, "modality": Component(name=FUSED)}), find()
+
+
+def _infer_modality(
+    examples: Sequence[Example], modalities: Mapping[str, type[Modality]], registry: Registry, key: str = "modality"
+) -> str:
     """Where several would do, one that the user passed by hand comes first, and a fallback last."""
     probed = examples[:: max(1, len(examples) // _PROBED_EXAMPLES)]
     sources = [source_of(example) for example in probed]
+    if isinstance(sources[0], Mapping) and not any(cls.recognises(sources[0]) for cls in modalities.values()):
+        names = ",".join(map(str, sources[0]))
+        raise HaltwiseError(f"{probed[0].where} holds several inputs. Keep one, or fuse them with parts=[{names}].")
     votes = Counter(name for source in sources for name, cls in modalities.items() if cls.recognises(source))
     ranks = {
         name: (registry.find("modality", name).plugin.origin != "package", not modalities[name].is_fallback)
@@ -48,6 +103,6 @@ def _infer_modality(examples: Sequence[Example], modalities: Mapping[str, type[M
         )
         raise HaltwiseError(
             f"{probed[0].where}: cannot tell what these inputs are: {seen}. "
-            f"Set modality=NAME to one of {', '.join(modalities)}."
+            f"Set {key}=NAME to one of {', '.join(modalities)}."
         )
     return winners[0]

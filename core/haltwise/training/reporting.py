@@ -10,7 +10,9 @@ from typing import Any, final
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from haltwise.analysis.palette import depths_in_training
 from haltwise.analysis.scoring import score
+from haltwise.data.store import SampleStore
 from haltwise.deploy.inference import Outcome
 from haltwise.progress import progress_bar, say
 from haltwise.training.module import HaltingModule
@@ -18,6 +20,7 @@ from haltwise.training.tracking import Tracker
 
 _LINES = 12  # At most about this many epochs get a line of their own.
 _SAMPLES = 10
+_SECONDS_A_FIGURE = 15
 _LONGEST_LABEL = 150
 
 
@@ -28,6 +31,11 @@ def flat_scores(scores: Mapping[str, Any], prefix: str, max_steps: int) -> dict[
     metrics = {_metric_name(name): value for name, value in scores["metrics"].items()}
     flat = {**metrics, "mean_steps": scores["mean_steps"], **histogram}
     return {f"{prefix}/{name}": value for name, value in flat.items()}
+
+
+def under(stream: str, name: str) -> str:
+    """A joint model's metrics and artifacts lie under their stream's name."""
+    return f"{stream}/{name}" if stream else name
 
 
 def _metric_name(name: str) -> str:
@@ -46,7 +54,9 @@ class Reporter(Callback):
         self.job = self.bar.add_task("Training", total=1.0)
         self.started = time.monotonic()
         self.recent: dict[str, list[float]] = defaultdict(list)
-        self.next_line = 0.0
+        self.next_line = self.next_figure = 0.0
+        self.batches = 0
+        self.shares: dict[str, dict[int, list[float]]] = defaultdict(dict)  # Of each depth, by stream and update.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.start()
@@ -55,43 +65,62 @@ class Reporter(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         for name, value in outputs.items():
-            self.recent[name].append(value.item())
-        description = f"Epoch {trainer.current_epoch + 1}, loss {self.recent['loss'][-1]:.3f}"
+            self.recent[under(self.module.names[batch[0]], f"train/{name}")].append(value.item())
+        self.batches += 1
+        description = f"Epoch {trainer.current_epoch + 1}, loss {outputs['loss'].item():.3f}"
         self.bar.update(self.job, completed=self.module.progress, description=description)
-        if len(self.recent["loss"]) >= trainer.log_every_n_steps:  # type: ignore[attr-defined]
+        if self.batches % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self._log_training(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log_training(trainer)
+        self._log_depths()
         self.bar.stop()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.bar.stop()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        outcomes, bundle, store = self.module.take_validation_outcomes(), self.module.bundle, self.module.validation
-        scores = score(bundle.task, list(outcomes.values()), [store.targets[index] for index in outcomes])
-        self.tracker.log_metrics(flat_scores(scores, "validation", bundle.config.core.max_steps), trainer.global_step)
-        if self.module.progress >= self.next_line or trainer.current_epoch + 1 == trainer.max_epochs:
-            self.next_line = self.module.progress + 1 / _LINES
-            self._log_samples(outcomes, trainer.current_epoch + 1)
-            metric = bundle.task.metric
-            say(
-                f"epoch {trainer.current_epoch + 1:>3} {self.module.progress:>4.0%} "
-                f"{time.monotonic() - self.started:>5.0f} s   validation {metric} {scores['metrics'][metric]:.4f}, "
+        module, epoch, lines = self.module, trainer.current_epoch + 1, []
+        has_line = module.progress >= self.next_line or epoch == trainer.max_epochs
+        for index, outcomes in module.take_validation_outcomes().items():
+            name, bundle, store = module.names[index], module.streams[index].bundle, module.streams[index].validation
+            scores, metric = (
+                score(bundle.task, list(outcomes.values()), [store.targets[each] for each in outcomes]),
+                bundle.task.metric,
+            )
+            flat = flat_scores(scores, under(name, "validation"), bundle.config.core.max_steps)
+            self.tracker.log_metrics(flat, trainer.global_step)
+            self.shares[name][trainer.global_step] = scores["depth_shares"]
+            if has_line:
+                self._log_samples(name, store, outcomes, epoch)
+            lines.append(
+                f"{name or 'validation'} {metric} {scores['metrics'][metric]:.4f}, "
                 f"loss {scores['metrics'].get('loss', math.nan):.3f}, {scores['mean_steps']:.2f} steps"
             )
+        seconds = time.monotonic() - self.started
+        if has_line:
+            self.next_line = module.progress + 1 / _LINES
+            say(f"epoch {epoch:>3} {module.progress:>4.0%} {seconds:>5.0f} s   " + f"\n{'':25}".join(lines))
+        if seconds >= self.next_figure + _SECONDS_A_FIGURE:
+            self.next_figure = seconds
+            self._log_depths()
 
-    def _log_samples(self, outcomes: Mapping[int, Outcome], epoch: int) -> None:
-        store, rows = self.module.validation, []
+    def _log_depths(self) -> None:
+        for name, history in self.shares.items():
+            figure = depths_in_training(history, self.module.config.core.max_steps)
+            self.tracker.log_figure(figure, under(name, "depth_in_training.png"))
+
+    def _log_samples(self, stream: str, store: SampleStore, outcomes: Mapping[int, Outcome], epoch: int) -> None:
+        rows = []
         for index in list(outcomes)[:: math.ceil(len(outcomes) / _SAMPLES)]:
             if row := store.task.sample_row(outcomes[index].answer, store.targets[index]):
                 rows.append({"epoch": epoch, "example": store.examples[index].where, **row})
         if rows:
-            self.tracker.log_samples(rows)
+            self.tracker.log_samples(rows, under(stream, "validation_samples.json"))
 
     def _log_training(self, trainer: Trainer) -> None:
         if self.recent:
-            means = {f"train/{name}": sum(values) / len(values) for name, values in self.recent.items()}
+            means = {name: sum(values) / len(values) for name, values in self.recent.items()}
             self.tracker.log_metrics({**means, "train/progress": self.module.progress}, trainer.global_step)
             self.recent.clear()

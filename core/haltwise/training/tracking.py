@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 from filelock import FileLock
 from platformdirs import user_data_path
@@ -27,6 +27,9 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _SQLITE = "sqlite:///"
 _LONGEST_PARAM = 6000
 
@@ -36,8 +39,7 @@ class Tracker:
     """A store that fails at the start is an error; one that fails later costs its records, but not the run."""
 
     def __init__(self, options: Tracking, run_name: str) -> None:
-        home = Path(os.environ.get("HALTWISE_HOME") or user_data_path("haltwise")).absolute()
-        self.uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{home / 'mlflow.db'}"
+        self.uri = _store_uri(options.uri)
         self.is_alive = True
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         try:
@@ -81,23 +83,17 @@ class Tracker:
         now = int(time.time() * 1000)
         self._send("log_batch", metrics=[Metric(name, value, now, update) for name, value in metrics.items()])
 
-    def log_samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def log_samples(self, rows: Sequence[Mapping[str, Any]], file: str) -> None:
         """Add rows to the table that the UI shows among the artifacts."""
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        self._send("log_table", data=columns, artifact_file="validation_samples.json")
+        self._send("log_table", data=columns, artifact_file=file)
 
-    def log_model(self, files: Iterable[Path]) -> None:
+    def log_files(self, files: Iterable[Path], folder: str | None) -> None:
         for file in files:
-            self._send("log_artifact", local_path=str(file), artifact_path="model")
+            self._send("log_artifact", local_path=str(file), artifact_path=folder)
 
-    def log_histogram(self, shares: Sequence[float]) -> None:
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(5, 3), layout="constrained")
-        axes = figure.subplots()
-        axes.bar([str(depth) for depth in range(1, len(shares) + 1)], shares)
-        axes.set(xlabel="executed steps", ylabel="share of tokens", title="Depth on validation")
-        self._send("log_figure", figure=figure, artifact_file="depth_histogram.png")
+    def log_figure(self, figure: "Figure", file: str) -> None:
+        self._send("log_figure", figure=figure, artifact_file=file)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -116,6 +112,31 @@ class Tracker:
             except Exception as error:
                 self.is_alive = False
                 notice(f"MLflow failed, so the rest of this run is not tracked: {_cause(error)}")
+
+
+def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | None:
+    """A run's name and its model folder, downloaded; `None` if the store has no such run. `run` is an id or a name."""
+    uri = _store_uri(uri)
+    if uri.startswith(_SQLITE) and not Path(uri.removeprefix(_SQLITE)).exists():
+        return None
+    try:
+        client = MlflowClient(uri)
+        experiments = [each.experiment_id for each in client.search_experiments()]
+        field, quote = "run_id" if re.fullmatch(r"[0-9a-f]{32}", run) else "run_name", '"' if "'" in run else "'"
+        if quote in run:
+            return None
+        found = client.search_runs(
+            experiments, f"attributes.{field} = {quote}{run}{quote}", order_by=["start_time DESC"]
+        )
+        newest = next((each.info for each in found if client.list_artifacts(each.info.run_id, "model")), None)
+        return newest and (newest.run_name, Path(client.download_artifacts(newest.run_id, "model", str(folder))))
+    except Exception as error:
+        raise HaltwiseError(f"cannot fetch the run {run} from {_without_password(uri)}: {_cause(error)}") from error
+
+
+def _store_uri(given: str | None) -> str:
+    home = Path(os.environ.get("HALTWISE_HOME") or user_data_path("haltwise")).absolute()
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{home / 'mlflow.db'}"
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

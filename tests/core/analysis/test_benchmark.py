@@ -7,11 +7,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise
-from haltwise.analysis.benchmark import shuffle_depths
 from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
 from haltwise.analysis.verdict import verdict
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.inference import Outcome, shuffle_depths
 from haltwise.deploy.predictor import split_store
 from haltwise_classification.task import Classification
 

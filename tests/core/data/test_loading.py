@@ -3,16 +3,16 @@ import torch
 
 import haltwise
 import toys
-from haltwise.data.loading import training_loader
+from haltwise.data.loading import Feed, training_loader
 
 
 def epoch(prepared, number, **options):
     data = prepared.bundle.config.data.model_copy(update=options)
-    loader = training_loader(prepared.train, data, places_a_token=prepared.places_a_token, seed=0)
+    loader = training_loader([Feed(prepared.train, data, prepared.places_a_token)], seed=0)
     loader.sampler.set_epoch(number)
     batches = list(loader)
     assert len(batches) == len(loader)
-    return [(batch.values.tolist(), targets) for batch, targets in batches]
+    return [(batch.values.tolist(), targets) for _, batch, targets in batches]
 
 
 def test_order_and_augmentation_depend_on_seed_and_epoch_alone(tmp_path):

@@ -11,6 +11,7 @@ import toys
 from haltwise.cli import main
 from haltwise.demo import files
 from haltwise.extension.registry import Registry
+from haltwise.kit import conformance
 from haltwise.kit.conformance import run_checks
 
 MODALITY, TASK, BLOCK = toys.blocks("docs/plugins.md", "python")
@@ -18,6 +19,7 @@ IMPORTS = "import torch\nimport haltwise\n"
 BLOCK = IMPORTS + BLOCK.partition("haltwise.register(")[0]
 READ, FORWARD = 'haltwise.windows(len(values), size=8, unit="sample")', "self.project(batch.values)"
 BUILD = "self.project = torch.nn.Linear(options.channels, dim)"
+HOOKS = MODALITY[MODALITY.index("@haltwise") :].replace('"series", Series', '"dna", Dna')
 IDS = "torch.arange(len(values)) // 50"
 
 
@@ -43,9 +45,11 @@ FAULTS = [
     ("segments", "long", READ, f"haltwise.Segments(({IDS}).float(), torch.tensor([[0., 50], [50, 56]]), 's')"),
     ("repeatable", "to augment", "Sample(values,", "Sample(values + torch.rand(()),"),
     ("repeatable", "to the encoder", *method("restore(self, state)", "self.filter = torch.nn.Linear(1, 1)")),
+    ("another process", "crc32", "Sample(values,", "Sample(values + hash('a') % 9973,"),
     ("augmentation", "Change a copy", *method("augment(self, sample)", "sample.values.mul_(2); return sample")),
     ("drawing", "draw", *method("draw(self, source, axes)", "axes.plott()")),
     ("shapes", "project to the `dim`", "options.channels, dim", "options.channels, 7"),
+    ("shapes", "project to the `dim`", "options.channels, dim", "options.channels, 32"),
     ("shapes", "Return batch.tokens", f"batch.tokens({FORWARD})", FORWARD),
     ("shapes", "stride", FORWARD, f"{FORWARD}[:, ::2]"),
     ("shapes", "sample does not have", f"batch.tokens({FORWARD})", f"haltwise.Tokens.from_sequences({FORWARD})"),
@@ -96,6 +100,8 @@ PLANTED = [(MODALITY, None, *fault) for fault in FAULTS] + [
 def test_a_planted_fault_is_caught_with_advice(tmp_path, monkeypatch, source, name, check, advice, old, new):
     assert source.count(old) == 1
     monkeypatch.setattr("haltwise.kit.learning._MOST_UPDATES", 90 if check == "overfit" else 15)
+    if check != "another process":  # It takes seconds.
+        monkeypatch.delitem(conformance._OF_MODALITIES, "another process")
     if name:
         exec(source.replace(old, new), names := {})
     else:
@@ -130,6 +136,25 @@ def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path
     assert {
         each["status"] for each in haltwise.check_plugin(plugin, inputs=inputs, overrides=["encoder.channels=5"])
     } == {"passed"}
+
+
+def test_a_modality_of_strings_is_checked_on_a_table_and_told_to_say_what_it_reads(tmp_path):
+    encoder = MODALITY[MODALITY.index("class SeriesLinear") : MODALITY.index("@haltwise")]
+    encoder = encoder.replace("Linear(options.channels,", "Embedding(5,")
+    source = f"{IMPORTS}{toys.blocks('docs/plugins.md', 'py')[0]}\n{encoder}"
+    rows = [("".join(np.random.default_rng(n).choice(list("ACGT"), 20 + n)), n % 2) for n in range(40)]
+    data = toys.write_csv(tmp_path / "dna.csv", [("sequence", "label"), *rows])
+    (plugin := tmp_path / "dna.py").write_text(source + HOOKS)
+    assert {each["status"] for each in haltwise.check_plugin(plugin, data=data)} == {"passed"}
+    plugin.write_text(source.replace("is_inline = True", "") + HOOKS)
+    with pytest.warns(haltwise.Notice) as notices:
+        toys.prepare(data, plugins=[plugin])
+    assert re.search("is_inline = True.*read as 'text'", " ".join(str(each.message) for each in notices))
+
+
+@pytest.mark.parametrize("given", [".ecg", "ecg", ["*.ECG"]])
+def test_endings_may_be_written_loosely(given):
+    assert type("Loose", (haltwise.Modality,), {"suffixes": given}).suffixes == (".ecg",)
 
 
 def test_a_greedy_reader_is_caught():

@@ -64,7 +64,7 @@ def test_a_run_holds_config_losses_depths_and_the_model(trained, home, tmp_path)
     from_histogram = sum(depth * metrics[f"final/depth_share/{depth}"] for depth in (1, 2, 3))
     assert from_histogram == pytest.approx(metrics["final/mean_steps"])
     artifacts = Path(client.download_artifacts(run.info.run_id, "", str(tmp_path)))
-    assert (artifacts / "depth_histogram.png").read_bytes().startswith(b"\x89PNG")
+    assert {(artifacts / f"depth_{each}.png").read_bytes()[:4] for each in ("histogram", "in_training")} == {b"\x89PNG"}
     assert haltwise.load(artifacts / "model").threshold == model.threshold
     assert run.info.artifact_uri.startswith((home / "artifacts").as_uri())
 
@@ -80,7 +80,7 @@ def test_the_printed_command_opens_the_store_and_its_server_takes_runs(tmp_path,
         overrides = {"trainer.max_epochs": 1, "tracking.uri": uri, "tracking.experiment": "served"}
         toys.train(toys.texts(), "remote", overrides)
         run = only_run(MlflowClient(uri), "remote", "served")
-        assert len(MlflowClient(uri).list_artifacts(run.info.run_id, "model")) == 3
+        assert len(MlflowClient(uri).list_artifacts(run.info.run_id, "model")) == 5
         tracker = Tracker(Tracking(uri=uri), "orphan")
     assert uri not in (tmp_path / "remote/model.json").read_text()
     with pytest.warns(Notice, match="not tracked") as notices:

@@ -1,0 +1,60 @@
+"""Quality and depth as the number of steps, the threshold and the noise change."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from haltwise.analysis.details import Point
+from haltwise.analysis.scoring import score
+from haltwise.data.samples import Sample
+from haltwise.data.seeding import borrowed_generators, reseed
+from haltwise.data.store import SampleStore
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Depth, Outcome, chunks, infer, shuffle_depths
+from haltwise.progress import tracked
+
+NOISE_LEVELS = (0.0, 0.25, 0.5, 1.0)
+_MOST_EXAMPLES, _MOST_PLACES = 2000, 10_000_000
+_THRESHOLDS = 4
+
+
+def curves(bundle: Bundle, store: SampleStore, depth: Depth, batch_size: int) -> dict[str, Any]:
+    """The fields of `StreamDetails` that hold curves, measured on a sample of the examples."""
+    count = min(len(store), _MOST_EXAMPLES, max(1, _MOST_PLACES * len(store) // sum(store.lengths)))
+    chosen = sorted(random.Random(0).sample(range(len(store)), count))
+    inputs, targets = [store[index] for index in chosen], [store.targets[index] for index in chosen]
+
+    def run(how: Depth, its_inputs: Sequence[Any] = inputs) -> list[Outcome]:
+        stretches = chunks(range(count), batch_size)
+        return [each for at in stretches for each in infer(bundle, [its_inputs[n] for n in at], how.of(at), batch_size)]
+
+    def point(setting: float, outcomes: Sequence[Outcome]) -> Point:
+        scores = score(bundle.task, outcomes, targets)
+        return Point(setting=setting, mean_steps=scores["mean_steps"], quality=scores["metrics"][bundle.task.metric])
+
+    found: dict[str, Any] = {"curve_examples": count, "adaptive": [], "shuffled": [], "noise": []}
+    found["fixed"] = [point(steps, run(Depth(steps))) for steps in tracked(range(1, depth.steps + 1), "Fixed depths")]
+    if depth.threshold is None:
+        return found
+    for threshold in tracked(_spread_thresholds(bundle, depth.threshold), "Thresholds"):
+        outcomes = run(Depth(depth.steps, threshold))
+        found["adaptive"].append(point(threshold, outcomes))
+        dealt = Depth(depth.steps, forced=shuffle_depths([each.depths for each in outcomes]))
+        found["shuffled"].append(point(threshold, run(dealt)))
+    if all(isinstance(each, Sample) for each in inputs):
+        for level in tracked(NOISE_LEVELS, "Noise"):
+            with borrowed_generators():
+                reseed("noise")
+                noisy = [bundle.modality.perturb(each, level) for each in inputs if isinstance(each, Sample)]
+            found["noise"].append(point(level, run(depth, noisy)))
+    return found
+
+
+def _spread_thresholds(bundle: Bundle, own: float) -> list[float]:
+    """The one in use, and a few whose depths on validation were evenly spread."""
+    tried = [each for each in bundle.validation.get("by_threshold", ()) if each["threshold"] < 1]
+    steps = np.array([each["mean_steps"] for each in tried])
+    wanted = np.linspace(steps.min(), steps.max(), _THRESHOLDS) if tried else ()
+    return sorted({own, *(tried[np.abs(steps - each).argmin()]["threshold"] for each in wanted)})

@@ -1,0 +1,59 @@
+"""Gives each depth of an outcome back to its segment in the source."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+from haltwise.data.datasets import source_of
+from haltwise.data.examples import Example
+from haltwise.data.samples import Segments
+from haltwise.data.store import Input, windows_of
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Outcome
+from haltwise.extension.fusion import Fused
+from haltwise.extension.modality import Modality
+
+
+@final
+@dataclass(frozen=True)
+class Placed:
+    """An input, or one part or window of it."""
+
+    part: str
+    kind: str
+    modality: Modality
+    source: Any
+    segments: Segments
+    depths: list[int]
+    sizes: list[int]
+
+    @property
+    def text(self) -> str | None:
+        """The text whose characters its places count, if they do."""
+        decoded = self.modality.decode(self.source) if self.segments.unit == "character" else None
+        return decoded if isinstance(decoded, str) else None
+
+
+def placed(bundle: Bundle, example: Example, item: Input, outcome: Outcome) -> Iterator[Placed]:
+    config, modality, source, start = bundle.config, bundle.modality, source_of(example), 0
+    for window in windows_of(item):
+        pieces = [("", config.modality.name, modality, source, window)]
+        if isinstance(modality, Fused):
+            pieces = [
+                (name, config.parts[name].modality.name, part, modality.source_of(source, name), sample)
+                for (name, part), sample in zip(modality.parts.items(), window.parts, strict=True)
+            ]
+        for name, kind, its_modality, its_source, sample in pieces:
+            own = slice(start, start := start + len(sample.segments.places))
+            yield Placed(
+                name, kind or "", its_modality, its_source, sample.segments, outcome.depths[own], outcome.sizes[own]
+            )
+
+
+def short_name(example: Example) -> str:
+    """Its file's name or its row, without the folders of the machine that it was read on."""
+    sources = example.source.values() if isinstance(example.source, Mapping) else [example.source]
+    file = next((Path(each) for each in sources if isinstance(each, os.PathLike)), None)
+    return file.name if file else example.where.replace("\\", "/").rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""The report that compares where models spend their steps."""

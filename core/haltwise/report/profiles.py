@@ -1,0 +1,165 @@
+"""Boils the trace of one model, stream or part down to what the report shows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import pandas as pd
+
+from haltwise.analysis.details import Details, StreamDetails
+from haltwise.errors import HaltwiseError, notice
+from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, Numbers, correlation, difference, explained, mean
+
+CONFIDENCE = 0.99  # Each profile is asked several questions, so 95% would often find something by chance.
+_SETTINGS = ("max_steps", "min_steps", "threshold", "penalty", "objective", "stop_rule")
+_PLACES, _TILES, _FIRST_SEGMENTS, _LENGTHS = 10, 8, 32, 8
+_FEWEST_IN_CLASS = 3
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    name: str
+    modality: str
+    settings: dict[str, Any]
+    details: StreamDetails | None
+    segments: int
+    shares: list[float]  # Of the tokens, at each depth up to the cap.
+    saved_by_inputs: float
+    saved_by_segments: float
+    depths: Numbers  # Each example's mean.
+    by_outcome: dict[str, tuple[int, Estimate]]
+    wrong_less_right: Estimate | None
+    with_loss: Estimate | None
+    by_length: list[tuple[float, Estimate]]
+    with_length: Estimate | None
+    by_class: list[tuple[str, int, Estimate]]  # Shallowest first, with the examples that have each.
+    from_class: Estimate | None
+    by_place: Numbers | None  # A row of means, or a grid of them.
+    from_position: Estimate | None
+
+    @property
+    def cap(self) -> int:
+        return len(self.shares)
+
+    @property
+    def mean_steps(self) -> float:
+        return sum(depth * share for depth, share in enumerate(self.shares, start=1))
+
+    @property
+    def halts(self) -> bool:
+        return self.settings.get("stop_rule") != "none"
+
+
+def profiles(name: str, frame: pd.DataFrame, details: Details, *, is_only: bool) -> Iterator[Profile]:
+    """One for each stream, and for each part of fused inputs. The streams of the only source need no prefix."""
+    if frame.empty:
+        raise HaltwiseError(f"the trace {name} has no rows.")
+    frame = frame.assign(**{key: "" for key in ("stream", "part") if key not in frame})
+    if frame.duplicated(["stream", "modality", "example", "segment"]).any():
+        raise HaltwiseError(f"the trace {name} has a segment twice. Give traces one by one, rather than joined.")
+    ends = frame.groupby(["stream", "example", *([] if frame["part"].ne("").any() else ["modality"])], sort=False)[
+        "steps"
+    ]
+    groups = frame.assign(input_end=ends.transform("max")).groupby(["stream", "part", "modality"], sort=False)
+    unused = dict(details.streams)
+    for (stream, part, modality), rows in groups:
+        own = unused.pop(str(stream), None)
+        if own and own.examples != rows["example"].nunique():
+            notice(f"the curves and pictures of {name} are for other examples than its rows, and are left out.")
+            own = None
+        words = [
+            *([] if is_only and stream else [name]),
+            stream,
+            part or (modality if not stream and len(groups) > 1 else ""),
+        ]
+        yield _profile(" / ".join(str(word) for word in words if word), str(modality), rows, own)
+
+
+def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetails | None) -> Profile:
+    examples, steps, tokens = pd.factorize(rows["example"])[0], rows["steps"].to_numpy(), rows["tokens"].to_numpy()
+    firsts, cap = rows.iloc[np.unique(examples, return_index=True)[1]], int(rows["max_steps"].max())
+    lengths = np.bincount(examples, tokens)
+    depths, to_end = np.bincount(examples, tokens * steps) / lengths, (tokens * rows["input_end"]).sum()
+    correct, loss = (
+        firsts[key].to_numpy() if key in rows else np.full(len(depths), np.nan) for key in ("correct", "loss")
+    )
+    right, wrong, has_loss = depths[correct == 1], depths[correct == 0], np.isfinite(loss)
+    sizes = np.searchsorted(np.unique(np.quantile(lengths, np.linspace(0, 1, _LENGTHS + 1)[1:])), lengths)
+    settings = {key: rows[key].iloc[0] for key in _SETTINGS if key in rows and pd.notna(rows[key].iloc[0])}
+    return Profile(
+        name=name,
+        modality=modality,
+        settings={**settings, "segment_tokens": float(np.median(tokens))},
+        details=details,
+        segments=len(rows),
+        shares=(np.bincount(steps.astype(int), tokens, cap + 1)[1:] / tokens.sum()).tolist(),
+        saved_by_inputs=float(1 - to_end / (cap * tokens.sum())),
+        saved_by_segments=float((to_end - tokens @ steps) / (cap * tokens.sum())),
+        depths=depths,
+        by_outcome={key: (len(each), mean(each)) for key, each in (("right", right), ("wrong", wrong)) if len(each)},
+        wrong_less_right=difference(wrong, right, CONFIDENCE)[0]
+        if min(len(wrong), len(right)) >= FEWEST_EXAMPLES
+        else None,
+        with_loss=correlation(loss[has_loss], depths[has_loss], CONFIDENCE),
+        by_length=[(lengths[sizes == each].mean(), mean(depths[sizes == each])) for each in np.unique(sizes)],
+        with_length=correlation(lengths, depths, CONFIDENCE),
+        **_classes(rows, examples, steps, tokens),
+        **_positions(rows, examples, steps, tokens),
+    )
+
+
+def _classes(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Numbers) -> dict[str, Any]:
+    """By what lies in each segment, or else by the example's label, unless labels seldom repeat."""
+    column = next((rows[key] for key in ("segment_label", "label") if key in rows and rows[key].ne("").any()), None)
+    classes, names = pd.factorize(column) if column is not None else (examples, None)
+    if (
+        names is None
+        or len(names) < 2
+        or (column is not None and column.name == "label" and 2 * len(names) > examples.max())
+    ):
+        return {"by_class": [], "from_class": None}
+    pairs, members = np.unique(classes * (examples.max() + 1) + examples, return_inverse=True)
+    depths = np.bincount(members, tokens * steps) / np.bincount(members, tokens)  # Of one class in one example.
+    counts = np.bincount(pairs // (examples.max() + 1))
+    listed = [
+        (str(label), len(each), each)
+        for label, each in zip(names, np.split(depths, counts.cumsum()[:-1]), strict=True)
+        if len(each) >= _FEWEST_IN_CLASS
+    ]
+    listed = sorted(listed, key=lambda each: -each[1])[:1000]
+    by_class = sorted(((label, count, mean(each)) for label, count, each in listed), key=lambda each: each[2].value)
+    return {"by_class": by_class, "from_class": explained(examples, classes, steps, tokens, CONFIDENCE)}
+
+
+def _positions(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Numbers) -> dict[str, Any]:
+    """By where a segment lies in its input, or by how many come before it, whichever explains more."""
+    if len(rows) == examples.max() + 1:
+        return {"by_place": None, "from_position": None}
+    ranks = rows["segment"].groupby(examples).rank().to_numpy(int) - 1
+
+    def cells(starts: Any, ends: Any, most: int) -> tuple[Numbers, int]:
+        starts, ends = pd.Series(np.asarray(starts, float)), pd.Series(np.asarray(ends, float))
+        low, high = starts.groupby(examples).transform("min"), ends.groupby(examples).transform("max")
+        count = min(most, int(starts.groupby(examples).nunique().median()))
+        shares = (((starts + ends) / 2 - low) / (high - low)).fillna(0.5).to_numpy()
+        return (shares * count).astype(int).clip(0, count - 1), count
+
+    def has(*keys: str) -> bool:
+        return all(key in rows and np.isfinite(rows[key]).all() for key in keys)
+
+    if has("x0", "y0", "x1", "y1"):
+        (down, height), (across, width) = cells(rows["y0"], rows["y1"], _TILES), cells(rows["x0"], rows["x1"], _TILES)
+        places, shape = down * width + across, [height, width]
+    else:
+        places, count = (
+            cells(rows["start"], rows["end"], _PLACES) if has("start", "end") else cells(ranks, ranks + 1, _PLACES)
+        )
+        shape = [count]
+    totals, sums = (np.bincount(places, each, np.prod(shape)) for each in (tokens, tokens * steps))
+    found = (explained(examples, each, steps, tokens, CONFIDENCE) for each in (places, ranks.clip(max=_FIRST_SEGMENTS)))
+    return {
+        "by_place": (sums / np.where(totals > 0, totals, np.nan)).reshape(shape),
+        "from_position": max(filter(None, found), key=lambda each: each.value, default=None),
+    }

@@ -1,0 +1,60 @@
+"""What a run tells its user at the start and at the end."""
+
+from collections.abc import Mapping
+
+from haltwise.analysis.collapse import depth_collapse
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.folder import plugins_needed
+from haltwise.errors import notice
+from haltwise.training.preparation import Prepared
+
+_FEW_VALIDATION_EXAMPLES = 100
+
+
+def opening(streams: Mapping[str, Prepared]) -> str:
+    bundles = [each.bundle for each in streams.values()]
+    config, needed = bundles[0].config, [each for bundle in bundles for each in plugins_needed(bundle)]
+    outside = {f"{each['package']} {each['version'] or ''}".strip() for each in needed if each["package"] != "haltwise"}
+    limits = {"epochs": config.trainer.max_epochs, "updates": config.trainer.max_steps, "s": config.trainer.max_time}
+    weights = sum(weight.numel() for weight in {each for bundle in bundles for each in bundle.network.parameters()})
+    kinds = ", ".join(f"{each.config.modality.name} {each.config.task.name}" for each in bundles)
+    lines = [f"Plugins: {', '.join(sorted(outside))}."] if outside else []
+    lines.append(
+        f"Training {kinds}: {weights:,} weights, {config.core.max_steps} steps, "
+        f"for at most {' or '.join(f'{limit:g} {unit}' for unit, limit in limits.items() if limit)}."
+    )
+    for name, each in streams.items():
+        counts = f"{len(each.train):,} train, {len(each.validation):,} validation, {len(each.test):,} test"
+        lines.append(f"{name or 'Examples'}: {counts}.")
+        if each.inherited:
+            parts = (part + " (frozen)" * (part in each.bundle.config.freeze) for part in each.inherited)
+            lines.append(f"Taken from --init: {', '.join(parts)}.")
+    return "\n".join(lines)
+
+
+def closing(stream: str, bundle: Bundle) -> str:
+    validation, metric, lead = bundle.validation, bundle.task.metric, f"{stream}: " if stream else ""
+    chosen = validation["chosen"]
+    fixed = ", ".join(f"{each['metrics'][metric]:.4f} at {each['steps']}" for each in validation["by_steps"])
+    lines = [f"{lead}Validation {metric} by fixed depth: {fixed}."]
+    if bundle.threshold is not None:
+        reached = f"{chosen['metrics'][metric]:.4f} at {chosen['mean_steps']:.2f} steps"
+        lines.append(f"{lead}Halting at threshold {bundle.threshold:g}: {reached}.")
+    return "\n".join(lines)
+
+
+def warn_about_choice(stream: str, bundle: Bundle) -> None:
+    validation, core = bundle.validation, bundle.config.core
+    warnings = [bundle.task.diagnose(validation["by_steps"][-1]["metrics"])]
+    if bundle.threshold is not None:
+        if (
+            validation["examples"] < _FEW_VALIDATION_EXAMPLES
+            and bundle.config.halting.threshold is None
+            and core.min_steps < core.max_steps
+        ):
+            warnings.append(
+                f"the threshold rests on only {validation['examples']} validation examples, so it may not hold."
+            )
+        warnings.append(depth_collapse(validation["chosen"]["depth_shares"], core.min_steps, core.max_steps))
+    for warning in filter(None, warnings):
+        notice(warning, where=stream or None)
