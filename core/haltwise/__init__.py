@@ -7,9 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from haltwise.analysis.benchmark import bench
+    from haltwise.analysis.calibration import calibrate
     from haltwise.analysis.evaluation import evaluate
     from haltwise.analysis.tracing import trace
+    from haltwise.benchmark.rows import bench
     from haltwise.data.cells import read_list
     from haltwise.data.examples import Example, Excerpt
     from haltwise.data.numpyfiles import read_array
@@ -41,9 +42,10 @@ if TYPE_CHECKING:
     from haltwise.training.run import train
 
 _HOMES = {
-    "analysis.benchmark": "bench",
+    "analysis.calibration": "calibrate",
     "analysis.evaluation": "evaluate",
     "analysis.tracing": "trace",
+    "benchmark.rows": "bench",
     "data.cells": "read_list",
     "data.examples": "Example Excerpt",
     "data.numpyfiles": "read_array",
@@ -79,9 +81,9 @@ __all__ = [
     "Adequacy", "Batch", "Block", "Context", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate",
     "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction",
     "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task",
-    "Tokens", "TransformerBlock", "bench", "check_data", "check_plugin", "checking", "compare", "evaluate", "hookimpl",
-    "load", "notice", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train",
-    "windows",
+    "Tokens", "TransformerBlock", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare", "evaluate",
+    "hookimpl", "load", "notice", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace",
+    "train", "windows",
 ]  # fmt: skip
 
 

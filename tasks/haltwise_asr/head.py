@@ -53,6 +53,9 @@ class CtcHead(haltwise.Head):
         probabilities = self.project(tokens).float().softmax(dim=-1)
         return 1 - torch.stack([probabilities.amax(dim=-1), probabilities[..., BLANK]], dim=-1)
 
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+        return torch.softmax(self.project(values).float(), dim=-1)[..., None, :]
+
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """The chance that every frame already says what it will after the last step."""
         now, last = (self.project(each.values).float().softmax(dim=2) for each in (early, final))

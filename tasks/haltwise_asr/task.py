@@ -37,6 +37,7 @@ class Transcription(haltwise.Task):
     allows_empty_targets = True
     adjustable = ("beam", "lexicon", "language_model", "lm_weight", "word_bonus")
     joins = True
+    risk_meaning = "the word edits between its two transcripts, over the length of the longer"
     counted = "characters"
 
     class Options(haltwise.Options):
@@ -156,7 +157,6 @@ class Transcription(haltwise.Task):
         return {"text": target}
 
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
-        """Word edits, over the length of the longer transcript."""
         return float(Levenshtein.normalized_distance(answer["text"].split(), full["text"].split()))
 
     def segment_labels(self, answer: Mapping[str, Any], target: str, segments: haltwise.Segments) -> list[str] | None:

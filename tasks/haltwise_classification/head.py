@@ -15,6 +15,7 @@ import haltwise
 @final
 class ClassHead(haltwise.Head):
     signal_count = 4
+    is_pooled = True
 
     def __init__(
         self, dim: int, classes: int, *, smoothing: float, dropout: float, weights: Sequence[float] | None = None
@@ -41,6 +42,9 @@ class ClassHead(haltwise.Head):
         first, second = logs.topk(2, dim=1).values.unbind(dim=1)
         entropy = -(logs.exp() * logs).sum(dim=1) / math.log(logs.shape[1])
         return torch.stack([first.exp(), first.exp() - second.exp(), first - second, entropy], dim=1)
+
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+        return torch.softmax(self.project(values).float(), dim=-1)[..., None, :]
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """An input is adequate as far as its answer is already the last step's.

@@ -14,6 +14,7 @@ import haltwise
 @final
 class MultiLabelHead(haltwise.Head):
     signal_count = 3
+    is_pooled = True
 
     def __init__(self, dim: int, shares: Sequence[float], *, dropout: float, weights: Sequence[float] | None) -> None:
         """`shares` are how often each label applies in training, which is where its probability starts."""
@@ -40,6 +41,10 @@ class MultiLabelHead(haltwise.Head):
         margins = self.project(pooled).float().abs()
         least = margins.amin(dim=1)
         return torch.stack([least, (-least).sigmoid(), F.logsigmoid(margins).sum(dim=1).exp()], dim=1)
+
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+        yes = self.project(values).float().sigmoid()
+        return torch.stack([1 - yes, yes], dim=-1)
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """As for one label, but every label must already agree with the last step."""

@@ -28,6 +28,7 @@ class Tagging(haltwise.Task):
     columns = ("tags", "labels", "ner_tags", "pos_tags", "label", "targets", "target")
     metric = "f1"
     target_kind = "tags"
+    risk_meaning = "the share of its tags that differ"
     labels_places = True
 
     class Options(Weighted):
@@ -120,7 +121,6 @@ class Tagging(haltwise.Task):
         return {"labels": target}
 
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
-        """The share of tags that differ."""
         return float(np.mean([ours != theirs for ours, theirs in zip(answer["labels"], full["labels"], strict=True)]))
 
     def segment_labels(self, answer: Mapping[str, Any], target: list[str], segments: haltwise.Segments) -> list[str]:

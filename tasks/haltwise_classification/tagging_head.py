@@ -58,7 +58,10 @@ class TagHead(haltwise.Head):
         return nats.sum(dim=1) / ids.ge(0).sum(dim=1).clamp(min=1)
 
     def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
-        return 1 - self.project(tokens).float().softmax(dim=-1).amax(dim=-1, keepdim=True)
+        return 1 - self.beliefs(tokens).amax(dim=-1)
+
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+        return torch.softmax(self.project(values).float(), dim=-1)[..., None, :]
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """The chance that every tag is already what it will be after the last step."""

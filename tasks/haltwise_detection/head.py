@@ -54,6 +54,10 @@ class DenseHead(haltwise.Head):
         scores = self.scores(tokens).float().sigmoid()
         return torch.stack([scores.amax(dim=-1), 4 * (scores * (1 - scores)).amax(dim=-1)], dim=-1)
 
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+        yes = self.scores(values).float().sigmoid()
+        return torch.stack([1 - yes, yes], dim=-1)
+
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """Falls with how far each cell's score will still move, and its box, in so far as the cell sees an object."""
         now, last = self.forward(early), self.forward(final)

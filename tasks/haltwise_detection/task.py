@@ -41,6 +41,10 @@ class Detection(haltwise.Task):
     adjustable = ("min_score", "max_overlap", "max_boxes", "shown_score")
     formats = ("coco",)
     axes = 2
+    risk_meaning = (
+        "the share of the boxes in its two answers, from task.shown_score up, that have no partner in the other: "
+        "one of the same class, with an IoU of 0.5"
+    )
 
     class Options(haltwise.Options):
         cells: int = Field(default=2, ge=1, le=8)
@@ -52,7 +56,7 @@ class Detection(haltwise.Task):
         max_boxes: int = Field(default=100, ge=1)
         """For each image."""
         shown_score: float = Field(default=0.4, ge=0, le=1)
-        """Boxes that score less are not drawn, nor counted in `predict`'s plain output."""
+        """Boxes that score less are not drawn, nor counted in `predict`'s plain output or in a guarantee."""
 
     options: Options
 

@@ -18,7 +18,7 @@ from functools import partial
 import torch
 
 import haltwise
-from haltwise.analysis.flops import core_flops
+from haltwise.benchmark.flops import core_flops
 from haltwise.model.context import attend
 from haltwise.model.positions import rotation
 from haltwise.model.stopping import forced_depths

@@ -52,5 +52,5 @@ def run_depths(
     for indices in tracked(chunks(range(len(store)), batch_size), description):
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
         for depth, found in zip(depths, outcomes, strict=True):
-            found += infer(bundle, samples, depth.of(indices), batch_size, targets)
+            found += infer(bundle, samples, depth.of(indices), batch_size, targets if store.is_labelled else None)
     return outcomes

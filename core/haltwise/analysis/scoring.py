@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,16 @@ def paired_interval(
     if outcomes is reference:
         return {"value": 0.0, "low": 0.0, "high": 0.0}
     ours, theirs = (task.resampler([each.answer for each in side], targets) for side in (outcomes, reference))
-    generator, everything = np.random.default_rng(0), range(len(targets))
-    draws = (generator.integers(len(targets), size=len(targets)).tolist() for _ in range(_RESAMPLES))
-    low, high = np.quantile([ours(drawn) - theirs(drawn) for drawn in draws], [0.025, 0.975])
-    return {"value": ours(everything) - theirs(everything), "low": float(low), "high": float(high)}
+    return _bootstrap(lambda drawn: ours(drawn) - theirs(drawn), len(targets))
+
+
+def interval(task: Task, outcomes: Sequence[Outcome], targets: Sequence[Any]) -> dict[str, float]:
+    """The task's metric, with a 95% bootstrap interval."""
+    return _bootstrap(task.resampler([each.answer for each in outcomes], targets), len(targets))
+
+
+def _bootstrap(figure: Callable[[Sequence[int]], float], count: int) -> dict[str, float]:
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(count, size=count).tolist() for _ in range(_RESAMPLES))
+    low, high = np.quantile([figure(drawn) for drawn in draws], [0.025, 0.975])
+    return {"value": figure(range(count)), "low": float(low), "high": float(high)}

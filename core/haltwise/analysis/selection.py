@@ -4,45 +4,72 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
-from haltwise.analysis.evaluation import run_depths
-from haltwise.analysis.scoring import drop, paired_interval, score
-from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth
+from haltwise.analysis.scoring import drop, paired_interval
+from haltwise.analysis.sweep import Sweep, confidence_rule
+from haltwise.errors import notice
+from haltwise.extension.stop_rule import StopRule
 from haltwise.extension.task import Task
+from haltwise.halting.budgets import highest_within
 
 _THRESHOLDS = (
-    1.0, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4, 0.25,
+    1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,
+    0.4, 0.3, 0.2, 0.1, 0.05, 0.02,
 )  # fmt: skip
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
+_TOLERATED_MISS = 0.1  # Of a target depth.
 
 _Scores = dict[str, Any]
 
 
-def choose_depths(bundle: Bundle, validation: SampleStore, *, halts: bool) -> dict[str, Any]:
-    """Scores at every fixed depth and every threshold, and the choice from each, under one tolerance."""
-    task, halting, cap = bundle.task, bundle.config.halting, bundle.config.core.max_steps
-    thresholds = () if not halts else _THRESHOLDS if halting.threshold is None else (halting.threshold,)
-    depths = [*map(Depth, range(1, cap + 1)), *(Depth(cap, threshold) for threshold in thresholds)]
-    outcomes = run_depths(bundle, validation, depths, bundle.config.data.batch_size, "Choosing the threshold")
-    scores = [score(task, each, validation.targets) for each in outcomes]
-    by_steps = [{"steps": steps, **each} for steps, each in enumerate(scores[:cap], start=1)]
-    by_threshold = [{"threshold": value, **each} for value, each in zip(thresholds, scores[cap:], strict=True)]
+def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: float | None = None) -> dict[str, Any]:
+    """Scores at every fixed depth and at the thresholds, and the choice from each, under one tolerance.
 
-    def worst_drop(index: int) -> float:
-        interval = paired_interval(task, outcomes[cap + index], outcomes[cap - 1], validation.targets)
-        return -interval["low"] if task.higher_is_better else interval["high"]
-
-    full = by_steps[-1]
+    With a given `threshold`, the baselines may lose as much as that does, if it is more than `max_drop`.
+    """
+    task = sweep.bundle.task
+    by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in range(1, sweep.cap + 1)]
+    chosen, by_threshold, rival = by_steps[-1], [], confidence_rule(sweep.bundle)
+    if threshold is not None:
+        by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
+        max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
+    elif halts:
+        chosen, by_threshold = _by_quality(sweep, None, max_drop)
     return {
-        "examples": len(validation),
-        "max_drop": halting.max_drop,
-        "chosen": pick_threshold(task, by_threshold, full, halting.max_drop, worst_drop) if halts else full,
-        "fixed_steps": pick_steps(task, by_steps, halting.max_drop),
+        "examples": len(sweep.store),
+        "max_drop": max_drop,
+        "chosen": chosen,
+        "fixed_steps": pick_steps(task, by_steps, max_drop),
+        "confidence_threshold": None if rival is None else _by_quality(sweep, rival, max_drop)[0]["threshold"],
         "by_steps": by_steps,
         "by_threshold": by_threshold,
     }
+
+
+def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float) -> tuple[_Scores, list[_Scores]]:
+    """The choice, and all that were tried. A rival rule needs no curve, so it stops at its first failure."""
+    task, full, tried = sweep.bundle.task, sweep.scores(sweep.at(1.0)), list[_Scores]()
+    for threshold in _THRESHOLDS:
+        tried.append(scores := {"threshold": threshold, **sweep.scores(sweep.at(threshold, rule))})
+        has_failed = drop(task, scores["metrics"], full["metrics"]) > max_drop
+        if (rule and has_failed) or scores["mean_steps"] <= sweep.bundle.config.core.min_steps:
+            break
+
+    def worst_drop(index: int) -> float:
+        outcomes = sweep.at(_THRESHOLDS[index], rule)
+        interval = paired_interval(task, outcomes, sweep.at(1.0), sweep.store.targets)
+        return -interval["low"] if task.higher_is_better else interval["high"]
+
+    return pick_threshold(task, tried, full, max_drop, worst_drop), tried
+
+
+def threshold_for_steps(sweep: Sweep, target: float) -> float:
+    """The one whose executed depth is nearest to a target."""
+    sides = highest_within(target, sweep.steps_at, halvings=11) or (0.0,)
+    threshold = min(sides, key=lambda each: abs(sweep.steps_at(each) - target))
+    if abs((reached := sweep.steps_at(threshold)) - target) > _TOLERATED_MISS * target:
+        notice(f"no threshold gives {target:g} steps under this stop rule; the nearest gives {reached:.2f}.")
+    return threshold
 
 
 def pick_steps(task: Task, by_steps: Sequence[_Scores], max_drop: float) -> int:

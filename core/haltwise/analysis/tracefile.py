@@ -27,7 +27,7 @@ _FLAGS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0,
 _HEAD_CHARACTERS = 200_000
 # Where a spreadsheet may begin a cell, whichever delimiter it expects, and what it would then run as a formula.
 _CELL = r"(^|[;\t\r\n])"
-_LIVE = r"""(?=['\t\r]|[\s"]*[=+\-@])"""
+_LIVE = r"""(?=\s*'|[\t\r]|[\s"]*[=+\-@])"""
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
@@ -38,7 +38,8 @@ def as_csv(frame: pd.DataFrame) -> bytes:
         for name in frame
         if name not in (*COUNTS, *MEASURES, "example", "correct")
     }
-    return frame.assign(**texts).to_csv(index=False, lineterminator="\n", float_format="%.9g").encode(errors="replace")
+    text: str = frame.assign(**texts).to_csv(index=False, lineterminator="\n", float_format="%.9g")
+    return text.encode(errors="replace")
 
 
 def _defused(text: object) -> object:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, compare, data, demo, evaluate, plugins, predict, trace, train
+from haltwise.cli import bench, calibrate, compare, data, demo, evaluate, plugins, predict, trace, train
 from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "calibrate": calibrate,
     "bench": bench,
     "trace": trace,
     "compare": compare,

@@ -10,7 +10,7 @@ from typing import Any, final
 
 import yaml
 
-from haltwise.config.schema import Config
+from haltwise.config.schema import Config, Halting
 from haltwise.data.examples import located
 from haltwise.data.textfiles import read_text
 from haltwise.errors import HaltwiseError, suggest
@@ -36,8 +36,8 @@ class Layers:
     def resolve(self, modality: str | None = None) -> Config:
         merged: _Settings = {}
         for layer in self.layers:
-            merged = _merge(merged, {key: value for key, value in layer.items() if key != "by_modality"})
-            merged = _merge(merged, layer.get("by_modality", {}).get(modality, {}))
+            for upper in (_without(layer, ("by_modality",)), layer.get("by_modality", {}).get(modality, {})):
+                merged = _merge(_for_objective_of(upper, merged), upper)
         if modality is not None:
             merged = _merge(merged, {"modality": {"name": modality}})
         return parse_options(Config, merged)
@@ -61,6 +61,16 @@ class Layers:
 
 def _without(settings: Mapping[str, Any], keys: Iterable[str]) -> _Settings:
     return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _for_objective_of(upper: Mapping[str, Any], lower: _Settings) -> _Settings:
+    """One objective's options and weight mean nothing to another."""
+    ours, theirs = lower.get("halting"), upper.get("halting")
+    if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
+        return lower
+    before = ours.get("objective", Halting().objective)
+    is_kept = theirs.get("objective", before) == before
+    return lower if is_kept else {**lower, "halting": _without(ours, ("options", "weight"))}
 
 
 def _own_by_modality(layer: Mapping[str, Any]) -> _Settings:

@@ -52,7 +52,9 @@ class Part(Options):
 class Halting(Options):
     objective: str = "supervised"
     options: dict[str, Any] = Field(default_factory=dict)
-    weight: float = Field(default=1.0, ge=0)
+    weight: float | None = Field(default=None, ge=0)
+    target_steps: float | None = Field(default=None, ge=1)
+    sampled_depth: float = Field(default=0.0, ge=0, lt=1)
     gates: Literal["both", "segment", "input"] = "both"
     threshold: float | None = Field(default=None, ge=0, le=1)
     max_drop: float = Field(default=0.005, ge=0, le=1)

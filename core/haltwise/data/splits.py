@@ -13,16 +13,17 @@ from haltwise.data.seeding import derive_seed
 from haltwise.errors import HaltwiseError, notice
 
 Record = Mapping[str, Sequence[str]]
-"""The fingerprints of the train and validation splits, and of the test split if it was cut."""
+"""The fingerprints of the train and validation splits, of the test split if it was cut, and as "inherited"
+of what the model that training started from had seen."""
 
 _LARGEST_CUT = 5_000  # Enough to tell half a point; beyond it, examples are worth more in training.
-_CHANCE_OVERLAP = 0.1  # Independent data may repeat a few training inputs, and is still evaluated whole.
+CHANCE_OVERLAP = 0.1  # Independent data may repeat a few training inputs, and is still evaluated whole.
 
 
 def make_splits(
     examples: Sequence[Example], options: Data, strata_of: Callable[[Sequence[Any]], Sequence[str]]
 ) -> tuple[dict[str, list[Example]], Record]:
-    pairs = _fingerprints(examples)
+    pairs = fingerprints(examples)
     examples, prints = [example for example, _ in pairs], [key for _, key in pairs]
     members: dict[str, list[int]] = {"train": [], "validation": [], "test": []}
     for index, example in enumerate(examples):
@@ -59,10 +60,10 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
         return [example for example in examples if example.split == wanted]
 
     pool = [example for example in examples if example.split in (None, "train")]
-    pairs = _fingerprints(pool)
+    pairs = fingerprints(pool)
     seen = {*record["train"], *record["validation"]}
     overlap = sum(key in seen for _, key in pairs)
-    if overlap <= _CHANCE_OVERLAP * len(pool):
+    if overlap <= CHANCE_OVERLAP * len(pool):
         if wanted not in given and (given != {None} or wanted != "test"):
             has = f"has only {' and '.join(sorted(filter(None, given)))}" if any(given) else "has no splits"
             raise HaltwiseError(f"there is no {wanted} split: this data {has}. Change or leave out --split.")
@@ -83,7 +84,7 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
     return chosen
 
 
-def _fingerprints(examples: Sequence[Example]) -> list[tuple[Example, str]]:
+def fingerprints(examples: Sequence[Example]) -> list[tuple[Example, str]]:
     return for_each(examples, lambda example: fingerprint(source_of(example)), "Finding the inputs")
 
 

@@ -69,10 +69,11 @@ class SampleStore:
         is_for_training: bool = False,
         stride: int | None = None,
         channels: tuple[int, ...] | None = None,
+        is_labelled: bool = True,
     ) -> None:
         """Given the encoder's `stride`, it lists the task's obstacles, and for training leaves those examples out."""
         self.modality, self.task, self.free_bytes, self.is_for_training = modality, task, budget_bytes, is_for_training
-        self.stride, self.channels, self.unit = stride, channels, ""
+        self.stride, self.channels, self.unit, self.is_labelled = stride, channels, "", is_labelled
         checked = for_each(examples, self._check, "Checking the data")
         self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
         self.examples = [example for example, _ in checked]
@@ -87,8 +88,9 @@ class SampleStore:
             self.unit = sample.segments.unit
         if self.task.axes not in (None, axes := sample.segments.ids.dim()):
             raise HaltwiseError(f"this task needs inputs with {self.task.axes} axes, but these have {axes}.")
-        target = self.task.check(example.target, sample)
-        self.task.encode(target, sample)
+        target = self.task.check(example.target, sample) if self.is_labelled else None
+        if self.is_labelled:
+            self.task.encode(target, sample)
         obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None
         if obstacle:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")

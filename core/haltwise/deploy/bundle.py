@@ -33,6 +33,8 @@ class Bundle:
     states: Mapping[str, Any]  # What the modality and the task learned from the training split.
     channels: tuple[int, ...] | None = None  # The shape that every training sample had at each place.
     threshold: float | None = None  # None for a model that does not halt.
+    has_gate: bool = True  # Whether training taught the gate anything.
+    calibration: Mapping[str, Any] = field(default_factory=dict)  # What `calibrate` last reported.
     validation: Mapping[str, Any] = field(default_factory=dict)
     autocast: torch.dtype | None = None
 
@@ -106,7 +108,8 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
         encoder, part = _encoder(Part(modality=config.modality, encoder=config.encoder), modality, registry, dim)
         resolved |= dict(part)
     block, block_options = configure(registry, "block", config.block)
-    rule, core = build(registry, "stop_rule", config.stop_rule), Core(config.core, block(block_options, config.core))
+    core = Core(config.core, [block(block_options, config.core) for _ in range(config.core.block_count)])
+    rule = build(registry, "stop_rule", config.stop_rule)
     network = Network(encoder, core, task.head(dim), gates=config.halting.gates, stop_rule=rule)
     for kind, options in (("task", task.options), ("block", block_options), ("stop_rule", rule.options)):
         resolved[kind] = _written_out(getattr(config, kind).name, options)

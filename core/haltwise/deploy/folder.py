@@ -60,6 +60,17 @@ def write_folder(
     )
 
 
+def write_stop_rules(folder: Path, bundles: Mapping[str, Bundle]) -> None:
+    """Save these streams' rules and thresholds. Settings that were overridden for this run alone stay as they were."""
+    read_descriptions(folder)
+    description = _read_json(folder / DESCRIPTION)
+    for stream, bundle in bundles.items():
+        stored, new = description if stream == ALONE else description["streams"][stream], _describe(bundle)
+        stored.update({key: new[key] for key in ("plugins", "stop_rule", "validation")})
+        stored["config"]["stop_rule"] = new["config"]["stop_rule"]
+    _replace(folder, {DESCRIPTION: json.dumps(description, indent=1).encode()})
+
+
 def _replace(folder: Path, contents: Mapping[str, bytes]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -85,6 +96,8 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "stop_rule": {
             "name": "none" if bundle.threshold is None else bundle.config.stop_rule.name,
             "threshold": bundle.threshold,
+            "has_gate": bundle.has_gate,
+            "calibration": bundle.calibration,
         },
         "channels": bundle.channels,
         "validation": bundle.validation,
@@ -148,6 +161,8 @@ def read_folder(
             bundle = assemble(config, registry, {"modality": description["modality"], "task": description["task"]})
             bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
             bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
+            bundle.has_gate = description["stop_rule"].get("has_gate", bundle.threshold is not None)
+            bundle.calibration = description["stop_rule"].get("calibration", {})
         try:
             bundle.network.eval().load_state_dict(read_weights(folder, name))
         except RuntimeError as error:

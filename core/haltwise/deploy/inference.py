@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, final
 
@@ -12,6 +13,7 @@ from haltwise.data.samples import Batch, Sample
 from haltwise.data.store import Input, Windows
 from haltwise.deploy.bundle import Bundle
 from haltwise.errors import HaltwiseError, notice
+from haltwise.extension.stop_rule import StopRule
 from haltwise.model.stopping import forced_depths
 from haltwise.model.tokens import Readout, Tokens
 
@@ -28,6 +30,12 @@ class Depth:
     steps: int
     threshold: float | None = None
     forced: Sequence[Sequence[int]] | None = None
+    rule: StopRule | None = None  # In place of the model's own.
+
+    @property
+    def is_gated(self) -> bool:
+        """A threshold of 1 never halts, so no rule is asked."""
+        return self.threshold is not None and self.threshold < 1
 
     def of(self, indices: Iterable[int]) -> "Depth":
         """The same, for some of the samples."""
@@ -47,7 +55,13 @@ class Outcome:
 
     @property
     def mean_steps(self) -> float:
-        return sum(depth * size for depth, size in zip(self.depths, self.sizes, strict=True)) / sum(self.sizes)
+        return mean_steps([self])
+
+
+def mean_steps(outcomes: Sequence[Outcome]) -> float:
+    """Executed steps for each real token."""
+    executed = sum(depth * size for each in outcomes for depth, size in zip(each.depths, each.sizes, strict=True))
+    return executed / sum(sum(each.sizes) for each in outcomes)
 
 
 def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> Depth:
@@ -58,7 +72,7 @@ def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> 
     if steps is not None:
         if not isinstance(steps, int) or steps < 1:
             raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
-        if steps > cap:
+        if steps > cap and not bundle.config.core.schedule:
             notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
         return Depth(steps)
     if threshold is not None and not 0 <= threshold <= 1:
@@ -149,6 +163,7 @@ def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:
         width = max(map(len, depth.forced))
         rows = [[*depths, *[0] * (width - len(depths))] for depths in depth.forced]
         return core.forward(tokens, forced_depths(torch.tensor(rows, device=bundle.device)), max_steps=depth.steps)
-    if depth.threshold is not None:
-        return core.forward(tokens, bundle.network.rule, threshold=depth.threshold, max_steps=depth.steps)
+    if depth.is_gated:
+        rule = partial((depth.rule or bundle.network.stop_rule).score, bundle.network)
+        return core.forward(tokens, rule, threshold=depth.threshold or 0, max_steps=depth.steps)
     return core.forward(tokens, max_steps=depth.steps)

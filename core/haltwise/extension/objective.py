@@ -28,6 +28,10 @@ class Objective(ABC):
     trains_gate: ClassVar[bool] = True
     """If not, the model runs at a fixed depth, unless the config names a stop rule that needs no gate."""
     default_stop_rule: ClassVar[str] = "gate"
+    default_weight: ClassVar[float] = 1.0
+    """`halting.weight`, unless the config sets it. A larger one must lower the depth."""
+    usual_threshold: ClassVar[float] = 0.9
+    """Where validation watches the depth during training, and where `halting.target_steps` holds it."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

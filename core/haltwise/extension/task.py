@@ -33,6 +33,8 @@ class Head(nn.Module, ABC):
 
     signal_count: ClassVar[int] = 0
     doubt_count: ClassVar[int] = 0
+    is_pooled: ClassVar[bool] = False
+    """Whether it answers from the pooled read-out, rather than from each token."""
 
     @abstractmethod
     def forward(self, readout: Readout) -> Any: ...
@@ -53,6 +55,13 @@ class Head(nn.Module, ABC):
         """`doubt_count` numbers from 0 to 1 for each token's read-out, which help the gate of its segment."""
         return tokens[..., :0]
 
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"] | None:
+        """The probabilities in each choice that it makes from a read-out: an input's if `is_pooled`, else a token's.
+
+        The rules `confidence` and `patience` need them, and so does distillation.
+        """
+        return None
+
 
 class Task(ABC):
     """Only `head`, `encode`, `decode` and `metrics` must be written."""
@@ -68,6 +77,8 @@ class Task(ABC):
     allows_empty_targets: ClassVar[bool] = False
     adjustable: ClassVar[tuple[str, ...]] = ()
     """Options that a user may change after training."""
+    risk_meaning: ClassVar[str] = "1 if its answer differs, and else 0"
+    """What `risk` measures, for the statement of a guarantee."""
     counted: ClassVar[str] = "classes"
     """What `count` counts."""
     formats: ClassVar[tuple[str, ...]] = ()

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import final
 
-from torch import nn
+from torch import Tensor, nn
 
 from haltwise.extension.modality import Encoder
 from haltwise.extension.stop_rule import StopRule
@@ -11,7 +11,7 @@ from haltwise.extension.task import Head
 from haltwise.halting.rules import Gated
 from haltwise.model.gate import Gate, Gates
 from haltwise.model.recurrence import Core
-from haltwise.model.stopping import Scorer
+from haltwise.model.stopping import Running, Scorer
 
 
 @final
@@ -28,6 +28,11 @@ class Network(nn.Module):
         self.head = head
         self.gates = gates
         self.stop_rule = stop_rule or Gated(Gated.Options())
+
+    def gate_logits(self, running: Running) -> Tensor:
+        """The learned gate's logit for each running segment."""
+        head = self.head
+        return self.gate.logits(running, head.signals, head.doubts if head.doubt_count else None, self.gates)
 
     @property
     def rule(self) -> Scorer:

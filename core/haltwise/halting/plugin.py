@@ -6,12 +6,20 @@ from haltwise.extension.hooks import Register, hookimpl
 @hookimpl
 def register_objectives(register: Register) -> None:
     register("supervised", "haltwise.halting.supervised:Supervised")
+    register("act", "haltwise.halting.act:Act")
+    register("ponder", "haltwise.halting.ponder:Ponder")
+    register("reinforce", "haltwise.halting.reinforce:Reinforce")
     register("fixed", "haltwise.halting.fixed:Fixed")
 
 
 @hookimpl
 def register_stop_rules(register: Register) -> None:
     register("gate", "haltwise.halting.rules:Gated")
+    register("cumulative", "haltwise.halting.rules:Cumulative")
+    register("summed", "haltwise.halting.rules:Summed")
+    register("confidence", "haltwise.halting.untrained:Confidence")
+    register("patience", "haltwise.halting.untrained:Patience")
+    register("change", "haltwise.halting.untrained:Change")
 
 
 @hookimpl

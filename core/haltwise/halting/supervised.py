@@ -9,9 +9,12 @@ from jaxtyping import Bool, Float
 from pydantic import Field
 from torch import Tensor
 
+from haltwise.errors import HaltwiseError
 from haltwise.extension import options as base
 from haltwise.extension.objective import Losses, Objective
+from haltwise.extension.task import Adequacy, Head
 from haltwise.halting.network import Network
+from haltwise.halting.rollouts import both_logits, draw_thresholds, mean_over, segment_losses, token_shares, unroll
 from haltwise.model.tokens import Readout, Tokens
 
 
@@ -28,57 +31,62 @@ class Supervised(Objective):
         """Those others each draw a threshold between this and 1."""
         exit_growth: float = Field(default=0.0, ge=0, le=8)
         """Each exit's loss is weighted by its step to this power. Higher trades early quality for final quality."""
+        distillation: float = Field(default=0.0, ge=0)
+        """The weight of a loss that draws each earlier step's beliefs toward the last step's."""
+        look_ahead: float | None = Field(default=None, ge=0)
+        """A step's price in nats. If set, the gate learns whether no later step pays for itself, not agreement."""
 
     options: Options
 
     def losses(self, network: Network, tokens: Tokens, targets: Sequence[Any], progress: float) -> Losses:
-        core, head = network.core, network.head
-        thresholds = self._thresholds(len(targets), progress).to(tokens.values.device)
-        rule = network.rule if progress >= self.options.warmup else None
-        state = core.start(tokens, threshold=thresholds)
-        readouts = []
-        while not state.is_done:
-            state = core.step(state, rule)
-            readouts.append(core.finish(state))
+        options, core, head = self.options, network.core.options, network.head
+        is_warm = progress >= options.warmup
+        thresholds = draw_thresholds(tokens, options.lowest_threshold, 1, options.full_share if is_warm else 1)
+        readouts, ran_to_cap = unroll(network, tokens, network.rule if is_warm else None, thresholds), thresholds >= 1
 
         # An input that has halted repeats its answer, so its exit takes the weight of the steps that it skipped.
         exits = [head.loss(head(readout), targets).mean() for readout in readouts]
-        exits += exits[-1:] * (core.options.max_steps - len(exits))
-        too_early, too_late = _gate_losses(network, readouts, ran_to_cap=thresholds >= 1)
-        steps = range(core.options.min_steps, core.options.max_steps + 1)
-        weights = thresholds.new_tensor(steps) ** self.options.exit_growth
-        task = (torch.stack([exits[step - 1] for step in steps]) * weights).sum() / weights.sum()
-        return Losses(task + too_early, too_late, readouts[-1])
+        exits += exits[-1:] * (core.max_steps - len(exits))
+        weights = thresholds.new_tensor(range(core.min_steps, core.max_steps + 1)) ** options.exit_growth
+        task = (torch.stack(exits[core.min_steps - 1 :]) * weights).sum() / weights.sum()
 
-    def _thresholds(self, count: int, progress: float) -> Float[Tensor, " batch"]:
-        share = self.options.full_share if progress >= self.options.warmup else 1.0
-        drawn = torch.empty(count).uniform_(self.options.lowest_threshold, 1)
-        return drawn.masked_fill(torch.rand(count) < share, 1)
+        halves, earlier = task.new_zeros(2), range(core.min_steps, len(readouts))
+        labels, shares = self._labels(head, readouts, targets), token_shares(readouts[-1])
+        input_weights = ran_to_cap / ran_to_cap.sum().clamp(min=1) / max(len(earlier), 1)
+        for step in earlier:
+            own, of_inputs = both_logits(network, readouts[step - 1], step)
+            adequate = labels[step - 1].segments.masked_fill(shares == 0, 0)
+            halves = halves + split_cross_entropy(own, adequate, input_weights[:, None] * shares)
+            halves = halves + split_cross_entropy(of_inputs, labels[step - 1].inputs, input_weights)
+            if options.distillation and is_warm:
+                gap = divergence(head, readouts[step - 1], readouts[-1])
+                task = task + options.distillation * mean_over(gap, ran_to_cap) / len(earlier)
+        return Losses(task + halves[0], halves[1], readouts[-1])
+
+    def _labels(self, head: Head, readouts: Sequence[Readout], targets: Sequence[Any]) -> list[Adequacy]:
+        """For every step but the last."""
+        if self.options.look_ahead is None:
+            with torch.no_grad():
+                return [head.adequacy(early, readouts[-1]) for early in readouts[:-1]]
+        borne = segment_losses(head, readouts, targets)
+        whole = (borne * token_shares(readouts[-1])).sum(dim=2)
+        pairs = zip(*(is_best_stop(each, self.options.look_ahead).float() for each in (borne, whole)), strict=True)
+        return [Adequacy(*pair) for pair in pairs][:-1]
 
 
-def _gate_losses(
-    network: Network, readouts: Sequence[Readout], ran_to_cap: Bool[Tensor, " batch"]
-) -> Float[Tensor, " 2"]:
-    """The gate's cross-entropy against the head's adequacy, as its two halves. Only the gate gets a gradient."""
-    final = readouts[-1]
-    inputs, segments = (final.sizes * ran_to_cap[:, None]).nonzero(as_tuple=True)
-    input_weights = ran_to_cap / ran_to_cap.sum().clamp(min=1)
-    sizes = final.sizes[inputs, segments]
-    segment_weights = input_weights[inputs] * sizes / final.sizes.sum(dim=1)[inputs]
-    halves = []
-    for step in range(network.core.options.min_steps, len(readouts)):
-        early = readouts[step - 1]
-        with torch.no_grad():
-            adequacy = network.head.adequacy(early, final)
-            means, pooled = early.segment_means()[inputs, segments], early.pooled()
-            signals = network.head.signals(pooled)
-            doubts = early.segment_sums(network.head.doubts(early.values))[inputs, segments] / sizes[:, None]
-        segment_logits, input_logits = network.gate(means, inputs, pooled, step, signals, doubts)
-        halves.append(
-            split_cross_entropy(segment_logits.float(), adequacy.segments[inputs, segments], segment_weights)
-            + split_cross_entropy(input_logits.float(), adequacy.inputs, input_weights)
-        )
-    return torch.stack(halves).mean(dim=0) if halves else input_weights.new_zeros(2)
+def is_best_stop(losses: Float[Tensor, "step *rest"], price: float) -> Bool[Tensor, "step *rest"]:
+    """Whether no later step has a lower loss, once the steps to it are paid for."""
+    costs = losses + price * torch.arange(len(losses), device=losses.device).view(-1, *[1] * (losses.dim() - 1))
+    return costs <= costs.flip(0).cummin(dim=0).values.flip(0)
+
+
+def divergence(head: Head, early: Readout, final: Readout) -> Float[Tensor, " batch"]:
+    """KL from the last step's beliefs, which stay as they are: an input's, or the mean over its tokens."""
+    now, last = (head.beliefs(each.pooled() if head.is_pooled else each.values) for each in (early, final))
+    if now is None or last is None:
+        raise HaltwiseError(f"{type(head).__name__} has no `beliefs` to distil. Set halting.options.distillation=0.")
+    nats = F.kl_div(now.clamp(min=1e-9).log(), last.detach(), reduction="none").sum(dim=(-1, -2))
+    return nats if head.is_pooled else (nats * ~final.is_padding).sum(dim=1) / final.sizes.sum(dim=1)
 
 
 def split_cross_entropy(logits: Tensor, adequate: Tensor, weights: Tensor) -> Float[Tensor, " 2"]:

@@ -94,7 +94,7 @@ def run_checks(
     device: str | None,
     plugins: Plugins,
 ) -> list[Result]:
-    place, results = choose_device(device), []
+    place, results = choose_device(device), list[Result]()
     with opened(target, plugins) as found, TemporaryDirectory() as scratch, borrowed_generators(), diverted_notices():
         found.registry.entries += standins.ENTRIES
         packaged = found.folder / "data" if found.folder and (found.folder / "data").is_dir() else None

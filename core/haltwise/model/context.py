@@ -109,7 +109,8 @@ class Context:
         scores = torch.where(is_same, within, across) * (dim // heads) ** -0.5
         if self._is_key is not None:
             scores = scores.masked_fill(~self._is_key[:, None, None], -torch.inf)
-        return (scores.softmax(dim=3).to(values.dtype) @ by_head(values)).transpose(1, 2).reshape(-1, dim)
+        attended: Tensor = scores.softmax(dim=3).to(values.dtype) @ by_head(values)
+        return attended.transpose(1, 2).reshape(-1, dim)
 
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
         """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""

@@ -66,16 +66,20 @@ class Gate(nn.Module):
 
     def rule(self, signals: _Measure | None = None, doubts: _Measure | None = None, *, gates: Gates = "both") -> Scorer:
         """The stop rule: a segment scores the higher of its own gate and its input's."""
+        return lambda running: self.logits(running, signals, doubts, gates).sigmoid()
 
-        def score(running: Running) -> Tensor:
-            told = None if signals is None else signals(running.pooled)
-            unsure = None if doubts is None else running.average(doubts(running.tokens))
-            own, inputs = self.forward(running.means, running.inputs, running.pooled, running.step, told, unsure)
-            shared = inputs.index_select(0, running.inputs)
-            logits = torch.maximum(own, shared) if gates == "both" else own if gates == "segment" else shared
-            return logits.float().sigmoid()
+    def logits(
+        self, running: Running, signals: _Measure | None, doubts: _Measure | None, gates: Gates
+    ) -> Float[Tensor, " running"]:
+        told = None if signals is None else signals(running.pooled)
+        unsure = None if doubts is None or gates == "input" else running.average(doubts(running.tokens))
+        own, inputs = self.forward(running.means, running.inputs, running.pooled, running.step, told, unsure)
+        return either(own, inputs.index_select(0, running.inputs), gates)
 
-        return score
+
+def either(own: Tensor, of_input: Tensor, gates: Gates) -> Tensor:
+    """The logit by which a segment halts."""
+    return (torch.maximum(own, of_input) if gates == "both" else own if gates == "segment" else of_input).float()
 
 
 def _apply(layer: nn.Linear, features: Tensor) -> Tensor:

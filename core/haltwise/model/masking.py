@@ -34,16 +34,19 @@ class Masked:
     def rows(self) -> Float[Tensor, "row dim"]:
         return self.states.flatten(0, 1)[beside(self.cells, self.states)]
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"]) -> "Masked":
+    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"], is_new_block: bool) -> "Masked":
         is_running = _marked(self.states, self.cells)[..., None]
         rows = (self.states + step_embedding).flatten(0, 1)
         queries, offered = block.project(rows, self.rotation)
         memory = offered.unflatten(0, self.is_real.shape)
-        if self.memory is not None:
+        if self.memory is not None and not is_new_block:
             memory = torch.where(is_running, memory, self.memory)
         context = Context(memory, self.is_real, Grid(self.layout.width), self.layout, np.arange(len(rows)), None)
         updated = block.update(rows, queries, context).reshape(self.states.shape)
         return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
+
+    def bypassed(self, earlier: "Masked") -> "Masked":
+        return replace(self, states=self.states + (earlier.states - earlier.states.detach()))
 
     def keep(self, stays: Flags) -> "Masked":
         return replace(self, cells=self.cells[stays])

@@ -1,6 +1,6 @@
 """Packed execution: only running tokens are rows, so padding and halted segments cost no time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import numpy as np
@@ -45,20 +45,21 @@ class Packed:
     cells: Indices  # Each row's place in the flattened batch,
     ranks: Indices  # and among the real tokens of its input.
     layout: Layout
+    turns: Tensor | None  # The rotation of every cell.
     memory: _Memory | None = None
     exits: tuple[tuple[Indices, Tensor], ...] = ()  # The cells and final states of halted tokens.
 
     @classmethod
     def start(cls, values: Tensor, layout: Layout, rotation: Tensor | None) -> "Packed":
         batch, width, dim = values.shape
-        rows, cells = values.reshape(-1, dim), layout.cells
+        rows, cells, turns = values.reshape(-1, dim), layout.cells, rotation
         if not _is_everything(cells, batch * width):
             rows = rows.index_select(0, beside(cells, rows))
             rotation = None if rotation is None else rotation.index_select(0, beside(cells, rows))
-        return cls(rows, rotation, cells, layout.ranks, layout)
+        return cls(rows, rotation, cells, layout.ranks, layout, turns)
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"]) -> "Packed":
-        """Take every row through the block once."""
+    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"], is_new_block: bool) -> "Packed":
+        """Take every row through the block once. What halted tokens offered to another block is of no use to it."""
         owners = self.cells // self.layout.width
         counts = np.bincount(owners)
         inputs = counts.nonzero()[0]
@@ -67,12 +68,31 @@ class Packed:
         rows = self.rows + step_embedding
         queries, offered = block.project(rows, self.rotation)
         if self.memory is not None and len(owners) < sum(lengths.tolist()):
-            memory = self.memory.updated(offered, inputs, lengths, owners, self.ranks)
+            ranks = self.ranks
+            if is_new_block:
+                renewed, cells, their_ranks = self._halted_offers(block, step_embedding, inputs)
+                offered, ranks = torch.cat([offered, renewed]), np.concatenate([ranks, their_ranks])
+                owners = np.concatenate([owners, cells // self.layout.width])
+            memory = self.memory.updated(offered, inputs, lengths, owners, ranks)
         else:  # No running input has a halted token, so the rows are all the keys.
             is_key = None if grid.is_filled is None else beside(grid.is_filled, rows)
             memory = _Memory(grid.spread(offered), is_key, inputs)
         rows = block.update(rows, queries, Context(memory.grid, memory.is_key, grid, self.layout, self.cells, inputs))
-        return Packed(rows, self.rotation, self.cells, self.ranks, self.layout, memory, self.exits)
+        return Packed(rows, self.rotation, self.cells, self.ranks, self.layout, self.turns, memory, self.exits)
+
+    def _halted_offers(self, block: Block, step_embedding: Tensor, inputs: Indices) -> tuple[Tensor, Indices, Indices]:
+        """What the halted tokens of running inputs offer from their final states, with their cells and ranks."""
+        cells, layout = np.concatenate([each for each, _ in self.exits]), self.layout
+        (chosen,) = np.isin(cells // layout.width, inputs).nonzero()
+        rows = torch.cat([each for _, each in self.exits]).index_select(0, beside(chosen, self.rows))
+        rotation = None if self.turns is None else self.turns.index_select(0, beside(cells[chosen], rows))
+        ranks = np.zeros(len(layout.lengths) * layout.width, np.int64)
+        ranks[layout.cells] = layout.ranks
+        return block.project(rows + step_embedding, rotation)[1], cells[chosen], ranks[cells[chosen]]
+
+    def bypassed(self, earlier: "Packed") -> "Packed":
+        """After a step that was taken without gradients: they will pass from these rows to the earlier ones."""
+        return replace(self, rows=self.rows + (earlier.rows - earlier.rows.detach()))
 
     def keep(self, stays: Flags) -> "Packed":
         """Set aside the rows that have halted."""
@@ -80,7 +100,7 @@ class Packed:
         rotation = None if self.rotation is None else self.rotation.index_select(0, kept)
         exits = (*self.exits, (self.cells[gone], self.rows.index_select(0, beside(gone, self.rows))))
         rows = self.rows.index_select(0, kept)
-        return Packed(rows, rotation, self.cells[stays], self.ranks[stays], self.layout, self.memory, exits)
+        return Packed(rows, rotation, self.cells[stays], self.ranks[stays], self.layout, self.turns, self.memory, exits)
 
     def dense(self) -> Float[Tensor, "batch token dim"]:
         """Every token's latest state, back in its place. Padding holds a copy of some token."""

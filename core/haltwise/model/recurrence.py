@@ -1,18 +1,21 @@
 """The recurrent core: one block, applied until each segment halts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, final
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block
 from haltwise.model.context import Layout
 from haltwise.model.masking import Masked
+from haltwise.model.mixing import Mixture
 from haltwise.model.packing import Packed
 from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.roster import Flags, Indices, Roster, beside
@@ -22,6 +25,7 @@ from haltwise.model.tokens import Readout, Tokens
 from haltwise.model.transformer import TransformerBlock
 
 Execution = Literal["packed", "masked"]
+_Work = Any  # A `Packed` or a `Masked`, which stays what it is.
 _EXECUTIONS: dict[str, type[Packed] | type[Masked]] = {"packed": Packed, "masked": Masked}
 
 
@@ -37,6 +41,14 @@ class _Job:
     caps: Indices
 
 
+class _Notes(NamedTuple):
+    """What asking the stop rule leaves behind."""
+
+    settled: Tensor  # What the halted segments add to each input's pooled read-out.
+    memory: Tensor | None = None  # The rule's own, with a row for each running segment.
+    mixture: Mixture | None = None
+
+
 @final
 @dataclass(frozen=True)
 class State:
@@ -47,8 +59,7 @@ class State:
     _work: Packed | Masked
     _roster: Roster
     _depths: Indices
-    _settled: Float[Tensor, "batch dim"]  # What the halted segments add to the pooled read-out.
-    _memory: Tensor | None = None  # The stop rule's, with a row for each running segment.
+    _notes: _Notes
 
     @property
     def is_done(self) -> bool:
@@ -62,10 +73,14 @@ class Core(nn.Module):
     A halted segment keeps its state, and the others go on attending to the keys and values of its last step.
     """
 
-    def __init__(self, options: CoreOptions, block: Block | None = None) -> None:
+    def __init__(self, options: CoreOptions, blocks: Sequence[Block] = ()) -> None:
+        """Give a block for each letter of `options.schedule`, or none for Transformer blocks."""
         super().__init__()
+        blocks = blocks or [TransformerBlock(None, options) for _ in range(options.block_count)]
+        if len(blocks) != options.block_count:
+            raise HaltwiseError(f"core.schedule needs {options.block_count} blocks, but {len(blocks)} were given.")
         self.options = options
-        self.block = TransformerBlock(None, options) if block is None else block
+        self.block, self.other_blocks = blocks[0], nn.ModuleList(blocks[1:])
         self.step_embedding = StepEmbedding(options.dim)
         self.read_out = nn.LayerNorm(options.dim)
 
@@ -88,38 +103,58 @@ class Core(nn.Module):
         """Take the running segments through the block once, and halt those that have had enough."""
         if state.is_done:
             return state
-        job, roster, settled, step = state._job, state._roster, state._settled, state.step + 1
-        work = state._work.advance(self.block, job.step_embeddings[step - 1])
-        depths = state._depths.copy()
+        job, roster, step = state._job, state._roster, state.step + 1
+        work, depths = self._advance(state._work, job, step), state._depths.copy()
         depths[roster.inputs, roster.segments] = step
 
-        halts, memory = job.caps[roster.inputs] <= step, state._memory
+        halts, notes = job.caps[roster.inputs] <= step, state._notes
         if rule is not None and np.count_nonzero(halts) < len(halts):
-            halts, settled, memory = self._ask(rule, state, work.rows, halts)
+            halts, notes = self._ask(rule, state, work, halts)
         if count := np.count_nonzero(halts):
             work = work if count == len(halts) else work.keep((~halts).repeat(roster.sizes))
-            roster, memory = roster.keep(~halts), None if memory is None else memory[beside(~halts, memory)]
-        return State(step, job, work, roster, depths, settled, memory)
+            roster = roster.keep(~halts)
+            if notes.memory is not None:
+                notes = notes._replace(memory=notes.memory[beside(~halts, notes.memory)])
+        return State(step, job, work, roster, depths, notes)
 
-    def _ask(self, rule: Scorer, state: State, rows: Tensor, at_cap: Flags) -> tuple[Flags, Tensor, Tensor | None]:
-        """Which segments halt, the settled read-out with them in it, and what the rule will remember."""
+    def _advance(self, work: _Work, job: _Job, step: int) -> _Work:
+        options, index = self.options, self.options.block_at(step)
+        block = self.other_blocks[index - 1] if index else self.block
+        given = (block, job.step_embeddings[step - 1], step > 1 and index != options.block_at(step - 1))
+        if not torch.is_grad_enabled():
+            return work.advance(*given)
+        if options.backprop_steps is not None and step <= job.caps.max() - options.backprop_steps:
+            with torch.no_grad():
+                moved = work.advance(*given)
+            return moved.bypassed(work)
+        if options.checkpointing:  # The reentrant kind gives wrong gradients for shared weights across processes.
+            return checkpoint(work.advance, *given, use_reentrant=False)
+        return work.advance(*given)
+
+    def _ask(self, rule: Scorer, state: State, work: Packed | Masked, at_cap: Flags) -> tuple[Flags, _Notes]:
+        """Which segments halt."""
         if torch.is_grad_enabled():  # A hard decision has no gradient.
             with torch.no_grad():
-                return self._ask(rule, state, rows, at_cap)
-        roster, settled, memory, step = state._roster, state._settled, state._memory, state.step + 1
-        tokens, halts, batch = self.read_out(rows).float(), at_cap, len(state._depths)
+                return self._ask(rule, state, work, at_cap)
+        roster, step, (settled, memory, mixture) = state._roster, state.step + 1, state._notes
+        tokens, halts, batch = self.read_out(work.rows).float(), at_cap, len(state._depths)
         means = roster.means(tokens)
         if step >= self.options.min_steps:
             pooled = settled + roster.pool(means, np.arange(len(halts)), batch)
-            inputs, segments = beside(roster.inputs, rows), beside(roster.segments, rows)
-            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, memory))
-            if isinstance(scores, Scores):
-                memory, scores = scores.memory, scores.values
-            halts = at_cap | (scores.float().numpy(force=True) >= state._job.thresholds[roster.inputs])
+            inputs, segments, sizes = (beside(each, tokens) for each in (roster.inputs, roster.segments, roster.sizes))
+            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, sizes, memory))
+            scores, thresholds = scores if isinstance(scores, Scores) else Scores(scores), state._job.thresholds
+            halts = at_cap | (scores.values.float().numpy(force=True) >= thresholds[roster.inputs])
+            memory = scores.memory
+            if scores.shares is not None:  # An input that may not halt is plain full depth, and mixes nothing.
+                shares = scores.shares * beside(~halts & np.isfinite(thresholds)[roster.inputs], tokens)
+                mixture = (mixture or Mixture.empty(state._job.tokens.values)).added(
+                    beside(work.cells, tokens), tokens, shares.repeat_interleave(sizes, output_size=len(tokens))
+                )
         halted = halts.nonzero()[0]
         if 0 < len(halted) < len(halts):
             settled = settled + roster.pool(means, halted, batch)
-        return halts, settled, memory
+        return halts, _Notes(settled, memory, mixture)
 
     def start(
         self,
@@ -140,6 +175,10 @@ class Core(nn.Module):
         thresholds[thresholds >= 1] = np.inf
         if dim != self.options.dim:
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {self.options.dim}.")
+        if self.options.schedule and caps.max() > self.options.max_steps:
+            raise HaltwiseError(
+                f"this core has no block for step {caps.max()}: its schedule is {self.options.schedule}."
+            )
         if execution not in _EXECUTIONS:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
         roster, cells, sizes = Roster.of(tokens)
@@ -148,12 +187,13 @@ class Core(nn.Module):
         turn = rotation(tokens.positions.flatten(0, 1), dim // self.options.heads) if self.options.rotary else None
         job = _Job(tokens, beside(sizes, values), self.step_embedding(int(caps.max())), thresholds, caps)
         work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens), turn)
-        return State(0, job, work, roster, np.zeros_like(sizes), torch.zeros(batch, dim, device=values.device))
+        return State(0, job, work, roster, np.zeros_like(sizes), _Notes(torch.zeros(batch, dim, device=values.device)))
 
     def finish(self, state: State) -> Readout:
         """The result if everything stopped now. It may be taken after any step."""
         tokens, values = state._job.tokens, self.read_out(state._work.dense())
-        segment = tokens.segment.long()
+        segment, mixture = tokens.segment.long(), state._notes.mixture
+        values = values if mixture is None else mixture.ended(values)
         if tokens.is_padding.any():
             values, segment = values * ~tokens.is_padding[..., None], segment * ~tokens.is_padding
         depths = beside(state._depths, values)

@@ -20,6 +20,7 @@ class Running:
     step: int  # The steps that they have taken.
     tokens: Float[Tensor, "row dim"]  # The read-out of each of their tokens.
     average: Callable[[Tensor], Tensor]  # From a row for each of those tokens to a mean for each segment.
+    sizes: Int[Tensor, " running"]  # How many of those tokens each has.
     memory: Tensor | None = None  # Their rows of what the rule kept in its last `Scores`.
 
 
@@ -30,6 +31,8 @@ class Scores:
 
     values: Float[Tensor, " running"]
     memory: Tensor | None = None
+    shares: Float[Tensor, " running"] | None = None
+    """If a segment goes on, this step's share in its final read-out. The step at which it halts takes the rest."""
 
 
 Scorer = Callable[[Running], Tensor | Scores]

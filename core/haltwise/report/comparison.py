@@ -38,7 +38,7 @@ def compare(
     path = check_output(out, ".html")
     profiles = read_profiles(sources, tracking_uri)
     contrasts = findings.contrasts(profiles)
-    told = {
+    told: dict[str, Any] = {
         "findings": findings.across(profiles, contrasts),
         "warnings": findings.warnings(profiles),
         "within": [findings.within(each) for each in profiles],

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -14,12 +15,12 @@ from haltwise.analysis.details import Details, details_path, read_details
 from haltwise.analysis.tracefile import checked, read_trace
 from haltwise.deploy.folder import TRACE, read_descriptions
 from haltwise.deploy.predictor import Model
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.progress import tracked
 from haltwise.report.profiles import Profile, profiles
 
-Source = str | os.PathLike[str] | Model | pd.DataFrame
-Sources = Source | Sequence[Source] | Mapping[str, Source]
+Source: TypeAlias = str | os.PathLike[str] | Model | pd.DataFrame
+Sources: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
 MOST_PROFILES = 12
 
 
@@ -55,7 +56,10 @@ def _read(source: Source, tracking_uri: str | None) -> tuple[str, pd.DataFrame, 
     if not path.exists():
         return _read_run(str(source), tracking_uri)
     if path.is_dir():
-        read_descriptions(path)
+        if any(each.get("stop_rule", {}).get("calibration") for each in read_descriptions(path).values()):
+            notice(
+                f"{path} was calibrated after its trace was made. For its depths now, give one from `haltwise trace`."
+            )
         if not (path := path / TRACE).is_file():
             raise HaltwiseError(f"{path.parent} has no {TRACE}. Make a trace with `haltwise trace`, and give that.")
     frame = read_trace(path)
@@ -80,7 +84,7 @@ def _names(sources: Sequence[Source]) -> list[str | None]:
     """A path's last part, or its last two where that is not enough."""
     paths = [each._folder if isinstance(each, Model) else each for each in sources]
     known = [Path(each).expanduser().absolute() if isinstance(each, str | os.PathLike) else None for each in paths]
-    lasts = [path and path.exists() and (path.name if path.is_dir() else path.stem) for path in known]
+    lasts = [(path.name if path.is_dir() else path.stem) if path and path.exists() else None for path in known]
     return [
         (last if lasts.count(last) == 1 else f"{path.parent.name}/{last}") if path and last else None
         for path, last in zip(known, lasts, strict=True)

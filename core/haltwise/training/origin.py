@@ -13,7 +13,7 @@ from haltwise.errors import HaltwiseError
 from haltwise.extension.options import parse_options
 from haltwise.model.gate import HEAD_LAYERS
 
-_SHAPE = ("dim", "heads", "mlp_ratio", "rotary")  # The other core settings change no weight's meaning.
+_SHAPE = ("dim", "heads", "mlp_ratio", "rotary", "schedule")  # The other core settings change no weight's meaning.
 
 
 @final

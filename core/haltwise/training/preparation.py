@@ -20,6 +20,8 @@ from haltwise.data.samples import Batch, Sample, check_values
 from haltwise.data.splits import Record, make_splits
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle, assemble, build, build_modality, with_names
+from haltwise.deploy.folder import read_record
+from haltwise.deploy.inference import Depth
 from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.extension.modality import Modality
 from haltwise.extension.objective import Objective
@@ -49,6 +51,13 @@ class Prepared:
     def halts(self) -> bool:
         return self.objective.trains_gate or not self.bundle.network.stop_rule.needs_gate
 
+    @property
+    def watched_depth(self) -> Depth:
+        """How validation runs during training. The threshold that ships is chosen afterwards."""
+        config = self.bundle.config
+        threshold = self.objective.usual_threshold if config.halting.threshold is None else config.halting.threshold
+        return Depth(config.core.max_steps, threshold if self.halts else None)
+
 
 def prepare(
     layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor] = (), stream: str = ALONE
@@ -67,6 +76,10 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Seque
     build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
     splits, record = make_splits(examples, config.data, task.strata)
+    if donors:
+        theirs = [read_record(each.folder, each.stream) for each in donors]
+        seen = {key for each in theirs for name in ("train", "validation", "inherited") for key in each.get(name, ())}
+        record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})}
     bundle, inherited = _start(config, registry, task, splits["train"], donors, stream)
 
     usual = _usual_sample(bundle.modality, splits["train"])
@@ -122,7 +135,19 @@ def choose_objective(config: Config, registry: Registry) -> tuple[Config, Object
     needs_gate = build(registry, "stop_rule", config.stop_rule).needs_gate
     if config.halting.threshold is not None and needs_gate and not objective.trains_gate:
         raise HaltwiseError(f"halting.threshold is set, but the objective {config.halting.objective!r} never halts.")
-    halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json")})
+    weight = objective.default_weight if config.halting.weight is None else config.halting.weight
+    if (target := config.halting.target_steps) is not None:
+        if not config.core.min_steps <= target <= config.core.max_steps:
+            raise HaltwiseError(
+                f"halting.target_steps is {target:g}; it must lie from core.min_steps to core.max_steps."
+            )
+        if needs_gate and not objective.trains_gate:
+            raise HaltwiseError(
+                f"halting.target_steps is set, but the objective {config.halting.objective!r} never halts."
+            )
+        if not weight:
+            raise HaltwiseError("halting.target_steps multiplies halting.weight, which therefore cannot be 0.")
+    halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json"), "weight": weight})
     return config.model_copy(update={"halting": halting}), objective
 
 

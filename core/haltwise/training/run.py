@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from haltwise.analysis.selection import choose_depths
-from haltwise.config.layers import ConfigSource, Overrides, read_layers
+import torch
+
+from haltwise.analysis.selection import choose_depths, threshold_for_steps
+from haltwise.analysis.sweep import Sweep
+from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
+from haltwise.data.splits import Record
 from haltwise.deploy.devices import choose_device
 from haltwise.deploy.folder import FILES, TRACE, check_destination, plugins_needed, write_folder
 from haltwise.deploy.predictor import Model
+from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import say
 from haltwise.training.preparation import Prepared
@@ -38,7 +43,23 @@ def train(
     check_destination(folder, overwrite=overwrite)
     place = None if device in (None, "auto") else choose_device(device)
     origin = None if init is None else Path(init).expanduser()
-    streams = prepare_streams(read_layers(config, overrides), data, Registry(plugins), origin)
+    return train_with(read_layers(config, overrides), data, folder, Registry(plugins), place, origin=origin)
+
+
+def train_with(
+    layers: Layers,
+    data: DataSource,
+    folder: Path,
+    registry: Registry,
+    place: torch.device | None,
+    *,
+    origin: Path | None = None,
+    same_as: Record | None = None,
+) -> Model:
+    """With `same_as`, the data must give that record's training split."""
+    streams = prepare_streams(layers, data, registry, origin)
+    if same_as is not None and any(each.record["train"] != same_as["train"] for each in streams.values()):
+        raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
     bundles, shared = {name: each.bundle for name, each in streams.items()}, next(iter(streams.values())).bundle.config
 
     # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
@@ -57,7 +78,7 @@ def train(
         fit(trainer, streams, tracker)
         for name, stream in streams.items():
             bundle = stream.bundle
-            bundle.validation = choose_depths(bundle, stream.validation, halts=stream.halts)
+            bundle.validation, bundle.has_gate = _choose(stream), stream.objective.trains_gate
             chosen = bundle.validation["chosen"]
             bundle.threshold = chosen.get("threshold")
             final = flat_scores(chosen, "final", shared.core.max_steps)
@@ -76,6 +97,14 @@ def train(
         say(closing(name, bundle))
     say(f"Saved {folder}")
     return Model(bundles, folder)
+
+
+def _choose(stream: Prepared) -> dict[str, Any]:
+    sweep, halting = Sweep(stream.bundle, stream.validation), stream.bundle.config.halting
+    threshold = halting.threshold
+    if threshold is None and halting.target_steps is not None:
+        threshold = threshold_for_steps(sweep, halting.target_steps)
+    return choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
 
 
 def _params(streams: Mapping[str, Prepared], data: DataSource, init: Path | None) -> dict[str, Any]:

@@ -129,7 +129,9 @@ def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | N
             experiments, f"attributes.{field} = {quote}{run}{quote}", order_by=["start_time DESC"]
         )
         newest = next((each.info for each in found if client.list_artifacts(each.info.run_id, "model")), None)
-        return newest and (newest.run_name, Path(client.download_artifacts(newest.run_id, "model", str(folder))))
+        if newest is None:
+            return None
+        return (newest.run_name, Path(client.download_artifacts(newest.run_id, "model", str(folder))))
     except Exception as error:
         raise HaltwiseError(f"cannot fetch the run {run} from {_without_password(uri)}: {_cause(error)}") from error
 

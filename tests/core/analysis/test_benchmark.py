@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import haltwise
 from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
-from haltwise.analysis.verdict import verdict
+from haltwise.benchmark.verdict import verdict
 from haltwise.deploy.inference import Outcome, shuffle_depths
 from haltwise.deploy.predictor import split_store
 from haltwise_classification.task import Classification

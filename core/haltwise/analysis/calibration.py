@@ -1,0 +1,186 @@
+"""Sets a model's threshold from what its user wants: a depth, a latency, or a bound on what is lost."""
+
+import math
+import os
+import random
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, final
+
+from haltwise.analysis.calibration_data import calibration_store
+from haltwise.analysis.scoring import drop
+from haltwise.analysis.selection import choose_depths, threshold_for_steps
+from haltwise.analysis.sweep import Sweep
+from haltwise.analysis.timing import time_runs
+from haltwise.config.schema import Component
+from haltwise.data.discovery import DataSource
+from haltwise.deploy.bundle import Bundle, build
+from haltwise.deploy.folder import write_stop_rules
+from haltwise.deploy.inference import Depth
+from haltwise.deploy.predictor import Model, open_model, with_data
+from haltwise.errors import HaltwiseError
+from haltwise.extension.registry import Plugins
+from haltwise.halting.budgets import FINE_THRESHOLDS, highest_within
+from haltwise.halting.guarantee import examples_needed, learn_then_test
+
+_TIMED_BATCHES, _TIMED_REPEATS = 100, 3
+
+
+@final
+@dataclass(frozen=True)
+class _Goal:
+    max_drop: float | None
+    confidence: float | None
+    mean_steps: float | None
+    latency_ms: float | None
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.max_drop, self.mean_steps, self.latency_ms)) != 1:
+            raise HaltwiseError("give one of --max-drop, --mean-steps and --latency-ms.")
+        if self.confidence is not None and not self.max_drop:
+            raise HaltwiseError("--confidence goes with a --max-drop above 0.")
+        if self.max_drop is not None and not 0 <= self.max_drop < 1:
+            raise HaltwiseError(f"--max-drop is {self.max_drop:g}; it must be a fraction, such as 0.01 for a point.")
+        if self.confidence is not None and not 0 < self.confidence < 1:
+            raise HaltwiseError(f"--confidence is {self.confidence:g}; it must lie between 0 and 1, such as 0.95.")
+        if self.latency_ms is not None and not 0 < self.latency_ms < math.inf:
+            raise HaltwiseError(f"--latency-ms is {self.latency_ms:g}; it must be above 0.")
+
+
+def calibrate(
+    model: Model | str | os.PathLike[str],
+    data: DataSource,
+    *,
+    max_drop: float | None = None,
+    confidence: float | None = None,
+    mean_steps: float | None = None,
+    latency_ms: float | None = None,
+    batch_size: int = 1,
+    stop_rule: str | None = None,
+    split: str | None = None,
+    stream: str | None = None,
+    device: str | None = None,
+    plugins: Plugins = (),
+) -> dict[str, Any]:
+    """Choose the threshold for one goal, save it in the model's folder, and return what `calibrate --json` prints.
+
+    `latency_ms` bounds the 95th percentile for a batch of `batch_size`. `stop_rule` also changes the rule.
+    """
+    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, batch_size)
+    opened = open_model(model, stream, device, plugins)
+    done = {
+        each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
+    }
+    write_stop_rules(opened._folder, done)
+    for name, bundle in done.items():  # Only now, so that a refusal leaves a loaded model as it was.
+        vars(opened._bundles[name]).update(vars(bundle))
+    reports = {name: dict(bundle.calibration) for name, bundle in done.items()}
+    return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
+
+
+def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> Bundle:
+    bundle, core = _with_rule(model._bundle, stop_rule), model._bundle.config.core
+    if goal.mean_steps is not None and not core.min_steps <= goal.mean_steps <= core.max_steps:
+        raise HaltwiseError(
+            f"--mean-steps is {goal.mean_steps:g}; this model takes {core.min_steps} to {core.max_steps}."
+        )
+    is_guaranteed = goal.confidence is not None
+    needs_labels = goal.max_drop is not None and not is_guaranteed
+    sweep = Sweep(bundle, calibration_store(model, data, split, needs_labels=needs_labels, needs_unseen=is_guaranteed))
+    threshold, found = None, dict[str, Any]()
+    if goal.max_drop is not None and goal.confidence is not None:
+        threshold, found = _with_guarantee(sweep, goal.max_drop, goal.confidence)
+    elif goal.latency_ms is not None:
+        threshold, found = _within_latency(sweep, goal.latency_ms, goal.batch_size)
+    elif goal.mean_steps is not None:
+        threshold = threshold_for_steps(sweep, goal.mean_steps)
+    if sweep.store.is_labelled:
+        tolerance = goal.max_drop if needs_labels and goal.max_drop is not None else bundle.config.halting.max_drop
+        choice = choose_depths(sweep, tolerance, halts=True, threshold=threshold)
+        threshold, ours, full = choice["chosen"]["threshold"], choice["chosen"]["metrics"], choice["by_steps"][-1]
+        found |= {"metric": bundle.task.metric, "metrics": ours, "full_metrics": full["metrics"]}
+        found["drop"] = drop(bundle.task, ours, full["metrics"])
+        if split in (None, "validation"):  # The baselines of `bench` are never chosen on the test split.
+            keeps_curve = not needs_labels and stop_rule is None
+            bundle.validation = choice | ({"by_threshold": bundle.validation["by_threshold"]} if keeps_curve else {})
+    assert threshold is not None
+    bundle.threshold = threshold
+    bundle.calibration = {
+        "threshold": threshold,
+        "stop_rule": bundle.config.stop_rule.name,
+        "examples": len(sweep.store),
+        "mean_steps": sweep.steps_at(threshold),
+        "max_steps": sweep.cap,
+        "guaranteed": is_guaranteed,
+        "goal": {name: value for name, value in vars(goal).items() if value is not None and name != "batch_size"},
+        **found,
+    }
+    return bundle
+
+
+def _with_rule(bundle: Bundle, name: str | None) -> Bundle:
+    """A copy that shares the weights."""
+    config, network = bundle.config, copy(bundle.network)
+    if name not in (None, config.stop_rule.name):
+        network.stop_rule = rule = build(bundle.registry, "stop_rule", Component(name=name))
+        config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})
+    if network.stop_rule.needs_gate and not bundle.has_gate:
+        raise HaltwiseError(
+            "this model was trained at a fixed depth, and has no gate. Pass --stop-rule confidence, which needs none."
+        )
+    return replace(bundle, config=config, network=network)
+
+
+def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[float, dict[str, Any]]:
+    task, needed = sweep.bundle.task, examples_needed(tolerance, confidence)
+    if len(sweep.store) < needed:
+        reachable = math.ceil(-1000 * math.expm1(math.log1p(-confidence) / len(sweep.store))) / 1000
+        raise HaltwiseError(
+            f"a guarantee of {tolerance:g} at confidence {confidence:g} needs at least {needed:,} unseen examples, and "
+            f"there are {len(sweep.store):,}. Add more, which need no labels, or ask for "
+            f"--max-drop {reachable:g} or more."
+        )
+
+    def risks_at(threshold: float) -> list[float]:
+        pairs = zip(sweep.at(threshold), sweep.at(1.0), strict=True)
+        risks = [task.risk(ours.answer, full.answer) for ours, full in pairs]
+        sweep.forget(threshold)
+        if not all(0 <= each <= 1 for each in risks):
+            raise HaltwiseError(f"{type(task).__name__}.risk must lie from 0 to 1, or nothing can be guaranteed.")
+        return risks
+
+    threshold = learn_then_test(_until_shallowest(sweep), risks_at, tolerance, confidence)
+    statement = (
+        f"With confidence {confidence:g}, on new inputs that are drawn independently and as these were, the mean "
+        f"disagreement with this model's own full depth is at most {tolerance:g}. An input's disagreement is "
+        f"{task.risk_meaning}. This is no bound on {task.metric}, nor on any one input."
+    )
+    return threshold, {"risk": math.fsum(risks_at(threshold)) / len(sweep.store), "guarantee": statement}
+
+
+def _until_shallowest(sweep: Sweep) -> Iterator[float]:
+    for threshold in FINE_THRESHOLDS:
+        is_last = sweep.steps_at(threshold) <= sweep.bundle.config.core.min_steps
+        yield threshold
+        if is_last:
+            return
+
+
+def _within_latency(sweep: Sweep, budget_ms: float, batch_size: int) -> tuple[float, dict[str, Any]]:
+    bundle, store = sweep.bundle, sweep.store
+    timed = sorted(random.Random(0).sample(range(len(store)), min(len(store), _TIMED_BATCHES * batch_size)))
+
+    def p95(depth: Depth) -> float:
+        return time_runs({"": (bundle, depth)}, store, timed, batch_size, _TIMED_REPEATS)[0][""].latency_ms(95)
+
+    latency_at = cache(lambda threshold: p95(Depth(sweep.cap, threshold)))
+    if (sides := highest_within(budget_ms, latency_at, halvings=8)) is None:
+        steps = bundle.config.core.min_steps
+        raise HaltwiseError(
+            f"{budget_ms:g} ms cannot be met on {bundle.device} at batch {batch_size}: the 95th percentile is "
+            f"{latency_at(0.0):.2f} ms at the lowest threshold, and {p95(Depth(steps)):.2f} ms with --steps {steps}."
+        )
+    return sides[0], {"latency_ms": latency_at(sides[0]), "batch_size": batch_size, "device": str(bundle.device)}

@@ -1,0 +1,67 @@
+"""The examples that a threshold is calibrated on."""
+
+from collections.abc import Sequence
+
+from haltwise.data.discovery import DataSource
+from haltwise.data.examples import Example
+from haltwise.data.problems import reporting
+from haltwise.data.splitnames import split_name
+from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, select_split
+from haltwise.data.store import SampleStore
+from haltwise.deploy.folder import read_record
+from haltwise.deploy.predictor import Model, data_examples
+from haltwise.errors import HaltwiseError, notice
+
+
+def calibration_store(
+    model: Model, data: DataSource, split: str | None, *, needs_labels: bool, needs_unseen: bool
+) -> SampleStore:
+    """The validation split, or all of new data that has no splits. It has labels if they are there, and all sound."""
+    bundle, record = model._bundle, read_record(model._folder, model._stream)
+    name = None if split is None else split_name(split)
+
+    def read(*, is_labelled: bool) -> SampleStore:
+        with reporting():
+            examples = _select(data_examples(model, data, needs_targets=is_labelled), record, name, needs_unseen)
+            budget = bundle.config.data.cache_mb << 20
+            return SampleStore(
+                examples, bundle.modality, bundle.task, budget, channels=bundle.channels, is_labelled=is_labelled
+            )
+
+    try:
+        return read(is_labelled=True)
+    except _Seen:
+        raise
+    except HaltwiseError as error:
+        store = read(is_labelled=False)
+        if needs_labels:
+            raise HaltwiseError(f"{error}\nOr add --confidence 0.95, which needs no labels.") from error
+        notice("these inputs are taken without labels, so no quality is reported. `haltwise eval` says what it lacks.")
+        return store
+
+
+class _Seen(HaltwiseError):
+    pass
+
+
+def _select(examples: Sequence[Example], record: Record, name: str | None, needs_unseen: bool) -> list[Example]:
+    seen, keyed = {*record["train"], *record["validation"], *record.get("inherited", ())}, fingerprints(examples)
+    is_new = sum(key in seen for _, key in keyed) <= CHANCE_OVERLAP * len(keyed)
+    if name is None and is_new and all(each.split is None for each in examples):
+        chosen = list(examples)
+    else:
+        chosen = select_split(examples, record, name or "validation")
+    if name == "test":
+        notice("this calibrates on the test split, so figures from that split will no longer be independent.")
+    if not needs_unseen:
+        return chosen
+    keyed = fingerprints(chosen)
+    unseen = {key: example for example, key in keyed if key not in seen}
+    if sum(key in seen for _, key in keyed) > CHANCE_OVERLAP * len(keyed):
+        raise _Seen(
+            "a guarantee needs examples that neither trained nor tuned this model, but these did. "
+            "Give new data, which needs no labels, or --split test."
+        )
+    if len(unseen) < len(chosen):
+        notice(f"{len(chosen) - len(unseen):,} inputs are repeats, or were seen in training, and are left out.")
+    return list(unseen.values())

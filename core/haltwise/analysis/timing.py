@@ -1,0 +1,107 @@
+"""Times from decoded inputs to answers, and the memory that it takes."""
+
+import random
+import statistics
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, final
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from haltwise.data.datasets import source_of
+from haltwise.data.store import SampleStore, read_input
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Depth, chunks, infer
+from haltwise.errors import diverted_notices
+from haltwise.progress import tracked
+
+_Name = TypeVar("_Name")
+
+
+@final
+@dataclass
+class Times:
+    """The seconds of each repeat of each batch."""
+
+    batches: list[list[float]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return sum(map(statistics.median, self.batches))
+
+    def latency_ms(self, percentile: float) -> float:
+        return 1000 * float(np.percentile(self.batches, percentile))
+
+
+def batches_of(store: SampleStore, indices: Sequence[int], batch_size: int) -> Iterator[list[int]]:
+    """As prediction forms them: each chunk in order of length."""
+    for chunk in chunks(indices, batch_size):
+        order = sorted(chunk, key=store.lengths.__getitem__)
+        yield from (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+
+
+def time_runs(
+    runs: Mapping[_Name, tuple[Bundle, Depth]],
+    store: SampleStore,
+    indices: Sequence[int],
+    batch_size: int,
+    repeats: int,
+) -> tuple[dict[_Name, Times], float]:
+    """Also the seconds spent decoding files.
+
+    Each batch is taken by every run in turn, in a new order each time, so that a slow spell falls on all alike.
+    """
+    generator, times, read_seconds = random.Random(0), {name: Times() for name in runs}, 0.0
+    batches = list(batches_of(store, indices, batch_size))
+    with diverted_notices():  # They were given as the data was checked.
+        for batch in tracked(batches, f"Timing at batch {batch_size}", is_timed=True):
+            started = time.perf_counter()
+            decoded = [store.modality.decode(source_of(store.examples[index])) for index in batch]
+            read_seconds += time.perf_counter() - started
+            taken: dict[_Name, list[float]] = {name: [] for name in runs}
+            for _ in range(repeats + (batch is batches[0])):  # One more, to warm up.
+                for name in generator.sample(list(runs), len(runs)):
+                    bundle, depth = runs[name][0], runs[name][1].of(batch)
+                    started = time.perf_counter()
+                    _answer(bundle, decoded, depth, batch_size)
+                    taken[name].append(time.perf_counter() - started)
+            for name, seconds in taken.items():
+                times[name].batches.append(seconds[-repeats:])
+    return times, read_seconds
+
+
+def _answer(bundle: Bundle, decoded: Sequence[Any], depth: Depth, batch_size: int) -> None:
+    """Answers are Python objects, so an accelerator has finished by the time that they exist."""
+    infer(bundle, [read_input(bundle.modality, bundle.task, source) for source in decoded], depth, batch_size)
+
+
+def peak_bytes(bundle: Bundle, depth: Depth, store: SampleStore, batch_size: int) -> int:
+    """The weights, and the most tensor memory that is alive at once, on a batch of the longest inputs."""
+    batch = sorted(range(len(store)), key=store.lengths.__getitem__)[-batch_size:]
+    samples = [store[index] for index in batch]
+    with diverted_notices(), LiveTensors() as live:
+        infer(bundle, samples, depth.of(batch), batch_size)
+    return live.peak + sum(int(each.nbytes) for each in bundle.network.state_dict().values())
+
+
+@final
+class LiveTensors(TorchDispatchMode):
+    """Follows the storage that operations make, on any device. A process's own peak could not tell runs apart."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak = 0
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = {each.untyped_storage().data_ptr() for each in args if isinstance(each, torch.Tensor)}
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, torch.Tensor) and each.untyped_storage().data_ptr() not in given:
+                self._live.add(each.untyped_storage())
+        self.peak = max(self.peak, sum(each.nbytes() for each in self._live))
+        return result

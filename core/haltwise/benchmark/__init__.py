@@ -1,0 +1,1 @@
+"""Does halting save time? Start reading at `rows`."""

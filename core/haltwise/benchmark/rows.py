@@ -1,0 +1,153 @@
+"""Adaptive depth against full depth, the best fixed depth and the other baselines, in one run."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from haltwise.analysis.evaluation import run_depths
+from haltwise.analysis.scoring import interval, paired_interval, score
+from haltwise.analysis.sweep import confidence_rule
+from haltwise.analysis.timing import Times, peak_bytes, time_runs
+from haltwise.benchmark.flops import core_flops, encoder_and_head_flops, rule_flops
+from haltwise.benchmark.trained import trained_baselines
+from haltwise.benchmark.verdict import verdict
+from haltwise.data.discovery import DataSource
+from haltwise.data.store import SampleStore, windows_of
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.inference import Depth, Outcome, mean_steps, shuffle_depths
+from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
+from haltwise.errors import HaltwiseError
+from haltwise.extension.registry import Plugins
+from haltwise.outputs import check_output
+
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+_TIMED_BATCHES = 150  # Small data is repeated until about this many have been timed.
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    bundle: Bundle
+    depth: Depth
+    outcomes: list[Outcome]
+
+
+def bench(
+    model: Model | str | os.PathLike[str],
+    data: DataSource,
+    *,
+    split: str | None = None,
+    stream: str | None = None,
+    batch_size: int | Sequence[int] = BATCH_SIZE,
+    plot: str | os.PathLike[str] | None = None,
+    trained: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    plugins: Plugins = (),
+) -> dict[str, Any]:
+    """What `haltwise bench --json` prints. `seconds` and `flops` are totals over the examples.
+
+    `plot` names a PNG file to write. In the folder `trained`, models of a fixed depth are trained, or found.
+    """
+    sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
+    if not sizes or not all(isinstance(size, int) and size >= 1 for size in sizes):
+        raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
+    picture = None if plot is None else check_output(plot, ".png", unlike=data)
+    folder = None if trained is None else Path(trained).expanduser()
+    work = partial(_bench, split=split, sizes=sizes, trained=folder)
+    report = by_stream(open_model(model, stream, device, plugins), data, work)
+    if picture is not None:
+        from haltwise.benchmark.plot import save_plot
+
+        save_plot(report.get("streams", {"": report}), picture)
+    return report
+
+
+def _bench(
+    model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], trained: Path | None
+) -> dict[str, Any]:
+    bundle, cap, store = model._bundle, model.max_steps, split_store(model, data, split)
+    by_steps = [_run(bundle, store, Depth(steps)) for steps in range(1, cap + 1)]
+    runs = _named_runs(bundle, store, by_steps)
+    if trained is not None:
+        steps = max(1, round(mean_steps(runs.get("adaptive", runs["fixed"]).outcomes)))
+        for name, rival in trained_baselines(model, data, steps, trained).items():
+            runs[name] = _run(rival._bundle, split_store(rival, data, split), Depth(steps))
+    shared, axes = encoder_and_head_flops(bundle, (each for n in range(len(store)) for each in windows_of(store[n])))
+    figures = {
+        run: {
+            **score(bundle.task, run.outcomes, store.targets),
+            "interval": interval(bundle.task, run.outcomes, store.targets),
+            "difference": paired_interval(bundle.task, run.outcomes, by_steps[-1].outcomes, store.targets),
+            "flops": shared + _depth_flops(run, axes),
+        }
+        for run in dict.fromkeys([*runs.values(), *by_steps])
+    }
+    rows, curve, full = [], [], runs["full"]
+    for size in sizes:
+        repeats = min(max(_TIMED_BATCHES * size // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
+        timed = {run: (run.bundle, run.depth) for run in figures}
+        times, read_seconds = time_runs(timed, store, range(len(store)), size, repeats)
+        curve.append({steps: times[run].seconds for steps, run in enumerate(by_steps, start=1)})
+        for name, run in runs.items():
+            speed = _speed(times[run], times[full], figures[full]["flops"] / figures[run]["flops"], len(store))
+            memory = peak_bytes(run.bundle, run.depth, store, size)
+            rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
+    return {
+        "examples": len(store),
+        "metric": bundle.task.metric,
+        "max_steps": cap,
+        "threshold": bundle.threshold,
+        "fixed_steps": runs["fixed"].depth.steps,
+        "max_drop": bundle.validation["max_drop"],
+        "device": str(bundle.device),
+        "threads": torch.get_num_threads(),
+        "read_seconds": read_seconds,
+        "rows": rows,
+        "by_steps": [
+            {
+                "steps": steps,
+                **{key: figures[run][key] for key in ("metrics", "interval", "flops")},
+                "seconds": {str(size): each[steps] for size, each in zip(sizes, curve, strict=True)},
+            }
+            for steps, run in enumerate(by_steps, start=1)
+        ],
+        "verdict": verdict(bundle.task, rows),
+    }
+
+
+def _run(bundle: Bundle, store: SampleStore, depth: Depth) -> _Run:
+    return _Run(bundle, depth, *run_depths(bundle, store, [depth], BATCH_SIZE, "Scoring"))
+
+
+def _named_runs(bundle: Bundle, store: SampleStore, by_steps: Sequence[_Run]) -> dict[str, _Run]:
+    cap, runs = len(by_steps), {"full": by_steps[-1], "fixed": by_steps[bundle.validation["fixed_steps"] - 1]}
+    if bundle.threshold is not None:
+        adaptive = _run(bundle, store, Depth(cap, bundle.threshold))
+        dealt = shuffle_depths([each.depths for each in adaptive.outcomes])
+        runs = {"adaptive": adaptive, **runs, "shuffled": _run(bundle, store, Depth(cap, forced=dealt))}
+    rule, threshold = confidence_rule(bundle), bundle.validation.get("confidence_threshold")
+    if rule is not None and threshold is not None:
+        runs["confidence"] = _run(bundle, store, Depth(cap, threshold, rule=rule))
+    return runs
+
+
+def _speed(times: Times, full: Times, saving: float, examples: int) -> dict[str, float]:
+    speedup = full.seconds / times.seconds
+    return {
+        "seconds": times.seconds,
+        "speedup": speedup,
+        "efficiency": speedup / saving,
+        "throughput": examples / times.seconds,
+        "p50_ms": times.latency_ms(50),
+        "p95_ms": times.latency_ms(95),
+    }
+
+
+def _depth_flops(run: _Run, axes: int) -> int:
+    network, parts = run.bundle.network, [part for outcome in run.outcomes for part in outcome.parts or [outcome]]
+    flops = core_flops(network.core, [each.depths for each in parts], [each.sizes for each in parts], axes)
+    return flops + rule_flops(network, run.depth.rule or network.stop_rule, parts) if run.depth.is_gated else flops

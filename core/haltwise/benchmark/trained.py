@@ -1,0 +1,38 @@
+"""The baselines that need training: the same model at one fixed depth, with and without shared weights."""
+
+from pathlib import Path
+
+from haltwise.config.layers import ALONE, Layers
+from haltwise.data.discovery import DataSource
+from haltwise.deploy.folder import DESCRIPTION, check_destination, read_folder, read_record
+from haltwise.deploy.predictor import Model
+from haltwise.errors import HaltwiseError
+from haltwise.training.run import train_with
+
+
+def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) -> dict[str, Model]:
+    """They get the model's own data, settings and limits on training. At one step there is nothing to share."""
+    bundle, record = model._bundle, read_record(model._folder, model._stream)
+    if model.streams or "inherited" in record:
+        raise HaltwiseError("this model was trained jointly or from --init, so one trained alone is no fair baseline.")
+    schedules = {"trained fixed": None, **({"unshared": _letters(steps)} if steps > 1 else {})}
+    found = {}
+    for name, schedule in schedules.items():
+        config = bundle.config.model_dump(mode="json", exclude={"stop_rule", "tracking"})
+        config["core"] |= {"min_steps": 1, "max_steps": steps, "schedule": schedule}
+        config["halting"] = {"objective": "fixed"}
+        out = folder / f"{name.replace(' ', '-')}-{steps}"
+        if not (out / DESCRIPTION).exists():
+            check_destination(out, overwrite=False)
+            train_with(Layers((config,)), data, out, bundle.registry, bundle.device, same_as=record)
+        (rival,) = read_folder(out, bundle.registry, {}).values()
+        if read_record(out, ALONE)["train"] != record["train"] or rival.config.encoder != bundle.config.encoder:
+            raise HaltwiseError(f"{out} was trained on other data, or for another model. Choose another --trained.")
+        rival.network.to(bundle.device)
+        rival.task, rival.autocast = bundle.task, bundle.autocast  # With any decoding settings of this run.
+        found[name] = Model({ALONE: rival}, out)
+    return found
+
+
+def _letters(count: int) -> str:
+    return "".join(chr(ord("A") + index) for index in range(count))

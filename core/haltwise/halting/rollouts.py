@@ -1,0 +1,89 @@
+"""What the objectives have in common: the read-out after each step, and the gate and the loss for each segment."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from haltwise.extension.task import Head
+from haltwise.halting.network import Network
+from haltwise.model.gate import either
+from haltwise.model.stopping import Scorer
+from haltwise.model.tokens import Readout, Tokens
+
+
+def unroll(network: Network, tokens: Tokens, rule: Scorer | None, thresholds: Tensor) -> list[Readout]:
+    """The result after each step, up to the last that any segment took. A halted segment repeats its read-out."""
+    state, readouts = network.core.start(tokens, threshold=thresholds), []
+    while not state.is_done:
+        state = network.core.step(state, rule)
+        readouts.append(network.core.finish(state))
+    return readouts
+
+
+def draw_thresholds(tokens: Tokens, lowest: float, highest: float, full_share: float) -> Float[Tensor, " batch"]:
+    """About `full_share` of the inputs get 1, and so run to the cap."""
+    drawn = torch.empty(len(tokens.values)).uniform_(lowest, highest)
+    return drawn.masked_fill(torch.rand(len(drawn)) < full_share, 1).to(tokens.values.device)
+
+
+def token_shares(readout: Readout) -> Float[Tensor, "batch segment"]:
+    """Each segment's share of its input's real tokens."""
+    return readout.sizes / readout.sizes.sum(dim=1, keepdim=True)
+
+
+def mean_over(values: Float[Tensor, " batch"], chosen: Bool[Tensor, " batch"]) -> Float[Tensor, ""]:
+    return (values * chosen).sum() / chosen.sum().clamp(min=1)
+
+
+def both_logits(
+    network: Network, readout: Readout, step: int
+) -> tuple[Float[Tensor, "batch segment"], Float[Tensor, " batch"]]:
+    """The logits of the segment gate and the input gate. Their gradient stays in the gate."""
+    (batch, count), head = readout.sizes.shape, network.head
+    with torch.no_grad():
+        means, pooled = readout.segment_means().flatten(0, 1), readout.pooled()
+        doubts = readout.segment_sums(head.doubts(readout.values)) / readout.sizes.clamp(min=1)[..., None]
+        signals, inputs = head.signals(pooled), torch.arange(batch, device=means.device).repeat_interleave(count)
+    own, of_inputs = network.gate(means, inputs, pooled, step, signals, doubts.flatten(0, 1))
+    return own.view(batch, count).float(), of_inputs.float()
+
+
+def gate_logits(network: Network, readouts: Sequence[Readout]) -> Float[Tensor, "step batch segment"]:
+    """What the stop rule saw after each of these steps, the first being step 1. Before `min_steps` the gate is shut."""
+    steps = []
+    for step, readout in enumerate(readouts, start=1):
+        own, of_inputs = both_logits(network, readout, step)
+        logits = either(own, of_inputs[:, None].expand_as(own), network.gates)
+        steps.append(logits if step >= network.core.options.min_steps else torch.full_like(logits, -1e4))
+    return torch.stack(steps)
+
+
+@torch.enable_grad()
+def segment_losses(
+    head: Head, readouts: Sequence[Readout], targets: Sequence[Any]
+) -> Float[Tensor, "step batch segment"]:
+    """An input's loss at each step, as each of its segments bears it. It has no gradient.
+
+    From one step to the next, a segment is charged with its own move times the mean of the loss's slopes at the two
+    ends, over its share of the tokens. So the mean over an input's tokens is exactly that input's loss.
+    """
+    losses, slopes, was_training = [], [], head.training
+    head.eval()
+    for readout in readouts:
+        values = readout.values.detach().requires_grad_()
+        loss = head.loss(head(replace(readout, values=values)), targets)
+        slopes.append(torch.autograd.grad(loss.sum(), values)[0].nan_to_num(0, 0, 0))
+        losses.append(loss.detach().nan_to_num(0, 0, 0))  # Augmentation can leave CTC too few frames.
+    head.train(was_training)
+    final, shares = readouts[-1], token_shares(readouts[-1])
+    charges = [torch.zeros_like(shares)]
+    for step in range(1, len(readouts)):
+        move = (readouts[step].values - readouts[step - 1].values).detach()
+        change = (move * (slopes[step] + slopes[step - 1])).sum(dim=2, keepdim=True) / 2
+        charges.append(charges[-1] + final.segment_sums(change)[..., 0])
+    charged = torch.stack(charges)
+    return torch.stack(losses)[..., None] + charged / shares.clamp(min=1e-9) - charged.sum(dim=2, keepdim=True)
