@@ -25,8 +25,8 @@ def reviews(tmp_path, monkeypatch):
 
 def test_the_readmes_commands_run():
     lines = [line for block in toys.blocks("README.md", "sh") for line in block.splitlines()]
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("haltwise ")]
-    assert [main(command) for command in commands] == [0] * 5
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("haltwise ")]
+    assert [main(command) for command in commands] == [0] * 6
 
 
 def test_the_readmes_python_runs():
@@ -91,6 +91,15 @@ def test_the_comparison_pages_commands_run(trained):
     commands = [shlex.split(line, comments=True)[1:] for line in toys.blocks("docs/comparing.md", "sh")[0].splitlines()]
     assert [main(command) for command in commands] == [0] * 3
     assert "spy" in Path("why.html").read_text()
+
+
+def test_the_budget_pages_commands_run(trained):
+    shutil.copytree(trained("text").folder, "runs/reviews")
+    shutil.copy(trained("text").data, "reviews.csv")
+    toys.write_csv(Path("unseen.csv"), [("text", "label"), *toys.texts(20, seed=4)])
+    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/budgets.md", "sh")[0].splitlines()]
+    commands[1][-1] = "1e6"  # No test may depend on the machine's speed.
+    assert [main(command) for command in commands] == [0] * 5
 
 
 def test_the_joint_pages_configs_are_valid():

@@ -1,6 +1,8 @@
 """The examples that a threshold is calibrated on."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from haltwise.data.discovery import DataSource
 from haltwise.data.examples import Example
@@ -9,7 +11,7 @@ from haltwise.data.splitnames import split_name
 from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, select_split
 from haltwise.data.store import SampleStore
 from haltwise.deploy.folder import read_record
-from haltwise.deploy.predictor import Model, data_examples
+from haltwise.deploy.predictor import Model, data_examples, files_in, input_examples
 from haltwise.errors import HaltwiseError, notice
 
 
@@ -22,7 +24,9 @@ def calibration_store(
 
     def read(*, is_labelled: bool) -> SampleStore:
         with reporting():
-            examples = _select(data_examples(model, data, needs_targets=is_labelled), record, name, needs_unseen)
+            examples = _select(
+                data_examples(model, data) if is_labelled else _inputs(model, data), record, name, needs_unseen
+            )
             budget = bundle.config.data.cache_mb << 20
             return SampleStore(
                 examples, bundle.modality, bundle.task, budget, channels=bundle.channels, is_labelled=is_labelled
@@ -40,14 +44,27 @@ def calibration_store(
         return store
 
 
+def _inputs(model: Model, data: DataSource) -> list[Example]:
+    """Without labels, a folder may also be nothing but the inputs."""
+    try:
+        return data_examples(model, data, needs_targets=False)
+    except HaltwiseError:
+        is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
+        if not (is_folder and (files := files_in(folder, model._bundle.modality))):
+            raise
+        return input_examples(model, files)
+
+
 class _Seen(HaltwiseError):
     pass
 
 
 def _select(examples: Sequence[Example], record: Record, name: str | None, needs_unseen: bool) -> list[Example]:
-    seen, keyed = {*record["train"], *record["validation"], *record.get("inherited", ())}, fingerprints(examples)
-    is_new = sum(key in seen for _, key in keyed) <= CHANCE_OVERLAP * len(keyed)
-    if name is None and is_new and all(each.split is None for each in examples):
+    seen, is_whole = (
+        {*record["train"], *record["validation"]},
+        name is None and not any(each.split for each in examples),
+    )
+    if is_whole and not _overlaps(fingerprints(examples), seen):
         chosen = list(examples)
     else:
         chosen = select_split(examples, record, name or "validation")
@@ -55,9 +72,9 @@ def _select(examples: Sequence[Example], record: Record, name: str | None, needs
         notice("this calibrates on the test split, so figures from that split will no longer be independent.")
     if not needs_unseen:
         return chosen
-    keyed = fingerprints(chosen)
+    keyed, seen = fingerprints(chosen), {*seen, *record.get("inherited", ())}
     unseen = {key: example for example, key in keyed if key not in seen}
-    if sum(key in seen for _, key in keyed) > CHANCE_OVERLAP * len(keyed):
+    if _overlaps(keyed, seen):
         raise _Seen(
             "a guarantee needs examples that neither trained nor tuned this model, but these did. "
             "Give new data, which needs no labels, or --split test."
@@ -65,3 +82,7 @@ def _select(examples: Sequence[Example], record: Record, name: str | None, needs
     if len(unseen) < len(chosen):
         notice(f"{len(chosen) - len(unseen):,} inputs are repeats, or were seen in training, and are left out.")
     return list(unseen.values())
+
+
+def _overlaps(keyed: Sequence[tuple[Example, str]], seen: set[str]) -> bool:
+    return sum(key in seen for _, key in keyed) > CHANCE_OVERLAP * len(keyed)

@@ -76,6 +76,7 @@ def run(arguments: Namespace) -> None:
 
 def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[object]:
     """A folder stands for the inputs in it."""
+    from haltwise.deploy.predictor import files_in
     from haltwise.extension.fusion import Fused
 
     for each in inputs:
@@ -88,8 +89,7 @@ def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[obje
         elif modality.is_inline:
             yield each
         elif Path(each).is_dir():
-            files = (file for file in sorted(Path(each).iterdir()) if not file.name.startswith("."))
-            if not (found := [str(file) for file in files if file.suffix.lower() in modality.suffixes]):
+            if not (found := files_in(Path(each), modality)):
                 raise HaltwiseError(f"{each}: this folder holds no inputs itself. For a data set, use --from.")
             yield from found
         elif re.match(r"(task|modality)\.\w+=", each):

@@ -24,6 +24,7 @@ from haltwise.deploy.folder import check_stream, read_folder, read_record
 from haltwise.deploy.inference import Outcome, choose_depth, chunks, infer
 from haltwise.errors import HaltwiseError
 from haltwise.extension.fusion import Fused
+from haltwise.extension.modality import Modality
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import tracked
 
@@ -151,6 +152,12 @@ def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
         Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
         for index, source in enumerate(sources)
     ]
+
+
+def files_in(folder: Path, modality: Modality) -> list[Path]:
+    """The inputs that lie in a folder itself."""
+    visible = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
+    return [file for file in visible if file.suffix.lower() in modality.suffixes]
 
 
 def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True) -> list[Example]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 
@@ -29,7 +29,7 @@ class Running:
 class Scores:
     """A stop rule's scores, with something to remember about each segment until the next step."""
 
-    values: Float[Tensor, " running"]
+    values: Shaped[Tensor, " running"]
     memory: Tensor | None = None
     shares: Float[Tensor, " running"] | None = None
     """If a segment goes on, this step's share in its final read-out. The step at which it halts takes the rest."""

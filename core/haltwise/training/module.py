@@ -74,7 +74,8 @@ class HaltingModule(LightningModule):
             group["lr"] = group["peak_lr"] * learning_rate_factor(self.progress, config.optimizer.warmup)
         if self.global_step % _UPDATES_A_LOOK == 0:
             for index, steering in self._steering.items():
-                steering.observe(self._executed_steps(self.streams[index]), self.progress)
+                stream = self.streams[index]
+                steering.observe(self._executed_steps(stream), self.progress, stream.bundle.network.gate)
 
     def _executed_steps(self, stream: Prepared) -> float:
         """On a few validation examples, as prediction would run them."""

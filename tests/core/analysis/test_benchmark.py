@@ -3,12 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise
+import toys
 from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
+from haltwise.analysis.timing import LiveTensors, Times
 from haltwise.benchmark.verdict import verdict
 from haltwise.deploy.inference import Outcome, shuffle_depths
 from haltwise.deploy.predictor import split_store
@@ -89,7 +92,7 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
     monkeypatch.setattr(model._bundle, "threshold", 0.9)
     report = haltwise.bench(model, data, batch_size=[1, 4])
     assert [(row["name"], row["batch_size"]) for row in report["rows"]] == [
-        (name, size) for size in (1, 4) for name in ("adaptive", "full", "fixed", "shuffled")
+        (name, size) for size in (1, 4) for name in ("adaptive", "full", "fixed", "shuffled", "confidence")
     ]
     rows = {row["name"]: row for row in report["rows"]}
     assert rows["shuffled"]["mean_segment_steps"] == rows["adaptive"]["mean_segment_steps"]
@@ -104,3 +107,44 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
                 tokens = network.encoder(haltwise.Batch.of([sample]))
                 network.head(network.core(tokens, None if steps else network.rule, threshold=0.9, max_steps=steps))
         assert rows[name]["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_the_verdict_names_a_baseline_that_beats_the_choice():
+    rows = {
+        "adaptive": (0.9, 1.0),
+        "fixed": (0.9, 1.5),
+        "full": (0.9, 3),
+        "confidence": (0.9, 0.8),
+        "unshared": (0.8, 0.1),
+    }
+    rows = [
+        scores(accuracy, name=name, seconds=time, mean_steps=2, batch_size=8) for name, (accuracy, time) in rows.items()
+    ]
+    assert "Better still, the confidence rule (calibrate --stop-rule confidence) runs at 1.25x" in verdict(TASK, rows)
+
+
+def test_times_and_memory_by_hand():
+    times = Times([[0.001, 0.002, 0.009], [0.004, 0.004, 0.004]])
+    assert (times.seconds, times.latency_ms(50), times.latency_ms(100)) == pytest.approx((0.006, 4, 9))
+    with torch.inference_mode(), LiveTensors() as live:
+        first = torch.zeros(1000)
+        first = first.view(10, 100) + 1
+        first.add_(torch.ones(100))
+    assert live.peak == 8000
+
+
+def test_trained_baselines_and_the_plot(trained, tmp_path, monkeypatch):
+    model, data = trained("text").model, trained("text").data
+    monkeypatch.setattr(model._bundle, "threshold", 1.0)
+    report = haltwise.bench(model, data, plot=tmp_path / "plot.png", trained=tmp_path)
+    rows = {row["name"]: row for row in report["rows"]}
+    assert rows["unshared"]["flops"] == rows["trained fixed"]["flops"] == rows["full"]["flops"]
+    assert rows["unshared"]["peak_bytes"] > rows["trained fixed"]["peak_bytes"]
+    for row in rows.values():
+        assert row["interval"]["low"] <= row["metrics"]["accuracy"] <= row["interval"]["high"]
+        assert row["p50_ms"] <= row["p95_ms"]
+        assert row["throughput"] * row["seconds"] == pytest.approx(report["examples"])
+    assert haltwise.load(tmp_path / "unshared-3")._bundle.config.core.schedule == "ABC"
+    assert len(Image.open(tmp_path / "plot.png").getcolors(99_999)) > 50
+    with pytest.raises(haltwise.HaltwiseError, match="the data that the model was trained on"):
+        haltwise.bench(model, toys.texts(20, seed=5), trained=tmp_path / "other")

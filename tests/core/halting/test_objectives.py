@@ -9,28 +9,11 @@ import toys
 from haltwise.halting.fixed import Fixed
 from haltwise.halting.supervised import Supervised, split_cross_entropy
 from haltwise_classification.head import ClassHead
-from haltwise_text.encoder import TextEmbedding
-
-TARGETS = [0, 1, 2, 0]
-
-
-def make_network(**options):
-    torch.manual_seed(0)
-    core = haltwise.Core(haltwise.CoreOptions(**{"dim": 16, "heads": 2, "max_steps": 3, **options}))
-    return haltwise.Network(TextEmbedding(TextEmbedding.Options(), 16), core, ClassHead(16, 3, smoothing=0, dropout=0))
-
-
-def make_tokens():
-    return haltwise.Tokens.from_sequences(torch.randn(4, 5, 16), torch.tensor([5, 3, 1, 4]), segment_size=2)
+from networks import TARGETS, loss_at, make_network, make_tokens
 
 
 def supervised(network, tokens, progress=0.0, **options):
     return Supervised(Supervised.Options(**options)).losses(network, tokens, TARGETS, progress)
-
-
-def loss_at(network, tokens, steps):
-    logits = network.head(network.core(tokens, max_steps=steps))
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(TARGETS))
 
 
 def test_the_two_halves_by_hand():

@@ -25,7 +25,7 @@ class Probe(haltwise.Block):
 
 
 def core_of(mix, steps):
-    core = haltwise.Core(haltwise.CoreOptions(dim=DIM, heads=1, max_steps=steps), Probe(mix))
+    core = haltwise.Core(haltwise.CoreOptions(dim=DIM, heads=1, max_steps=steps), [Probe(mix)])
     core.step_embedding.project.weight.data.zero_()
     return core
 

@@ -60,15 +60,18 @@ def rows_through_feed_forward(core, *arguments, **options):
     return sum(rows)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
-def test_packed_equals_masked_in_outputs_depths_and_gradients(tokens, threshold, rotary, gates):
-    core, rule = make_core(rotary=rotary), make_gate().rule(gates=gates)
+@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}])
+def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, threshold, rotary, gates):
+    core, rule = make_core(rotary=rotary, **options), make_gate().rule(gates=gates)
     tokens.values.requires_grad_()
     results = []
     for execution in EXECUTIONS:
         readout = core(tokens, rule, threshold=threshold, execution=execution)
-        gradients = torch.autograd.grad(readout.values.sin().sum(), [tokens.values, *core.parameters()])
+        gradients = torch.autograd.grad(
+            readout.values.sin().sum(), [tokens.values, *core.parameters()], materialize_grads=True
+        )
         results.append((readout.values, readout.depths, gradients))
     torch.testing.assert_close(*results)
     with torch.no_grad():  # Here the packed path writes into its cache in place.
@@ -222,3 +225,46 @@ def test_unusable_batches_are_refused():
         make_core()(Tokens.from_sequences(torch.randn(2, 3, DIM), torch.tensor([3, 0])))
     with pytest.raises(HaltwiseError, match="8 channels"):
         make_core()(Tokens.from_sequences(torch.randn(2, 3, 8)))
+
+
+def kept_for_backward(core, tokens):
+    """The gradients, and how many numbers were stored for them."""
+    sizes = []
+    torch.manual_seed(2)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda each: each):
+        loss = core(tokens, forced_depths(torch.tensor([[4, 2, 3]] * 2))).values.sin().sum()
+    return torch.autograd.grad(loss, [tokens.values, *core.block.parameters()]), sum(sizes)
+
+
+def test_checkpointing_keeps_less_and_changes_no_gradient():
+    tokens = Tokens.from_sequences(torch.randn(2, 30, DIM).double().requires_grad_(), segment_size=10)
+    (plain, large), (again, small) = (
+        kept_for_backward(make_core(dropout=0.2, checkpointing=each), tokens) for each in (False, True)
+    )
+    torch.testing.assert_close(plain, again)
+    assert small < large / 4
+
+
+def test_truncation_differentiates_the_last_steps_and_still_reaches_the_encoder():
+    core, values = make_core(backprop_steps=1, rotary=False), torch.randn(1, 5, DIM).double().requires_grad_()
+    readout = core(Tokens.from_sequences(values))
+    ours = torch.autograd.grad(readout.values.sin().sum(), [values, *core.block.parameters()])
+    plain = make_core(rotary=False)
+    state = plain.start(Tokens.from_sequences(values))
+    with torch.no_grad():
+        for _ in range(3):
+            state = plain.step(state)
+    state._work.rows.requires_grad_()
+    last = plain.finish(plain.step(state)).values
+    theirs = torch.autograd.grad(last.sin().sum(), [state._work.rows, *plain.block.parameters()])
+    torch.testing.assert_close((readout.values, ours[0][0], ours[1:]), (last, theirs[0], theirs[1:]))
+
+
+def test_a_schedule_gives_each_letter_a_block_and_has_an_end():
+    core, used = make_core(schedule="BABC"), []
+    for index, block in enumerate([core.block, *core.other_blocks]):
+        block.feed_forward.register_forward_hook(lambda *_, index=index: used.append(index))
+    core(tokens := Tokens.from_sequences(torch.randn(1, 3, DIM).double()))
+    assert used == [0, 1, 0, 2]
+    with pytest.raises(HaltwiseError, match="no block for step 5"):
+        core(tokens, max_steps=5)
