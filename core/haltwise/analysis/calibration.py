@@ -3,7 +3,7 @@
 import math
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,9 +18,10 @@ from haltwise.config.schema import Component
 from haltwise.data.discovery import DataSource
 from haltwise.deploy.bundle import Bundle, build
 from haltwise.deploy.folder import write_stop_rules
-from haltwise.deploy.inference import Depth
+from haltwise.deploy.inference import Depth, Outcome, choose_depth
+from haltwise.deploy.inference import mean_steps as executed_steps
 from haltwise.deploy.predictor import Model, open_model, with_data
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.registry import Plugins
 from haltwise.halting.budgets import FINE_THRESHOLDS, highest_within
 from haltwise.halting.guarantee import examples_needed, learn_then_test
@@ -35,11 +36,12 @@ class _Goal:
     confidence: float | None
     mean_steps: float | None
     latency_ms: float | None
+    steps: int | None
     batch_size: int
 
     def __post_init__(self) -> None:
-        if sum(each is not None for each in (self.max_drop, self.mean_steps, self.latency_ms)) != 1:
-            raise HaltwiseError("give one of --max-drop, --mean-steps and --latency-ms.")
+        if sum(each is not None for each in (self.max_drop, self.mean_steps, self.latency_ms, self.steps)) != 1:
+            raise HaltwiseError("give one of --max-drop, --mean-steps, --latency-ms and --steps.")
         if self.confidence is not None and not self.max_drop:
             raise HaltwiseError("--confidence goes with a --max-drop above 0.")
         if self.max_drop is not None and not 0 <= self.max_drop < 1:
@@ -58,6 +60,7 @@ def calibrate(
     confidence: float | None = None,
     mean_steps: float | None = None,
     latency_ms: float | None = None,
+    steps: int | None = None,
     batch_size: int = 1,
     stop_rule: str | None = None,
     split: str | None = None,
@@ -68,8 +71,9 @@ def calibrate(
     """Choose the threshold for one goal, save it in the model's folder, and return what `calibrate --json` prints.
 
     `latency_ms` bounds the 95th percentile for a batch of `batch_size`. `stop_rule` also changes the rule.
+    `steps` saves a fixed depth in place of halting, until the next calibration.
     """
-    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, batch_size)
+    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, steps, batch_size)
     opened = open_model(model, stream, device, plugins)
     done = {
         each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
@@ -82,6 +86,8 @@ def calibrate(
 
 
 def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> Bundle:
+    if goal.steps is not None:
+        return _at_fixed_depth(model, data, goal.steps, split)
     bundle, core = _with_rule(model._bundle, stop_rule), model._bundle.config.core
     if goal.mean_steps is not None and not core.min_steps <= goal.mean_steps <= core.max_steps:
         raise HaltwiseError(
@@ -100,25 +106,36 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
     if sweep.store.is_labelled:
         tolerance = goal.max_drop if needs_labels and goal.max_drop is not None else bundle.config.halting.max_drop
         choice = choose_depths(sweep, tolerance, halts=True, threshold=threshold)
-        threshold, ours, full = choice["chosen"]["threshold"], choice["chosen"]["metrics"], choice["by_steps"][-1]
-        found |= {"metric": bundle.task.metric, "metrics": ours, "full_metrics": full["metrics"]}
-        found["drop"] = drop(bundle.task, ours, full["metrics"])
+        threshold = choice["chosen"]["threshold"]
         if split in (None, "validation"):  # The baselines of `bench` are never chosen on the test split.
             keeps_curve = not needs_labels and stop_rule is None
             bundle.validation = choice | ({"by_threshold": bundle.validation["by_threshold"]} if keeps_curve else {})
     assert threshold is not None
-    bundle.threshold = threshold
+    bundle.threshold, bundle.steps = threshold, None
     bundle.calibration = {
         "threshold": threshold,
         "stop_rule": bundle.config.stop_rule.name,
-        "examples": len(sweep.store),
-        "mean_steps": sweep.steps_at(threshold),
-        "max_steps": sweep.cap,
+        **_figures(sweep, sweep.at(threshold)),
         "guaranteed": is_guaranteed,
         "goal": {name: value for name, value in vars(goal).items() if value is not None and name != "batch_size"},
         **found,
     }
     return bundle
+
+
+def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | None) -> Bundle:
+    choose_depth(model._bundle, None, steps)
+    sweep = Sweep(model._bundle, calibration_store(model, data, split, needs_labels=False, needs_unseen=False))
+    report = {"threshold": None, **_figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
+    return replace(model._bundle, steps=steps, calibration=report)
+
+
+def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    figures = {"examples": len(outcomes), "mean_steps": executed_steps(outcomes), "max_steps": sweep.cap}
+    if not sweep.store.is_labelled:
+        return figures
+    task, (ours, full) = sweep.bundle.task, (sweep.scores(each)["metrics"] for each in (outcomes, sweep.at(1.0)))
+    return {**figures, "metric": task.metric, "metrics": ours, "full_metrics": full, "drop": drop(task, ours, full)}
 
 
 def _with_rule(bundle: Bundle, name: str | None) -> Bundle:
@@ -131,6 +148,9 @@ def _with_rule(bundle: Bundle, name: str | None) -> Bundle:
         raise HaltwiseError(
             "this model was trained at a fixed depth, and has no gate. Pass --stop-rule confidence, which needs none."
         )
+    objective = bundle.registry.load_all("objective").get(config.halting.objective) if name else None
+    if objective and network.stop_rule.needs_gate and name != objective.default_stop_rule:
+        notice(f"this gate was trained for the rule {objective.default_stop_rule!r}, and may do worse under {name!r}.")
     return replace(bundle, config=config, network=network)
 
 
@@ -156,7 +176,7 @@ def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[
     statement = (
         f"With confidence {confidence:g}, on new inputs that are drawn independently and as these were, the mean "
         f"disagreement with this model's own full depth is at most {tolerance:g}. An input's disagreement is "
-        f"{task.risk_meaning}. This is no bound on {task.metric}, nor on any one input."
+        f"{task.risk_meaning}. This bounds neither {task.metric} itself nor any one input."
     )
     return threshold, {"risk": math.fsum(risks_at(threshold)) / len(sweep.store), "guarantee": statement}
 
@@ -171,6 +191,10 @@ def _until_shallowest(sweep: Sweep) -> Iterator[float]:
 
 def _within_latency(sweep: Sweep, budget_ms: float, batch_size: int) -> tuple[float, dict[str, Any]]:
     bundle, store = sweep.bundle, sweep.store
+    if len(store) < batch_size:
+        raise HaltwiseError(
+            f"{len(store):,} examples cannot fill a batch of {batch_size:,}. Give more, or a smaller one."
+        )
     timed = sorted(random.Random(0).sample(range(len(store)), min(len(store), _TIMED_BATCHES * batch_size)))
 
     def p95(depth: Depth) -> float:

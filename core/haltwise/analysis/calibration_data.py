@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from haltwise.analysis.scoring import FEW_EXAMPLES
 from haltwise.data.discovery import DataSource
 from haltwise.data.examples import Example
 from haltwise.data.problems import reporting
@@ -38,9 +39,12 @@ def calibration_store(
         raise
     except HaltwiseError as error:
         store = read(is_labelled=False)
+        cause = str(error).replace(":\n  ", ": ").partition("\n")[0].removesuffix(" The readers are:")
         if needs_labels:
-            raise HaltwiseError(f"{error}\nOr add --confidence 0.95, which needs no labels.") from error
-        notice("these inputs are taken without labels, so no quality is reported. `haltwise eval` says what it lacks.")
+            raise HaltwiseError(
+                f"--max-drop alone needs sound labels; add --confidence 0.95, which needs none. {cause}"
+            ) from error
+        notice(f"going on without labels, so no quality is reported. {cause}")
         return store
 
 
@@ -60,28 +64,45 @@ class _Seen(HaltwiseError):
 
 
 def _select(examples: Sequence[Example], record: Record, name: str | None, needs_unseen: bool) -> list[Example]:
-    seen, is_whole = (
-        {*record["train"], *record["validation"]},
-        name is None and not any(each.split for each in examples),
-    )
-    if is_whole and not _overlaps(fingerprints(examples), seen):
-        chosen = list(examples)
+    if name is None and not any(each.split for each in examples):
+        chosen = _without_splits(fingerprints(examples), record, needs_unseen)
     else:
         chosen = select_split(examples, record, name or "validation")
     if name == "test":
         notice("this calibrates on the test split, so figures from that split will no longer be independent.")
     if not needs_unseen:
+        if name == "train":
+            notice("a model is surer of its training split than of new inputs, so this threshold may not hold.")
+        elif len(chosen) < FEW_EXAMPLES:
+            notice(f"the threshold rests on only {len(chosen)} examples, so it may not hold.")
         return chosen
-    keyed, seen = fingerprints(chosen), {*seen, *record.get("inherited", ())}
-    unseen = {key: example for example, key in keyed if key not in seen}
+    keyed, seen = fingerprints(chosen), {*record["train"], *record["validation"], *record.get("inherited", ())}
     if _overlaps(keyed, seen):
         raise _Seen(
             "a guarantee needs examples that neither trained nor tuned this model, but these did. "
             "Give new data, which needs no labels, or --split test."
         )
+    unseen = {key: example for example, key in keyed if key not in seen}
     if len(unseen) < len(chosen):
         notice(f"{len(chosen) - len(unseen):,} inputs are repeats, or were seen in training, and are left out.")
     return list(unseen.values())
+
+
+def _without_splits(keyed: Sequence[tuple[Example, str]], record: Record, needs_unseen: bool) -> list[Example]:
+    """All of new data. Of data that the model knows: what has been added since, and what was cut for validation."""
+    validation = set(record["validation"])
+    if not _overlaps(keyed, {*record["train"], *validation}):
+        return [example for example, _ in keyed]
+    spent = {*record["train"], *record.get("test", ()), *(validation if needs_unseen else ())}
+    chosen = [example for example, key in keyed if key not in spent]
+    if needs_unseen and not chosen:
+        return [example for example, _ in keyed]  # To be refused.
+    if not chosen:
+        raise _Seen("the model was trained on these inputs. Give its validation data, or new data.")
+    notice(
+        f"of these {len(keyed):,} inputs, the {len(chosen):,} that are new{' or in validation' * (not needs_unseen)} are used."
+    )
+    return chosen
 
 
 def _overlaps(keyed: Sequence[tuple[Example, str]], seen: set[str]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from haltwise.deploy.inference import Outcome
 from haltwise.extension.task import Task
 
+FEW_EXAMPLES = 100  # With fewer, one answer is more than a point.
 _RESAMPLES = 400
 
 

@@ -113,7 +113,7 @@ def _settings(bundle: Bundle, depth: Depth) -> dict[str, Any]:
         "threshold": depth.threshold,
         "objective": config.halting.objective,
         "stop_rule": "none" if depth.threshold is None else config.stop_rule.name,
-        "penalty": config.halting.weight,
+        "penalty": config.halting.weight if bundle.has_gate else None,
     }
 
 

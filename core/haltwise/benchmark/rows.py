@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from haltwise.analysis.evaluation import run_depths
-from haltwise.analysis.scoring import interval, paired_interval, score
+from haltwise.analysis.scoring import FEW_EXAMPLES, interval, paired_interval, score
 from haltwise.analysis.sweep import confidence_rule
 from haltwise.analysis.timing import Times, peak_bytes, time_runs
 from haltwise.benchmark.flops import core_flops, encoder_and_head_flops, rule_flops
@@ -21,7 +21,7 @@ from haltwise.data.store import SampleStore, windows_of
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.inference import Depth, Outcome, mean_steps, shuffle_depths
 from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.registry import Plugins
 from haltwise.outputs import check_output
 
@@ -70,6 +70,10 @@ def _bench(
     model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], trained: Path | None
 ) -> dict[str, Any]:
     bundle, cap, store = model._bundle, model.max_steps, split_store(model, data, split)
+    if len(store) < max(sizes):
+        notice(f"{len(store):,} examples cannot fill a batch of {max(sizes):,}, so its times are for fewer.")
+    if len(store) < FEW_EXAMPLES:
+        notice(f"with only {len(store)} examples, one answer is over a point of quality. Read the intervals.")
     by_steps = [_run(bundle, store, Depth(steps)) for steps in range(1, cap + 1)]
     runs = _named_runs(bundle, store, by_steps)
     if trained is not None:

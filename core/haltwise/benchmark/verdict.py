@@ -19,7 +19,11 @@ def verdict(task: Task, rows: Sequence[Mapping[str, Any]]) -> str:
     """What to ship at each batch size."""
     sizes = dict.fromkeys(row["batch_size"] for row in rows)
     named = {size: {row["name"]: row for row in rows if row["batch_size"] == size} for size in sizes}
-    return " ".join(f"At batch {size}, {_advice(task, each)}." for size, each in named.items())
+    sentences = [f"At batch {size}, {_advice(task, each)}." for size, each in named.items()]
+    gain = next(iter(named.values()))["fixed"].get("difference")
+    if gain and (gain["low"] > 0 if task.higher_is_better else gain["high"] < 0):
+        sentences.append("Full depth is clearly worse than fewer steps, so it is a weak reference. Train for longer.")
+    return " ".join(sentences)
 
 
 def _advice(task: Task, rows: Mapping[str, Mapping[str, Any]]) -> str:

@@ -34,7 +34,7 @@ def print_report(report: Mapping[str, Any]) -> None:
     metric, count, rows = report["metric"], report["examples"], report["rows"]
     print(f"{count:,} examples on {report['device']}, {report['threads']} threads. FLOPs and ms are for one input.")
     print_table(
-        ["row", f"{metric} (95%)", "less full's (95%)", "steps", "MFLOPs"],
+        ["row", f"{metric} (95%)", "against full (95%)", "steps", "MFLOPs"],
         (
             [
                 row["name"],

@@ -7,7 +7,7 @@ from typing import Any
 import haltwise
 from haltwise.cli.arguments import add_data, add_model, given_data, load_model, show
 
-_PASSED_ON = ("max_drop", "confidence", "mean_steps", "latency_ms", "batch_size", "stop_rule", "split")
+_PASSED_ON = ("max_drop", "confidence", "mean_steps", "latency_ms", "steps", "batch_size", "stop_rule", "split")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     goal.add_argument("--mean-steps", type=float, metavar="S", help="the executed steps for each token")
     goal.add_argument("--latency-ms", type=float, metavar="M", help="the 95th percentile, measured on this device")
+    goal.add_argument("--steps", type=int, metavar="K", help="save this fixed depth in place of halting")
     parser.add_argument(
         "--confidence", type=float, metavar="C", help="guarantee a disagreement with full depth of at most --max-drop"
     )
@@ -35,11 +36,10 @@ def run(arguments: Namespace) -> None:
 
 
 def _print_report(report: Mapping[str, Any]) -> None:
-    print(
-        f"Saved threshold {report['threshold']:.7g} for the rule {report['stop_rule']!r}: "
-        f"{report['mean_steps']:.2f} of {report['max_steps']} steps on {report['examples']:,} examples."
-    )
-    if report["threshold"] >= 1:
+    threshold, depth = report["threshold"], f"{report['mean_steps']:.2f} of {report['max_steps']} steps"
+    saved = "a fixed depth" if threshold is None else f"threshold {threshold:.7g} for the rule {report['stop_rule']!r}"
+    print(f"Saved {saved}: {depth} on {report['examples']:,} examples.")
+    if threshold == 1:
         print("That is full depth: nothing halts.")
     if metric := report.get("metric"):
         print(f"{metric} {report['metrics'][metric]:.4f}, against {report['full_metrics'][metric]:.4f} at full depth.")

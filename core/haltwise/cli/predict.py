@@ -70,7 +70,12 @@ def run(arguments: Namespace) -> None:
     if arguments.format:
         print(task.write(arguments.format, examples, held))
     if arguments.explain:
-        explain(model._bundle, explained, arguments.steps or model.max_steps, Path(arguments.explain))
+        explain(
+            model._bundle,
+            explained,
+            arguments.steps or max(model.max_steps, model._bundle.steps or 0),
+            Path(arguments.explain),
+        )
         print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)
 
 

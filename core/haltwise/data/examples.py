@@ -17,6 +17,8 @@ class Excerpt:
 
     path: Path
     fields: Mapping[str, str]
+    start: str = ""
+    """The cell of the first of those columns, which tells one part of a file from another."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

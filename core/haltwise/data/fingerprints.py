@@ -23,8 +23,8 @@ def fingerprint(source: object) -> str:
 def _content(source: object) -> Iterator[bytes]:
     if isinstance(source, os.PathLike):
         yield from _file_content(Path(source))
-        if isinstance(source, Excerpt):
-            yield repr(sorted(source.fields.items())).encode()
+        if isinstance(source, Excerpt):  # Parts that start alike are one input, however their ends are written.
+            yield _start(source.start).encode()
     elif isinstance(source, str | int | float):
         yield str(source).encode(errors="surrogatepass")
     elif isinstance(source, Mapping):
@@ -37,6 +37,14 @@ def _content(source: object) -> Iterator[bytes]:
     else:
         array = np.asarray(source)  # Arrays and PIL images.
         yield repr(source).encode() if array.dtype == object else array.tobytes()
+
+
+def _start(cell: str) -> str:
+    try:
+        number = float(cell.replace(",", "."))
+    except ValueError:
+        return cell
+    return repr(number) if number else ""
 
 
 def _file_content(path: Path, probes: int = 4, probe_bytes: int = 16_384) -> Iterator[bytes]:

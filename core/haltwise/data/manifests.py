@@ -76,7 +76,7 @@ class TableReader(Reader):
 def _file(cells: Mapping[str, str], column: str, request: ReadRequest, table: Table) -> Path | Excerpt:
     file = _resolve(cells[column].strip(), table.path.parent)
     fields = {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}
-    return Excerpt(file, fields) if fields else file
+    return Excerpt(file, fields, fields.get(request.excerpt_columns[0], "")) if fields else file
 
 
 def _table_at(path: Path) -> Path | None:
@@ -134,6 +134,8 @@ def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None
         source, target = (rest[0], target) if source is None else (source, rest[0])
     elif source is None or needs_target:
         missing = [role for role, is_missing in (("input", source is None), ("target", needs_target)) if is_missing]
+        if source is not None and not rest:
+            raise HaltwiseError(f"{table.path}: this needs labels, but there is no column for them beside {source!r}.")
         raise _ambiguous(table, missing, table.columns)
     assert source is not None
     if source == target:

@@ -33,6 +33,7 @@ class Bundle:
     states: Mapping[str, Any]  # What the modality and the task learned from the training split.
     channels: tuple[int, ...] | None = None  # The shape that every training sample had at each place.
     threshold: float | None = None  # None for a model that does not halt.
+    steps: int | None = None  # A fixed depth that the user saved. By default it runs in place of halting.
     has_gate: bool = True  # Whether training taught the gate anything.
     calibration: Mapping[str, Any] = field(default_factory=dict)  # What `calibrate` last reported.
     validation: Mapping[str, Any] = field(default_factory=dict)

@@ -96,6 +96,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "stop_rule": {
             "name": "none" if bundle.threshold is None else bundle.config.stop_rule.name,
             "threshold": bundle.threshold,
+            "steps": bundle.steps,
             "has_gate": bundle.has_gate,
             "calibration": bundle.calibration,
         },
@@ -162,6 +163,7 @@ def read_folder(
             bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
             bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
             bundle.has_gate = description["stop_rule"].get("has_gate", bundle.threshold is not None)
+            bundle.steps = description["stop_rule"].get("steps")
             bundle.calibration = description["stop_rule"].get("calibration", {})
         try:
             bundle.network.eval().load_state_dict(read_weights(folder, name))

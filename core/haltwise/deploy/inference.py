@@ -69,7 +69,7 @@ def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> 
     cap = bundle.config.core.max_steps
     if threshold is not None and steps is not None:
         raise HaltwiseError("give either a threshold or a number of steps, not both.")
-    if steps is not None:
+    if (steps := bundle.steps if threshold is None and steps is None else steps) is not None:
         if not isinstance(steps, int) or steps < 1:
             raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
         if steps > cap and not bundle.config.core.schedule:

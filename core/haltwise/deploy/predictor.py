@@ -71,8 +71,8 @@ class Model:
 
     @property
     def threshold(self) -> float | None:
-        """The threshold that it halts at by default; `None` if it was trained at a fixed depth."""
-        return self._bundle.threshold
+        """The threshold that it halts at by default; `None` if it was trained or saved at a fixed depth."""
+        return self._bundle.threshold if self._bundle.steps is None else None
 
     @property
     def max_steps(self) -> int:

@@ -31,7 +31,7 @@ class Modality(ABC):
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds this input."""
     excerpt_columns: ClassVar[tuple[str, ...]] = ()
-    """Columns that pick a part of a file. Where a row fills one, its source is an `Excerpt`."""
+    """Columns that pick a part of a file, the first by its start. Where a row fills one, its source is an `Excerpt`."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     """Options that a user may change after training."""
     is_fallback: ClassVar[bool] = False

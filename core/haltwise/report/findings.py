@@ -11,12 +11,12 @@ from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, difference
 
 SETTINGS = {
     "max_steps": "cap on steps",
-    "min_steps": "least steps",
+    "min_steps": "least depth",
     "threshold": "threshold",
     "penalty": "penalty",
     "objective": "objective",
     "stop_rule": "stop rule",
-    "segment_tokens": "tokens a segment",
+    "segment_tokens": "segment size in tokens",
 }
 _LEAST_STEPS, _LEAST_CORRELATION, _LEAST_SHARE = 0.05, 0.1, 0.02  # Smaller effects are not worth a sentence.
 _SIZES = ((0.147, "negligible"), (0.33, "small"), (0.474, "medium"), (2, "large"))  # Of Cliff's delta, as is usual.
@@ -101,8 +101,9 @@ def _what_depth_follows(profile: Profile) -> Iterator[str]:
         yield f"Longer inputs run {_way(length)} (rank correlation {length.value:.2f})."
     if profile.from_class and profile.from_class.is_beyond(_LEAST_SHARE) and len(profile.by_class) > 1:
         (low, _, least), (high, _, most) = profile.by_class[0], profile.by_class[-1]
+        subject = "What lies in a segment" if profile.has_segment_labels else "Class"
         yield (
-            f"Class explains {share(profile.from_class.value)} of the variance in depth, "
+            f"{subject} explains {share(profile.from_class.value)} of the variance in depth, "
             f"from “{low[:60]}” at {least.value:.2f} steps to “{high[:60]}” at {most.value:.2f}."
         )
     if position := profile.from_position:
@@ -119,11 +120,13 @@ def warnings(profiles: Sequence[Profile]) -> list[str]:
         values = {each.name: setting(each.settings[key]) for each in profiles if key in each.settings}
         if len(set(values.values())) > 1:
             listed = ", ".join(f"{value} for {whose}" for whose, value in values.items())
-            found.append(f"The {name} differ{'s' * (not name.endswith(('least steps', 'segment')))}: {listed}.")
+            found.append(f"The {name} differs: {listed}.")
     if found:
-        found.append("So a difference in depth may come from these settings, rather than from the modality.")
+        other = "modality" if len({each.modality for each in profiles}) > 1 else "data or the weights"
+        found.append(f"So a difference in depth may come from these settings, rather than from the {other}.")
     for each in profiles:
-        if each.halts and (collapse := depth_collapse(each.shares, int(each.settings.get("min_steps", 1)), each.cap)):
+        least = int(each.settings.get("min_steps", 1))
+        if each.halts and not each.is_part and (collapse := depth_collapse(each.shares, least, each.cap)):
             found.append(f"In {each.name}, {collapse}")
     return found
 

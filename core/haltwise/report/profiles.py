@@ -24,6 +24,8 @@ class Profile:
     modality: str
     settings: dict[str, Any]
     details: StreamDetails | None
+    is_part: bool  # Of a fused input, in which one part may rightly need a single step.
+    has_segment_labels: bool
     segments: int
     shares: list[float]  # Of the tokens, at each depth up to the cap.
     saved_by_inputs: float
@@ -93,6 +95,8 @@ def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetail
         modality=modality,
         settings={**settings, "segment_tokens": float(np.median(tokens))},
         details=details,
+        is_part=bool(rows["part"].iloc[0]),
+        has_segment_labels="segment_label" in rows and bool(rows["segment_label"].ne("").any()),
         segments=len(rows),
         shares=(np.bincount(steps.astype(int), tokens, cap + 1)[1:] / tokens.sum()).tolist(),
         saved_by_inputs=float(1 - to_end / (cap * tokens.sum())),

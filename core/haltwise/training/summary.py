@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from haltwise.analysis.collapse import depth_collapse
+from haltwise.analysis.scoring import FEW_EXAMPLES
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.folder import plugins_needed
 from haltwise.errors import notice
 from haltwise.training.preparation import Prepared
-
-_FEW_VALIDATION_EXAMPLES = 100
 
 
 def opening(streams: Mapping[str, Prepared]) -> str:
@@ -48,7 +47,7 @@ def warn_about_choice(stream: str, bundle: Bundle) -> None:
     warnings = [bundle.task.diagnose(validation["by_steps"][-1]["metrics"])]
     if bundle.threshold is not None:
         if (
-            validation["examples"] < _FEW_VALIDATION_EXAMPLES
+            validation["examples"] < FEW_EXAMPLES
             and bundle.config.halting.threshold is None
             and core.min_steps < core.max_steps
         ):

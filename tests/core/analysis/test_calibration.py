@@ -5,9 +5,10 @@ import pytest
 
 import haltwise
 import toys
-from haltwise import HaltwiseError
+from haltwise import Excerpt, HaltwiseError
 from haltwise.analysis.timing import Times
 from haltwise.cli import main
+from haltwise.data.fingerprints import fingerprint
 from haltwise.demo import files
 
 
@@ -97,6 +98,8 @@ def test_refusals_leave_the_folder_alone(copied, tmp_path):
         (data, {}, "give one of"),
         (data, {"max_drop": 0.01, "mean_steps": 2}, "give one of"),
         (data, {"mean_steps": 2, "confidence": 0.9}, "goes with"),
+        (data, {"latency_ms": 9, "batch_size": 256}, "cannot fill a batch"),
+        (data, {"steps": 0}, "at least 1"),
         (data, {"mean_steps": 9}, "takes 1 to 3"),
         (data, {"max_drop": 1}, "0.01 for a point"),
         (data, {"max_drop": 0.1, "confidence": 95}, "0.95"),
@@ -106,6 +109,32 @@ def test_refusals_leave_the_folder_alone(copied, tmp_path):
         with pytest.raises(HaltwiseError, match=message):
             haltwise.calibrate(folder, source, **options)
     assert (folder / "model.json").read_bytes() == before
+
+
+def test_a_fixed_depth_is_saved_until_the_next_calibration(copied):
+    folder, data = copied("text")
+    assert main(["calibrate", str(folder), "--data", str(data), "--steps", "2"]) == 0
+    model = haltwise.load(folder)
+    assert (model.threshold, model.predict(["a spy"])[0].steps) == (None, [2, 2])
+    assert model.predict(["a spy"], threshold=0)[0].steps == [1, 1]
+    haltwise.calibrate(folder, data, mean_steps=3)
+    assert haltwise.evaluate(folder, data)["mean_steps"] == 3
+
+
+def test_rows_that_were_added_since_training_are_used(copied):
+    folder, data = copied("text")
+    grown = [*toys.texts(), *toys.texts(20, seed=8)]
+    with pytest.warns(haltwise.Notice, match="of these 210 inputs, the 75 that are new or in validation"):
+        assert haltwise.calibrate(folder, grown, mean_steps=2)["examples"] == 75
+    assert haltwise.calibrate(folder, grown, max_drop=0.2, confidence=0.9)["examples"] == 60
+
+
+def test_a_clip_is_known_with_or_without_its_duration(tmp_path):
+    (file := tmp_path / "a.wav").write_bytes(b"sound")
+    whole, timed, first = (
+        fingerprint(each) for each in (file, Excerpt(file, {"duration": "2"}), Excerpt(file, {}, "0.0"))
+    )
+    assert whole == timed == first != fingerprint(Excerpt(file, {}, "1,5")) == fingerprint(Excerpt(file, {}, "1.50"))
 
 
 def test_what_an_earlier_model_saw_counts_as_seen(trained, tmp_path):

@@ -68,7 +68,7 @@ def test_savings_from_inputs_and_from_segments_by_hand():
     [
         ({"max_steps": 9}, "cap on steps differs: 8 for a, 9 for b"),
         ({"threshold": 0.5}, "threshold differs"),
-        ({"tokens": 16}, "tokens a segment differ"),
+        ({"tokens": 16}, "segment size in tokens differs"),
         ({"penalty": 2}, "penalty differs"),
     ],
 )
