@@ -99,9 +99,8 @@ def _without_splits(keyed: Sequence[tuple[Example, str]], record: Record, needs_
         return [example for example, _ in keyed]  # To be refused.
     if not chosen:
         raise _Seen("the model was trained on these inputs. Give its validation data, or new data.")
-    notice(
-        f"of these {len(keyed):,} inputs, the {len(chosen):,} that are new{' or in validation' * (not needs_unseen)} are used."
-    )
+    kind = "new" if needs_unseen else "new or in validation"
+    notice(f"of these {len(keyed):,} inputs, the {len(chosen):,} that are {kind} are used.")
     return chosen
 
 

@@ -32,6 +32,8 @@ class Ponder(Objective):
         """The share of training during which nothing halts, and the prior moves from uniform to that."""
         full_share: float = Field(default=0.6, gt=0, le=1)
         """After that, the share of inputs that are still unrolled. The others really halt, and train their exit."""
+        entropy: float = Field(default=0.03, ge=0)
+        """A bonus for spread, whatever the weight. Without it the gate can saturate, and other exits go untrained."""
 
     options: Options
 
@@ -50,6 +52,7 @@ class Ponder(Objective):
         slope = math.log(1 - options.prior) * (1 if is_warm else progress / options.warmup)
         prior = (slope * torch.arange(len(logs), device=logs.device)).log_softmax(dim=0)[:, None, None]
         divergence = (chances * (logs - prior) * shares).sum(dim=(0, 2))
+        expected = expected + options.entropy * (chances * logs * shares).sum(dim=(0, 2))
         task = torch.where(is_unrolled, expected, losses[-1]).mean()
         return Losses(task, mean_over(divergence, is_unrolled), readouts[-1])
 

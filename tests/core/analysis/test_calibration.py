@@ -64,7 +64,7 @@ def test_a_guarantee_from_unlabelled_text_holds_on_it(copied, tmp_path):
     assert (report["guaranteed"], report["examples"], report["risk"]) == (True, 90, sum(differing) / 90)
     assert report["risk"] < 0.1
     assert report["mean_steps"] < 3
-    assert "no bound on accuracy" in report["guarantee"]
+    assert "neither accuracy itself" in report["guarantee"]
 
 
 @pytest.mark.filterwarnings("ignore::haltwise.Notice")
@@ -122,7 +122,7 @@ def test_a_fixed_depth_is_saved_until_the_next_calibration(copied):
 
 
 def test_rows_that_were_added_since_training_are_used(copied):
-    folder, data = copied("text")
+    folder, _ = copied("text")
     grown = [*toys.texts(), *toys.texts(20, seed=8)]
     with pytest.warns(haltwise.Notice, match="of these 210 inputs, the 75 that are new or in validation"):
         assert haltwise.calibrate(folder, grown, mean_steps=2)["examples"] == 75

@@ -75,9 +75,9 @@ def test_ponder_by_hand():
     network, tokens = make_network(), make_tokens()
     constant_gate(network, 0.2)
     chances, prior = [0.2, 0.8 * 0.2, 0.8 * 0.8], [4 / 7, 2 / 7, 1 / 7]
-    losses = run(Ponder, network, tokens, prior=0.5, full_share=1)
+    losses = run(Ponder, network, tokens, prior=0.5, full_share=1, entropy=0.1)
     expected = sum(chance * loss_at(network, tokens, step) for step, chance in enumerate(chances, start=1))
-    torch.testing.assert_close(losses.task, expected)
+    torch.testing.assert_close(losses.task, expected + 0.1 * sum(each * math.log(each) for each in chances))
     kl = sum(ours * math.log(ours / theirs) for ours, theirs in zip(chances, prior, strict=True))
     assert losses.termination.item() == pytest.approx(kl, rel=1e-5)
 
@@ -88,7 +88,7 @@ def test_ponder_on_whole_inputs_has_pondernets_gradient():
     gate, (first, second, third) = bias.sigmoid()[0], (loss_at(network, tokens, step) for step in (1, 2, 3))
     by_hand = gate * first + (1 - gate) * gate * second + (1 - gate) ** 2 * third
     weights = [bias, network.head.project.weight]
-    ours = torch.autograd.grad(run(Ponder, network, tokens, full_share=1).task, weights)
+    ours = torch.autograd.grad(run(Ponder, network, tokens, full_share=1, entropy=0).task, weights)
     torch.testing.assert_close(ours, torch.autograd.grad(by_hand, weights))
 
 
