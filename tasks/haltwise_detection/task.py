@@ -29,6 +29,7 @@ _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
 _SMALLEST_PLACES = 4
 _CANDIDATES_A_BOX = 10
 _COLLAPSED_MAP50 = 0.02
+_THINNEST_PX = 0.02  # A thinner box would have no area once its corners are rounded.
 _COLOURS = ("#0072b2", "#b34700", "#000000", "#882255", "#117733", "#332288")  # Apart for colour-blind readers too.
 
 
@@ -128,7 +129,9 @@ class Detection(haltwise.Task):
         scores, places = scores.flatten().topk(min(_CANDIDATES_A_BOX * options.max_boxes, scores.numel()))
         width, height = map(round, segments.bounds[1])
         boxes = clip_boxes_to_image(boxes[places // classes] * boxes.new_tensor(segments.scale * 2), (height, width))
-        (sound,) = ((scores >= options.min_score) & (box_area(boxes) > 0)).nonzero(as_tuple=True)
+        (sound,) = ((scores >= options.min_score) & ((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > _THINNEST_PX)).nonzero(
+            as_tuple=True
+        )
         labels = places % classes
         kept = sound[batched_nms(boxes[sound], scores[sound], labels[sound], options.max_overlap)[: options.max_boxes]]
         indices = labels[kept].tolist()

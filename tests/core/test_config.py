@@ -27,12 +27,13 @@ def test_times(time, seconds):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    layers, registry = read_layers(name), Registry()
-    for modality in filter(None, [layers.resolve().modality.name, *layers.layers[0].get("by_modality", ())]):
-        config = layers.resolve(modality)
-        assert build(registry, "task", config.task).metric in ("accuracy", "wer", "map50")
-        encoder = config.encoder.name or build(registry, "modality", config.modality).default_encoder
-        configure(registry, "encoder", config.encoder.model_copy(update={"name": encoder}))
+    registry = Registry()
+    for layers in read_layers(name).streams().values():
+        for modality in filter(None, [layers.resolve().modality.name, *layers.layers[0].get("by_modality", ())]):
+            config = layers.resolve(modality)
+            assert build(registry, "task", config.task).metric in ("accuracy", "wer", "map50", "auroc", "f1")
+            encoder = config.encoder.name or build(registry, "modality", config.modality).default_encoder
+            configure(registry, "encoder", config.encoder.model_copy(update={"name": encoder}))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,11 @@ def test_every_preset_is_valid(name):
         ("halting.objective", "supervized", "Did you mean 'supervised'"),
         ("halting.threshold", 1.5, "halting.threshold is 1.5: it must be less than or equal to 1"),
         ("halting.weight", float("nan"), "halting.weight is nan"),
-        ("modality.segment", "line", "modality.segment is 'line': it must be 'word' or 'input', or it must be"),
+        (
+            "modality.segment",
+            "line",
+            "modality.segment is 'line': it must be 'word', 'spaced' or 'input', or it must be",
+        ),
         ("core.dim", 30, "core.dim is 30; it must be a multiple of 8"),
         ("core.dim", "wide", "core.dim is 'wide'"),
         ("core.min_steps", 9, "core.min_steps is 9, above core.max_steps"),

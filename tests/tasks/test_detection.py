@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
-from PIL import Image
+from PIL import Image, ImageColor
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.ops import box_iou
@@ -15,6 +15,7 @@ import haltwise
 from haltwise.cli import main
 from haltwise.demo.files import write_scenes
 from haltwise.demo.shapes import make_scene
+from haltwise_detection.task import _COLOURS
 
 
 def scenes(count, seed=9):
@@ -77,7 +78,7 @@ def test_drawing_never_replaces_its_input(trained, tmp_path, capsys):
     )
     assert path.read_bytes() == before
     colours = {colour for _, colour in Image.open(tmp_path / "a-2.png").convert("RGB").getcolors(1 << 24)}
-    assert colours & {(31, 119, 180), (255, 127, 14), (44, 160, 44)}  # Those of the three classes.
+    assert colours & {ImageColor.getrgb(each) for each in _COLOURS[:3]}  # Those of the three classes.
     assert main(["predict", str(trained("objects").folder), str(path), "--format", "voc"]) == 1
     assert "Its formats: coco" in capsys.readouterr().err
 

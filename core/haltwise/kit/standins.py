@@ -44,6 +44,8 @@ class _Linear(Encoder):
 
 @final
 class _TwoWayHead(Head):
+    is_pooled = True
+
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.project = nn.Linear(dim, 2)
@@ -53,6 +55,9 @@ class _TwoWayHead(Head):
 
     def loss(self, output: Tensor, targets: Sequence[int]) -> Tensor:
         return F.cross_entropy(output, torch.tensor(targets, device=output.device), reduction="none")
+
+    def beliefs(self, values: Tensor) -> Tensor:
+        return torch.softmax(self.project(values), dim=-1)[..., None, :]
 
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         agreement = 1 - (self.forward(early).softmax(dim=1) - self.forward(final).softmax(dim=1))[:, 0].abs()

@@ -35,7 +35,7 @@ def test_train_eval_predict_and_bench(run, tmp_path):
     ]
 
     report = json.loads(run("bench", out, "--data", data, "--batch-size", 2, 8, "--json").out)
-    assert len(report["rows"]) == 8
+    assert len(report["rows"]) == 10
     assert {"name", "batch_size", "metrics", "mean_steps", "flops", "seconds"} <= report["rows"][0].keys()
     assert "At batch 32, ship" in run("bench", out, "--data", data).out
 
@@ -60,7 +60,7 @@ def test_plugins_list(run):
     assert ["encoder", "image_patches", "image", "haltwise"] in [
         line.split()[:4] for line in run("plugins", "list").out.splitlines()
     ]
-    assert "segment_ms = 160: " in run("plugins", "list", "--options").out
+    assert "segment_ms = 160 (" in run("plugins", "list", "--options").out
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_plugins_list(run):
         ("train classify --data . --out new --device abacus", "'abacus' cannot be used"),
         ("eval . --data .", "not a model folder"),
         ("predict .", "either inputs or --from"),
-        ("plugins list --plugin absent.py", "absent.py: this plugin does not load"),
+        ("plugins list --plugin absent.py", "absent.py: there is no such file"),
     ],
 )
 def test_a_mistake_gets_one_line_and_a_traceback_only_on_request(run, tmp_path, monkeypatch, arguments, message):

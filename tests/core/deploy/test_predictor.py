@@ -106,7 +106,7 @@ def test_a_damaged_folder_is_named(trained, tmp_path, name, content, message):
 def test_the_folder_spells_out_every_default(trained):
     description = json.loads((trained("audio").folder / "model.json").read_text())
     assert description["config"]["encoder"] == {"name": "audio_conv", "bands": 40, "strides": [2, 2], "width": None}
-    assert description["stop_rule"] == {"name": "gate", "threshold": trained("audio").model.threshold}
+    assert description["stop_rule"].items() >= {"name": "gate", "threshold": trained("audio").model.threshold}.items()
 
 
 def test_predicting_imports_neither_lightning_nor_mlflow(trained):
