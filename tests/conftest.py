@@ -29,6 +29,13 @@ def nothing_registered(monkeypatch):
     monkeypatch.setattr("haltwise.extension.registry._registered", {})
 
 
+@pytest.fixture
+def hasty(monkeypatch):
+    """For tests that only need commands to run: rough intervals, and no repeated timings."""
+    monkeypatch.setattr("haltwise.analysis.scoring._RESAMPLES", 20)
+    monkeypatch.setattr("haltwise.benchmark.rows._MOST_REPEATS", 1)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("HALTWISE_DATA")

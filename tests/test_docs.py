@@ -18,7 +18,7 @@ from haltwise.demo import files
 
 
 @pytest.fixture(autouse=True)
-def reviews(tmp_path, monkeypatch):
+def reviews(tmp_path, monkeypatch, hasty):
     monkeypatch.chdir(tmp_path)
     toys.write_csv(tmp_path / "reviews.csv", [("text", "label"), *toys.texts(10)])
 

@@ -20,7 +20,7 @@ def test_playing_a_board_gives_its_answer_after_uneven_numbers_of_jumps():
     assert lengths == set(range(1, 8))
 
 
-def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, monkeypatch, capsys):
+def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, monkeypatch, capsys, hasty):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))
     monkeypatch.setitem(tour._STOPS, "text", (partial(files.write_text_boards, count=200), ""))

@@ -85,7 +85,7 @@ def peak_bytes(bundle: Bundle, depth: Depth, store: SampleStore, batch_size: int
     samples = [store[index] for index in batch]
     with diverted_notices(), LiveTensors() as live:
         infer(bundle, samples, depth.of(batch), batch_size)
-    return live.peak + sum(int(each.nbytes) for each in bundle.network.state_dict().values())
+    return int(live.peak) + sum(int(each.nbytes) for each in bundle.network.state_dict().values())
 
 
 @final

@@ -26,7 +26,7 @@ from haltwise.extension.registry import Plugins
 from haltwise.outputs import check_output
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
-_TIMED_BATCHES = 150  # Small data is repeated until about this many have been timed.
+_TIMED_BATCHES, _TIMED_EXAMPLES = 150, 3000  # Small data is repeated until either many have been timed.
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def _bench(
     }
     rows, curve, full = [], [], runs["full"]
     for size in sizes:
-        repeats = min(max(_TIMED_BATCHES * size // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
+        repeats = min(max(min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
         timed = {run: (run.bundle, run.depth) for run in figures}
         times, read_seconds = time_runs(timed, store, range(len(store)), size, repeats)
         curve.append({steps: times[run].seconds for steps, run in enumerate(by_steps, start=1)})

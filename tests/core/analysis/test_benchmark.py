@@ -87,7 +87,7 @@ def test_verdicts(adaptive, fixed, advice):
 
 
 @pytest.mark.parametrize("modality", ["text", "image", "audio"])
-def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality, monkeypatch):
+def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality, monkeypatch, hasty):
     model, data = trained(modality).model, trained(modality).data
     monkeypatch.setattr(model._bundle, "threshold", 0.9)
     report = haltwise.bench(model, data, batch_size=[1, 4])
@@ -133,7 +133,7 @@ def test_times_and_memory_by_hand():
     assert live.peak == 8000
 
 
-def test_trained_baselines_and_the_plot(trained, tmp_path, monkeypatch):
+def test_trained_baselines_and_the_plot(trained, tmp_path, monkeypatch, hasty):
     model, data = trained("text").model, trained("text").data
     monkeypatch.setattr(model._bundle, "threshold", 1.0)
     report = haltwise.bench(model, data, plot=tmp_path / "plot.png", trained=tmp_path)

@@ -13,7 +13,7 @@ from haltwise.demo import files
 
 
 @pytest.fixture
-def copied(trained, tmp_path):
+def copied(trained, tmp_path, hasty):
     return lambda name: (shutil.copytree(trained(name).folder, tmp_path / name), trained(name).data)
 
 

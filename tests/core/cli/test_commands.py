@@ -17,7 +17,7 @@ def run(capsys):
     return run
 
 
-def test_train_eval_predict_and_bench(run, tmp_path):
+def test_train_eval_predict_and_bench(run, tmp_path, hasty):
     data, out = toys.write_csv(tmp_path / "a.csv", [("text", "label"), *toys.texts()]), tmp_path / "model"
     printed = run("train", "classify", "core.dim=32", "--data", data, "--out", out, "trainer.max_epochs=10", "--json")
     assert json.loads(printed.out)["validation"]["examples"] == 15

@@ -39,7 +39,7 @@ def test_mixed_precision_learns(tmp_path):
 def test_a_fixed_depth_model_has_no_threshold(tmp_path):
     model = toys.train(toys.texts(), tmp_path, {"halting.objective": "fixed", **BRIEF})
     assert (model.threshold, model.predict(["the spy"])[0].steps) == (None, [3, 3])
-    assert [row["name"] for row in haltwise.bench(model, toys.texts())["rows"]] == ["full", "fixed"]
+    assert [row["name"] for row in haltwise.bench(model, toys.texts())["rows"]] == ["full", "fixed", "confidence"]
     with pytest.raises(HaltwiseError, match="no threshold"):
         model.predict(["spy"], threshold=0.5)
 
