@@ -10,7 +10,9 @@ import haltwise
     [("fsdd", 2, 300, 0.8), ("banking77", 1, 3080, 0.6), ("flowers", 2, 800, 0.4)],
 )
 def test_classify_learns(real_data, tmp_path, name, epochs, examples, floor, hasty):
-    model = haltwise.train("classify", real_data / name, tmp_path, overrides={"trainer.max_epochs": epochs, "trace.curves": False})
+    model = haltwise.train(
+        "classify", real_data / name, tmp_path, overrides={"trainer.max_epochs": epochs, "trace.curves": False}
+    )
     report = haltwise.evaluate(model, real_data / name)
     assert report["examples"] == examples
     assert report["metrics"]["accuracy"] > floor
