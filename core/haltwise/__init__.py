@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from haltwise.data.problems import checking
     from haltwise.data.samples import Batch, Sample, Segments, stretches, tiles, windows
     from haltwise.data.textfiles import read_text
+    from haltwise.deploy.conversion import convert
     from haltwise.deploy.predictor import Model, Prediction, load
     from haltwise.errors import HaltwiseError, Notice, notice
+    from haltwise.extension.family import Conversion, Family, Outputs
     from haltwise.extension.hooks import Register, hookimpl
     from haltwise.extension.modality import Encoder, Modality
     from haltwise.extension.objective import Losses, Objective
     from haltwise.extension.options import Options
+    from haltwise.extension.pretrained import Pretrained
     from haltwise.extension.reader import Reader, ReadRequest
     from haltwise.extension.registry import register
     from haltwise.extension.stop_rule import StopRule
@@ -52,12 +55,15 @@ _HOMES = {
     "data.problems": "checking",
     "data.samples": "Batch Sample Segments stretches tiles windows",
     "data.textfiles": "read_text",
+    "deploy.conversion": "convert",
     "deploy.predictor": "Model Prediction load",
     "errors": "HaltwiseError Notice notice",
+    "extension.family": "Conversion Family Outputs",
     "extension.hooks": "Register hookimpl",
     "extension.modality": "Encoder Modality",
     "extension.objective": "Losses Objective",
     "extension.options": "Options",
+    "extension.pretrained": "Pretrained",
     "extension.reader": "Reader ReadRequest",
     "extension.registry": "register",
     "extension.stop_rule": "StopRule",
@@ -78,12 +84,12 @@ _HOMES = {
 }
 
 __all__ = [
-    "Adequacy", "Batch", "Block", "Context", "Core", "CoreOptions", "Encoder", "Example", "Excerpt", "Gate",
-    "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective", "Options", "Prediction",
-    "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task",
-    "Tokens", "TransformerBlock", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare", "evaluate",
-    "hookimpl", "load", "notice", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace",
-    "train", "windows",
+    "Adequacy", "Batch", "Block", "Context", "Conversion", "Core", "CoreOptions", "Encoder", "Example", "Excerpt",
+    "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective",
+    "Options", "Outputs", "Prediction", "Pretrained", "ReadRequest", "Reader", "Readout", "Register", "Running",
+    "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens", "TransformerBlock", "bench", "calibrate",
+    "check_data", "check_plugin", "checking", "compare", "convert", "evaluate", "hookimpl", "load", "notice",
+    "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip
 
 

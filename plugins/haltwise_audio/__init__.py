@@ -1,4 +1,4 @@
-"""Audio, as log-mel frames."""
+"""Audio, as log-mel frames or as a waveform."""
 
 import haltwise
 
@@ -11,3 +11,9 @@ def register_modalities(register: haltwise.Register) -> None:
 @haltwise.hookimpl
 def register_encoders(register: haltwise.Register) -> None:
     register("audio_conv", "haltwise_audio.encoder:FrameConv")
+    register("audio_wav2vec2", "haltwise_audio.wav2vec2_encoder:WaveConv")
+
+
+@haltwise.hookimpl
+def register_families(register: haltwise.Register) -> None:
+    register("wav2vec2", "haltwise_audio.family:Wav2Vec2")

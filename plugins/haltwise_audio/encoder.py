@@ -35,6 +35,8 @@ class FrameConv(haltwise.Encoder):
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
+        if batch.values.dim() != 3:
+            raise haltwise.HaltwiseError("audio_conv reads frames. For a waveform, set encoder=audio_wav2vec2.")
         # As a picture one row high, stored channels last: `conv1d` would copy it to and from another order each time.
         features = batch.values[:, None].permute(0, 3, 1, 2)  # batch, band, 1, frame
         for index, (convolution, stride) in enumerate(zip(self.convolutions, self.strides, strict=True)):

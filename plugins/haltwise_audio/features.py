@@ -37,10 +37,7 @@ class LogMel:
 
     def __call__(self, samples: Float[Tensor, " sample"], rate_hz: int) -> Float[Tensor, "frame band"]:
         """The logarithm of each band's power."""
-        if len(samples) == 0:
-            samples = F.pad(samples, (0, 1))
-        if rate_hz != self.sample_rate_hz:
-            samples = _resampler(rate_hz, self.sample_rate_hz)(samples)
+        samples = resampled(samples, rate_hz, self.sample_rate_hz)
         # torchaudio's Spectrogram, with a frame a row, which spares its copies.
         frames = F.pad(samples, (self._size // 2,) * 2).unfold(0, self._size, self._hop) * self._window
         power = torch.view_as_real(torch.fft.rfft(frames)).flatten(1).square_() @ self._filters
@@ -84,6 +81,11 @@ def is_steady(logs: Float[Tensor, "frame band"]) -> bool:
     sums = np.einsum("pfb->pb", inner[: count * _POOLED_FRAMES].reshape(count, _POOLED_FRAMES, -1))
     departure = abs(sums - sums.sum(axis=0) / count).sum(axis=1).max() / (_POOLED_FRAMES * logs.shape[1])
     return bool(_DB * departure < _STEADY_DB)
+
+
+def resampled(samples: Float[Tensor, " sample"], from_hz: int, to_hz: int) -> Float[Tensor, " new_sample"]:
+    samples = samples if len(samples) else F.pad(samples, (0, 1))
+    return samples if from_hz == to_hz else _resampler(from_hz, to_hz)(samples)
 
 
 @lru_cache(maxsize=8)

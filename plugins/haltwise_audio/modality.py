@@ -15,7 +15,7 @@ from torchaudio.functional import mask_along_axis
 
 import haltwise
 from haltwise_audio.decoding import AUDIO_SUFFIXES, MAX_SECONDS, Samples, audio_blocks, gather
-from haltwise_audio.features import FRAME_MS, LogMel, is_steady, standardise
+from haltwise_audio.features import FRAME_MS, LogMel, is_steady, resampled, standardise
 from haltwise_audio.windowing import overlapping
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _DRAWN_SECONDS = 20
 _FITTED_CLIPS = 100
+_QUIETEST_POWER = 1e-7  # As in the feature extractor of transformers.
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 2, 30
 
 
@@ -39,6 +40,8 @@ class Audio(haltwise.Modality):
     class Options(haltwise.Options):
         sample_rate_hz: int | None = Field(default=None, ge=4000, le=96_000, multiple_of=100)
         """Clips are resampled to this. By default 16,000, or 8,000 if the training clips have less than that."""
+        features: Literal["log_mel", "waveform"] = "log_mel"
+        """The waveform is for wav2vec2. It has no bands, and of the augmentations only `time_mask` applies to it."""
         bands: int = Field(default=40, ge=1, le=128)
         """Mel bands in each 10 ms frame."""
         segment_ms: int | None = Field(default=160, ge=FRAME_MS, multiple_of=FRAME_MS)
@@ -82,6 +85,7 @@ class Audio(haltwise.Modality):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._log_mel = LogMel(state["sample_rate_hz"], self.options.bands)
+        self._is_standardised = state.get("is_standardised", True)
         self._window_s = self.options.window_seconds or state["window_seconds"]
 
     def encoder_options(self) -> dict[str, Any]:
@@ -116,12 +120,18 @@ class Audio(haltwise.Modality):
 
     def draw(self, source: Any, axes: "Axes") -> None:
         samples, rate_hz = gather(self._blocks(source), _DRAWN_SECONDS)
-        super().draw((samples[: _DRAWN_SECONDS * rate_hz], rate_hz), axes)
+        logs = self._log_mel(_tensor(samples[: _DRAWN_SECONDS * rate_hz]), rate_hz)
+        frames, seconds = standardise(logs, by_band=self.options.centre == "bands"), len(logs) * FRAME_MS / 1000
+        axes.imshow(frames.T, "gray_r", origin="lower", aspect="auto", extent=(0, seconds, 0, 1))
+        axes.set(xlabel="second", yticks=[])
         if len(samples) > _DRAWN_SECONDS * rate_hz:
             axes.set_xlabel(f"second; only the first {_DRAWN_SECONDS} are drawn")
 
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
-        options, bands = self.options, sample.values.T  # band, frame
+        options = self.options
+        if options.features == "waveform":
+            return replace(sample, values=self._masked(sample.values[None], 1000 / self._log_mel.sample_rate_hz)[0])
+        bands = sample.values.T  # band, frame
         if options.stretch:
             length = max(1, round(bands.shape[1] * (1 + random.uniform(-options.stretch, options.stretch))))
             bands = F.interpolate(bands[None], length, mode="linear")[0]
@@ -130,12 +140,15 @@ class Audio(haltwise.Modality):
         for _ in range(2):
             if widest := round(options.band_mask * len(bands)):
                 bands = mask_along_axis(bands, widest, 0.0, 0)
-        # Many short masks rather than one long one, which would hide whole words of a long clip.
-        masked = round(options.time_mask * bands.shape[1])
-        count = math.ceil(masked * FRAME_MS / (options.time_mask_ms or math.inf)) or bool(masked)
+        return haltwise.Sample(self._masked(bands, FRAME_MS).T, self._segments(bands.shape[1]))
+
+    def _masked(self, channels: torch.Tensor, place_ms: float) -> torch.Tensor:
+        """Many short masks rather than one long one, which would hide whole words of a long clip."""
+        masked = round(self.options.time_mask * channels.shape[1])
+        count = math.ceil(masked * place_ms / (self.options.time_mask_ms or math.inf)) or bool(masked)
         for _ in range(count):
-            bands = mask_along_axis(bands, masked // count, 0.0, 1)
-        return haltwise.Sample(bands.T, self._segments(bands.shape[1]))
+            channels = mask_along_axis(channels, masked // count, 0.0, 1)
+        return channels
 
     def _blocks(self, source: Any) -> Iterator[tuple[Samples, int]]:
         if not isinstance(source, haltwise.Excerpt):
@@ -150,13 +163,23 @@ class Audio(haltwise.Modality):
     def _features(self, samples: Samples, rate_hz: int) -> haltwise.Sample:
         if rate_hz != self._log_mel.sample_rate_hz:
             haltwise.notice(f"audio at another rate is resampled to the model's {self._log_mel.sample_rate_hz} Hz.")
-        logs = self._log_mel(torch.from_numpy(np.require(samples, requirements="W")), rate_hz)
+        own_hz = self._log_mel.sample_rate_hz
+        logs = self._log_mel(wave := resampled(_tensor(samples), rate_hz, own_hz), own_hz)
+        if self.options.features == "waveform":
+            wave = F.layer_norm(wave, wave.shape, eps=_QUIETEST_POWER) if self._is_standardised else wave
+            whole, rest = divmod(len(wave), size := (self.options.segment_ms or 0) * own_hz // 1000 or len(wave))
+            segments = haltwise.stretches([size] * whole + [rest] * bool(rest), "second", scale=1 / own_hz)
+            return haltwise.Sample(wave, segments, is_blank=is_steady(logs))
         frames = standardise(logs, by_band=self.options.centre == "bands")
         return haltwise.Sample(frames, self._segments(len(frames)), is_blank=is_steady(logs))
 
     def _segments(self, frames: int) -> haltwise.Segments:
         size = self.options.segment_ms and self.options.segment_ms // FRAME_MS
         return haltwise.windows(frames, size, "second", scale=FRAME_MS / 1000)
+
+
+def _tensor(samples: Samples) -> torch.Tensor:
+    return torch.from_numpy(np.require(samples, requirements="W"))
 
 
 def _warp(bands: torch.Tensor, factor: float) -> torch.Tensor:

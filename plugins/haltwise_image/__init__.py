@@ -12,3 +12,12 @@ def register_modalities(register: haltwise.Register) -> None:
 def register_encoders(register: haltwise.Register) -> None:
     register("image_conv", "haltwise_image.stem:ConvStem")
     register("image_patches", "haltwise_image.patches:Patches")
+    register("image_vit", "haltwise_image.vit_encoder:VitEmbedding")
+    register("image_timm", "haltwise_image.backbone:TimmStem")
+
+
+@haltwise.hookimpl
+def register_families(register: haltwise.Register) -> None:
+    register("vit", "haltwise_image.families:Vit")
+    register("dinov2", "haltwise_image.families:Dinov2")
+    register("timm_vit", "haltwise_image.timm_family:TimmVit")

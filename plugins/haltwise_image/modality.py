@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, final
 
 import numpy as np
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 _FITTED_IMAGES = 500
 _DRAWN_PX = 2000
 _RANGE_SLACK = 1e-3
+_RESAMPLING: dict[str, dict[str, Any]] = {
+    "fast": {"resample": PIL.Image.Resampling.BILINEAR, "reducing_gap": 3},
+    "bilinear": {"resample": PIL.Image.Resampling.BILINEAR},
+    "bicubic": {"resample": PIL.Image.Resampling.BICUBIC},
+}
 _Side = Annotated[int, Field(ge=2, le=2048)]
 
 
@@ -39,6 +45,10 @@ class Image(haltwise.Modality):
         """The least and the most that the default size may be."""
         keep_aspect: bool = False
         """Scale the longer side to the size, rather than both."""
+        crop: float | None = Field(default=None, gt=0, le=1)
+        """If set, and not `keep_aspect`: keep only the middle square, whose side is this share of the shorter side."""
+        resample: Literal["fast", "bilinear", "bicubic"] = "fast"
+        """How to scale. The first is bilinear, after whole steps of averaging."""
         channels: Literal[1, 3] | None = None
         """By default 1 if the training images are grey, and else 3."""
         segment_px: int | None = Field(default=16, ge=1)
@@ -79,8 +89,9 @@ class Image(haltwise.Modality):
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._facts = {key: state[key] for key in ("size", "channels", "mean", "std")}
-        self._size, self._range = state["size"], state["range"]
+        self._size, self._range = self.options.size or state["size"], state["range"]
+        self._facts = {key: state[key] for key in ("channels", "mean", "std")} | {"size": self._size}
+        self._to_pixel = round if state.get("rounds_crop") else int  # Libraries differ where a margin is odd.
         self._mode = "L" if state["channels"] == 1 else "RGB"
 
     def encoder_options(self) -> dict[str, Any]:
@@ -98,14 +109,26 @@ class Image(haltwise.Modality):
 
     def read(self, source: Any) -> haltwise.Sample:
         image = self.decode(source)
-        width, height = self._scaled(*image.size)
-        scale = (image.height / height, image.width / width)
-        if image.size != (width, height):
-            image = image.resize((width, height), PIL.Image.Resampling.BILINEAR, reducing_gap=3)
+        (width, height), box = self._scaled(*image.size), self._view(*image.size)
+        if image.size != (width, height) or box != (0, 0, width, height):
+            image = image.resize((width, height), box=box, **_RESAMPLING[self.options.resample])
         pixels = np.array(image if image.mode == self._mode else image.convert(self._mode)).reshape(height, width, -1)
-        return haltwise.Sample(
-            torch.from_numpy(pixels), haltwise.tiles(height, width, self.options.segment_px, scale=scale)
-        )
+        scale = ((box[3] - box[1]) / height, (box[2] - box[0]) / width)
+        tiles = haltwise.tiles(height, width, self.options.segment_px, scale=scale)
+        tiles = replace(tiles, places=tiles.places + torch.tensor(box[:2] * 2)) if any(box[:2]) else tiles
+        return haltwise.Sample(torch.from_numpy(pixels), tiles)
+
+    def _view(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The part that is kept: what scaling the shorter side to whole pixels, and then cutting, would leave."""
+        if self.options.crop is None or self.options.keep_aspect:
+            return 0, 0, width, height
+        shorter = int(self._size / self.options.crop + 1e-6)
+        ends = []
+        for side in (width, height):
+            scaled = int(shorter * side / min(width, height))
+            first = self._to_pixel((scaled - self._size) / 2)
+            ends.append((first * side / scaled, (first + self._size) * side / scaled))
+        return ends[0][0], ends[1][0], ends[0][1], ends[1][1]
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:
         if not self.options.keep_aspect:

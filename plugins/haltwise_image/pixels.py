@@ -1,4 +1,7 @@
-"""What both image encoders do before and after their own layers."""
+"""What the image encoders do before and after their own layers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 from pydantic import Field
@@ -46,3 +49,23 @@ def without_padding(features: Tensor, batch: haltwise.Batch, stride: int) -> Ten
     if len({each.ids.shape for each in batch.segments}) == 1:
         return features
     return features * ~batch.is_padding(stride)[:, None]
+
+
+def standardised(values: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Bytes as (batch, channel, height, width), with a pretrained model's statistics. Grey fills every channel."""
+    centre, spread = (255 * torch.tensor(each, device=values.device) for each in (mean, std))
+    return ((values - centre) / spread).permute(0, 3, 1, 2)
+
+
+def by_shape(batch: haltwise.Batch, stride: int, encode: Callable[[Tensor], Tensor]) -> Tensor:
+    """Encode the images of each shape apart, without their padding. Channels are last, before and after."""
+    groups = defaultdict(list)
+    for index, each in enumerate(batch.segments):
+        groups[each.ids.shape].append(index)
+    if len(groups) == 1:
+        return encode(batch.values)
+    found = [encode(batch.values[chosen, :height, :width]) for (height, width), chosen in groups.items()]
+    whole = found[0].new_zeros(*batch.is_padding(stride).shape, found[0].shape[3])
+    for chosen, features in zip(groups.values(), found, strict=True):
+        whole[chosen, : features.shape[1], : features.shape[2]] = features
+    return whole

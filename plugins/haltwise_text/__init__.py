@@ -1,4 +1,4 @@
-"""Text, as bytes or as subwords learned from the user's data."""
+"""Text, as bytes as subwords learned from the user's data, or through a pretrained tokenizer."""
 
 import haltwise
 
@@ -11,3 +11,10 @@ def register_modalities(register: haltwise.Register) -> None:
 @haltwise.hookimpl
 def register_encoders(register: haltwise.Register) -> None:
     register("text_embedding", "haltwise_text.encoder:TextEmbedding")
+    register("text_bert", "haltwise_text.bert_encoder:BertEmbedding")
+
+
+@haltwise.hookimpl
+def register_families(register: haltwise.Register) -> None:
+    register("bert", "haltwise_text.families:Bert")
+    register("albert", "haltwise_text.families:Albert")

@@ -6,10 +6,10 @@ import random
 import re
 import textwrap
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast, final
+from typing import TYPE_CHECKING, Annotated, Any, Literal, final
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_CHARACTERS = 10_000_000
 
 _FITTED_TEXTS = 100_000
+_Span = tuple[int, int]
 _MOST_CHARACTERS_A_TOKEN = 32  # Lets a huge text be cut before it is tokenised.
 
 
@@ -53,12 +54,12 @@ class Text(haltwise.Modality):
     augment_moves = False
 
     class Options(haltwise.Options):
-        vocabulary: Literal["subwords", "bytes"] = "subwords"
-        """Subwords are learned from the training split."""
+        vocabulary: Literal["subwords", "bytes", "pretrained"] = "subwords"
+        """Subwords are learned from the training split. A pretrained tokenizer comes with `--init`."""
         vocabulary_size: int = Field(default=2000, ge=BYTE_COUNT)
         """The most subwords to learn, the 256 bytes included."""
         lowercase: bool = True
-        """Fold case before tokenising."""
+        """Fold case before tokenising. A pretrained tokenizer does as it always did."""
         segment: Literal["word", "spaced", "input"] | Annotated[int, Field(ge=1)] = "word"
         """What halts together: a word or a mark, all between two spaces, the whole input, or this many tokens."""
         max_tokens: int = Field(default=512, ge=1)
@@ -79,13 +80,17 @@ class Text(haltwise.Modality):
         return [" ".join(words[start : start + 1 + start % 4]) for start in range(len(words))]
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
+        if self.options.vocabulary == "pretrained":
+            raise haltwise.HaltwiseError("a pretrained vocabulary comes from a text model. Name one with --init.")
         size = self.options.vocabulary_size if self.options.vocabulary == "subwords" else BYTE_COUNT
         texts = (self._cut(self.decode(source)) for source in sources[:: 1 + len(sources) // _FITTED_TEXTS])
         return {"tokenizer": train_vocabulary(texts, size, lowercase=self.options.lowercase)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._tokenizer = Tokenizer.from_str(json.dumps(state["tokenizer"]))
-        self._halves = halves(state["tokenizer"])
+        self._halves = {} if self.options.vocabulary == "pretrained" else halves(state["tokenizer"])
+        marks = self._tokenizer.encode("").ids  # A pretrained tokenizer puts one before a text, and one after it.
+        self._opening, self._closing = marks[:1], marks[1:]
 
     def encoder_options(self) -> dict[str, Any]:
         return {"token_count": self._tokenizer.get_vocab_size()}
@@ -109,32 +114,33 @@ class Text(haltwise.Modality):
     def read(self, source: Any) -> haltwise.Sample:
         text, limit, segment = self.decode(source), self.options.max_tokens, self.options.segment
         kept = self._cut(text)
-        encoding = self._tokenizer.encode(kept)
+        encoding, room = (
+            self._tokenizer.encode(kept, add_special_tokens=False),
+            limit - len(self._opening + self._closing),
+        )
         if len(encoding) == 0:
             raise haltwise.HaltwiseError("the text is empty.")
-        if len(encoding) > limit or len(kept) < len(text):
+        if len(encoding) > room or len(kept) < len(text):
             haltwise.notice(f"text longer than {limit} tokens is cut there. See modality.max_tokens.")
-        tokens, spans = encoding.ids[:limit], encoding.offsets[:limit]
+        tokens, spans = encoding.ids[: max(room, 1)], encoding.offsets[: max(room, 1)]
         if segment == "spaced":
-            return haltwise.Sample(_tensor(tokens), _between_spaces(kept, spans))
-        if segment == "word":
-            ids = cast("list[int]", encoding.word_ids[:limit])  # Only special tokens have none.
+            ids, places = _between_spaces(kept, spans)
+        elif segment == "input":
+            ids, places = [0] * len(tokens), [(spans[0][0], spans[-1][1])]
         else:
-            ids = [index // (limit if segment == "input" else segment) for index in range(len(tokens))]
-        starts: dict[int, int] = {}
-        ends: dict[int, int] = {}
-        for id_, (start, end) in zip(ids, spans, strict=True):
-            starts.setdefault(id_, start)
-            ends[id_] = end
-        places = torch.from_numpy(np.array([list(starts.values()), list(ends.values())], dtype=np.float32).T)
-        return haltwise.Sample(_tensor(tokens), haltwise.Segments(_tensor(ids), places, "character"))
+            words = encoding.word_ids if segment == "word" else (index // segment for index in range(len(tokens)))
+            ids, places = _runs(words, spans)
+        ids = ids[:1] * len(self._opening) + ids + ids[-1:] * len(self._closing)
+        segments = haltwise.Segments(_tensor(ids), torch.from_numpy(np.array(places, np.float32)), "character")
+        return haltwise.Sample(_tensor(self._opening + tokens + self._closing), segments)
 
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
         """Splitting subwords teaches the pieces that a misspelt or unseen word will arrive in."""
         pairs = zip(sample.values.tolist(), sample.segments.ids.tolist(), strict=True)
         pieces = [(piece, segment) for token, segment in pairs for piece in self._split(token)]
-        kept = [piece for piece in pieces if random.random() >= self.options.drop_rate] or pieces
-        tokens, ids = zip(*kept, strict=True)
+        first, last = len(self._opening), len(pieces) - len(self._closing)
+        kept = [piece for piece in pieces[first:last] if random.random() >= self.options.drop_rate]
+        tokens, ids = zip(*pieces[:first], *kept or pieces[first:last], *pieces[last:], strict=True)
         return haltwise.Sample(_tensor(tokens), replace(sample.segments, ids=_tensor(ids)))
 
     def draw(self, source: Any, axes: "Axes") -> None:
@@ -152,12 +158,22 @@ class Text(haltwise.Modality):
         return text[: self.options.max_tokens * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
 
 
-def _between_spaces(text: str, spans: Sequence[tuple[int, int]]) -> haltwise.Segments:
-    """A token that is only space joins the next word."""
+def _between_spaces(text: str, spans: Sequence[_Span]) -> tuple[list[int], list[_Span]]:
+    """Each token's segment, and each segment's characters. A token that is only space joins the next word."""
     words = [match.span() for match in re.finditer(r"\S+", text)] or [(0, len(text))]
     ends = [end for _, end in words]
     ids = [min(bisect_right(ends, start), len(words) - 1) for start, _ in spans]
-    return haltwise.Segments(_tensor(ids), torch.tensor(words[: max(ids) + 1], dtype=torch.float32), "character")
+    return ids, words[: max(ids) + 1]
+
+
+def _runs(keys: Iterable[object], spans: Sequence[_Span]) -> tuple[list[int], list[_Span]]:
+    """Likewise, with a segment for each run of tokens that have one key."""
+    ids, places, last = [], list[_Span](), None
+    for key, (start, end) in zip(keys, spans, strict=False):
+        places.append((places.pop()[0] if places and key == last else start, end))
+        ids.append(len(places) - 1)
+        last = key
+    return ids, places
 
 
 def _is_words(source: object) -> bool:

@@ -47,6 +47,8 @@ class Transcription(haltwise.Task):
         """The most units, unless the transcripts have more characters than that."""
         lowercase: bool = True
         """Fold case, in training and in scoring."""
+        capitals: bool = False
+        """Fold it to capitals, as some pretrained models write."""
         keep_punctuation: bool = False
         """If not, it becomes space, except for an apostrophe inside a word."""
         dropout: float = Field(default=0.1, ge=0, lt=1)
@@ -81,6 +83,16 @@ class Transcription(haltwise.Task):
             "ngrams": estimate_arpa(texts) if self.options.language_model == "train" else None,
         }
 
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        """The first is the blank. Other libraries' heads emit a space after each word, where ours do so before it."""
+        return {"units": list(labels[1:]), "merges": [], "space_after": True, "words": [], "ngrams": None}
+
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """A head that can spell every training transcript keeps its units."""
+        if not {unit for unit in ours["units"] if len(unit) == 1} <= set(theirs["units"]):
+            return None
+        return {**theirs, "words": ours["words"], "ngrams": ours["ngrams"]}
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._vocabulary, self._beam, options = Vocabulary(state), None, self.options
         if options.beam:
@@ -91,7 +103,8 @@ class Transcription(haltwise.Task):
             haltwise.notice("a lexicon or language model is used only by beam search. Set task.beam, such as to 32.")
 
     def _normalise(self, text: object) -> str:
-        return normalise(text, lowercase=self.options.lowercase, keep_punctuation=self.options.keep_punctuation)
+        folded = normalise(text, lowercase=self.options.lowercase, keep_punctuation=self.options.keep_punctuation)
+        return folded.upper() if self.options.capitals else folded
 
     def head(self, dim: int) -> CtcHead:
         return CtcHead(dim, len(self._vocabulary.units), dropout=self.options.dropout)
@@ -155,6 +168,9 @@ class Transcription(haltwise.Task):
 
     def as_answer(self, target: str) -> Mapping[str, Any]:
         return {"text": target}
+
+    def as_target(self, answer: Mapping[str, Any]) -> str:
+        return str(answer["text"])
 
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
         return float(Levenshtein.normalized_distance(answer["text"].split(), full["text"].split()))

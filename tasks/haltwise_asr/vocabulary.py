@@ -31,8 +31,9 @@ class Vocabulary:
         self.units: list[str] = ["", *state["units"]]  # The blank first.
         self.characters = frozenset(unit for unit in self.units if len(unit) == 1)
         ids = {unit: index for index, unit in enumerate(self.units) if index != BLANK}
+        self._spaced = "{} " if state.get("space_after") else " {}"
         self._tokenizer = _tokenizer(models.BPE(ids, [tuple(pair) for pair in state["merges"]]))
 
     def encode(self, text: str) -> list[int]:
         """Characters that training never saw are left out."""
-        return list(self._tokenizer.encode(f" {text}").ids) if text else []
+        return list(self._tokenizer.encode(self._spaced.format(text)).ids) if text else []

@@ -21,6 +21,11 @@ class Weighted(haltwise.Options):
     """On the read-out."""
 
 
+class Pooled(Weighted):
+    hidden: bool = False
+    """Put a layer and a tanh before the last one, as BERT's classifiers have."""
+
+
 @final
 class Classes:
     """The labels of the training split, in a fixed order."""
@@ -37,6 +42,14 @@ class Classes:
         if twin := next((label for label in labels if folded[label.casefold()] != label), None):
             haltwise.notice(f"{twin!r} and {folded[twin.casefold()]!r} differ only in case, and stay two classes.")
         return {"labels": labels, "counts": [counts[label] for label in labels]}
+
+    @staticmethod
+    def adopt(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The same labels in another order."""
+        if sorted(theirs["labels"]) != ours["labels"]:
+            return None
+        counts = dict(zip(ours["labels"], ours["counts"], strict=True))
+        return {**ours, "labels": theirs["labels"], "counts": [counts[label] for label in theirs["labels"]]}
 
     def id(self, label: str) -> int:
         if label not in self._ids:

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 import haltwise
-from haltwise_classification.labels import Classes, Weighted, as_label, as_list, rarest
+from haltwise_classification.labels import Classes, Pooled, as_label, as_list, rarest
 from haltwise_classification.multilabel_head import MultiLabelHead
 
 _Answers = Sequence[Mapping[str, Any]]
@@ -33,7 +33,7 @@ class MultiLabel(haltwise.Task):
     takes_flags = True
     adjustable = ("min_score",)
 
-    class Options(Weighted):
+    class Options(Pooled):
         separator: str | None = Field(default=None, min_length=1)
         """Between the labels in one cell. By default the first of `;`, `|` and `,` that the training cells hold."""
         min_score: float = Field(default=0.5, ge=0, le=1)
@@ -64,13 +64,25 @@ class MultiLabel(haltwise.Task):
             haltwise.notice(f"{joined[0]!r} is taken for one label. If spaces part labels, set task.separator=' '.")
         return {**Classes.fit(counts), "examples": len(examples), "form": self._form}
 
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        return {**super().named(labels), "examples": 2, "form": {"separator": _SEPARATORS[0], "flags": None}}
+
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return Classes.adopt(ours, theirs)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes, self._examples, self._form = Classes(state), state["examples"], state["form"]
 
     def head(self, dim: int) -> MultiLabelHead:
         counts, total = self._classes.counts, self._examples
         weights = self._classes.weights(self.options, [max(total - count, 1) / max(count, 1) for count in counts])
-        return MultiLabelHead(dim, [count / total for count in counts], dropout=self.options.dropout, weights=weights)
+        return MultiLabelHead(
+            dim,
+            [count / total for count in counts],
+            dropout=self.options.dropout,
+            hidden=self.options.hidden,
+            weights=weights,
+        )
 
     def check(self, target: Any, sample: haltwise.Sample) -> list[str]:
         return self._applying(target)
@@ -108,6 +120,9 @@ class MultiLabel(haltwise.Task):
 
     def as_answer(self, target: list[str]) -> dict[str, Any]:
         return {"labels": target}
+
+    def as_target(self, answer: Mapping[str, Any]) -> dict[str, int]:
+        return dict.fromkeys(answer["labels"], 1)
 
     def caption(self, answer: Mapping[str, Any]) -> str:
         return ", ".join(sorted(answer["labels"])) or "no label"

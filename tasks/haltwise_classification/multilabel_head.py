@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 import haltwise
+from haltwise_classification.head import hidden_layer, moved_by_segment
 
 
 @final
@@ -16,17 +17,28 @@ class MultiLabelHead(haltwise.Head):
     signal_count = 3
     is_pooled = True
 
-    def __init__(self, dim: int, shares: Sequence[float], *, dropout: float, weights: Sequence[float] | None) -> None:
+    def __init__(
+        self,
+        dim: int,
+        shares: Sequence[float],
+        *,
+        dropout: float,
+        weights: Sequence[float] | None,
+        hidden: bool = False,
+    ) -> None:
         """`shares` are how often each label applies in training, which is where its probability starts."""
         super().__init__()
         self.dropout = nn.Dropout(dropout)
-        self.project = nn.Linear(dim, len(shares))
+        self.hidden, self.project = hidden_layer(dim, hidden), nn.Linear(dim, len(shares))
         self.project.bias.data = torch.tensor(shares).logit(1e-4)
         self.weights: Tensor | None
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, readout: haltwise.Readout) -> Float[Tensor, "batch label"]:
-        logits: Tensor = self.project(self.dropout(readout.pooled()))
+        return self._logits(self.dropout(readout.pooled()))
+
+    def _logits(self, pooled: Tensor) -> Tensor:
+        logits: Tensor = self.project(self.hidden(pooled))
         return logits
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
@@ -38,19 +50,18 @@ class MultiLabelHead(haltwise.Head):
 
     def signals(self, pooled: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch signal"]:
         """The least sure label's margin and chance of being wrong, and the chance that no label is."""
-        margins = self.project(pooled).float().abs()
+        margins = self._logits(pooled).float().abs()
         least = margins.amin(dim=1)
         return torch.stack([least, (-least).sigmoid(), F.logsigmoid(margins).sum(dim=1).exp()], dim=1)
 
     def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
-        yes = self.project(values).float().sigmoid()
+        yes = self._logits(values).float().sigmoid()
         return torch.stack([1 - yes, yes], dim=-1)
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """As for one label, but every label must already agree with the last step."""
-        last = self.project(final.pooled())
-        moved = last[:, None] + F.linear(early.segment_means() - final.segment_means(), self.project.weight)
-        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self.project(early.pooled()), last))
+        last, moved = self._logits(final.pooled()), self._logits(moved_by_segment(early, final))
+        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self._logits(early.pooled()), last))
 
 
 def _agreement(logits: Tensor, reference: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class Tagging(haltwise.Task):
     class Options(Weighted):
         per: Literal["place", "segment"] = "place"
         """What a tag belongs to: each place, such as a time step, or each segment, such as a word."""
+        first_token: bool = False
+        """Read a segment's tag from its first token, as BERT's taggers do, rather than from the mean of them all."""
 
     options: Options
 
@@ -52,6 +54,9 @@ class Tagging(haltwise.Task):
             raise haltwise.HaltwiseError("the training examples have fewer than two different tags.")
         return Classes.fit(counts)
 
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return Classes.adopt(ours, theirs)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes = Classes(state)
         labels = self._classes.labels
@@ -63,6 +68,7 @@ class Tagging(haltwise.Task):
             dim,
             len(classes.labels),
             by_segment=options.per == "segment",
+            first_token=options.first_token,
             dropout=options.dropout,
             weights=classes.weights(options),
         )
@@ -119,6 +125,9 @@ class Tagging(haltwise.Task):
 
     def as_answer(self, target: list[str]) -> dict[str, Any]:
         return {"labels": target}
+
+    def as_target(self, answer: Mapping[str, Any]) -> list[str]:
+        return list(answer["labels"])
 
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
         return float(np.mean([ours != theirs for ours, theirs in zip(answer["labels"], full["labels"], strict=True)]))

@@ -35,10 +35,17 @@ class TagHead(haltwise.Head):
     doubt_count = 1
 
     def __init__(
-        self, dim: int, classes: int, *, by_segment: bool, dropout: float, weights: Sequence[float] | None
+        self,
+        dim: int,
+        classes: int,
+        *,
+        by_segment: bool,
+        dropout: float,
+        weights: Sequence[float] | None,
+        first_token: bool = False,
     ) -> None:
         super().__init__()
-        self.by_segment = by_segment
+        self.by_segment, self.first_token = by_segment, first_token
         self.dropout = nn.Dropout(dropout)
         self.project = nn.Linear(dim, classes)
         self.weights: Tensor | None
@@ -46,8 +53,17 @@ class TagHead(haltwise.Head):
 
     def forward(self, readout: haltwise.Readout) -> Tags:
         if self.by_segment:
-            return Tags(self.project(self.dropout(readout.segment_means())).float(), readout.sizes > 0, 1)
+            return Tags(self.project(self.dropout(self._segments(readout))).float(), readout.sizes > 0, 1)
         return Tags(self.project(self.dropout(readout.values)).float(), ~readout.is_padding, readout.stride)
+
+    def _segments(self, readout: haltwise.Readout) -> Float[Tensor, "batch segment dim"]:
+        if not self.first_token:
+            return readout.segment_means()
+        width = readout.values.shape[1]
+        is_passed = readout.is_padding | (readout.positions < 0).any(dim=2)
+        places = torch.arange(width, device=is_passed.device).expand_as(is_passed).masked_fill(is_passed, width - 1)
+        firsts = torch.full_like(readout.sizes, width - 1).scatter_reduce(1, readout.segment, places, "amin")
+        return readout.values.take_along_dim(firsts[..., None], dim=1)
 
     def loss(self, output: Tags, targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
         """Nats a tag. A word that augmentation has dropped counts for nothing."""
@@ -65,7 +81,7 @@ class TagHead(haltwise.Head):
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
         """The chance that every tag is already what it will be after the last step."""
-        now, last = (self.project(each.segment_means() if self.by_segment else each.values) for each in (early, final))
+        now, last = (self.project(self._segments(each) if self.by_segment else each.values) for each in (early, final))
         logs = agreement(now, last).clamp(1e-6, 1).log()
         logs = logs * (final.sizes > 0) if self.by_segment else final.segment_sums(logs[..., None])[..., 0]
         return haltwise.Adequacy(logs.exp(), logs.sum(dim=1).exp())

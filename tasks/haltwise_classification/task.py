@@ -10,7 +10,7 @@ from torch import Tensor
 
 import haltwise
 from haltwise_classification.head import ClassHead
-from haltwise_classification.labels import Classes, Weighted, as_label, as_list
+from haltwise_classification.labels import Classes, Pooled, as_label, as_list
 
 _Answers = Sequence[Mapping[str, Any]]
 
@@ -22,7 +22,7 @@ class Classification(haltwise.Task):
     columns = ("label", "labels", "category", "class", "target", "intent", "sentiment")
     metric = "accuracy"
 
-    class Options(Weighted):
+    class Options(Pooled):
         label_smoothing: float = Field(default=0.1, ge=0, lt=1)
         """In training only: the loss that `eval` reports is plain cross-entropy."""
 
@@ -52,6 +52,9 @@ class Classification(haltwise.Task):
             raise haltwise.HaltwiseError(f"every training example is labelled {min(counts)!r}; two classes are needed.")
         return Classes.fit(counts)
 
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return Classes.adopt(ours, theirs)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes = Classes(state)
 
@@ -62,6 +65,7 @@ class Classification(haltwise.Task):
             len(classes.labels),
             smoothing=options.label_smoothing,
             dropout=options.dropout,
+            hidden=options.hidden,
             weights=classes.weights(options),
         )
 

@@ -91,6 +91,8 @@ class Detection(haltwise.Task):
         return DenseHead(dim, len(self._labels), cells=self.options.cells)
 
     def check(self, target: Any, sample: haltwise.Sample) -> Objects:
+        if any(sample.segments.bounds[0]):
+            raise haltwise.HaltwiseError("detection needs the whole image. Set modality.crop=null.")
         width, height = map(round, sample.segments.bounds[1])
         objects = in_pixels(as_objects(target), width, height)
         smallest = _SMALLEST_PLACES * max(sample.segments.scale)
@@ -107,6 +109,10 @@ class Detection(haltwise.Task):
                         "Correct it, or train with examples of it."
                     )
         return Objects(tuple(box for box in objects.boxes if box.label in self._indices))
+
+    def as_target(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+        sure = sum(score >= 0.5 for score in answer["scores"])
+        return {"boxes": answer["boxes"][:sure], "labels": answer["labels"][:sure]}
 
     def attach(self, target: Objects, sample: haltwise.Sample) -> haltwise.Sample:
         corners = torch.tensor([box.corners for box in target.boxes]).view(-1, 4)

@@ -1,18 +1,16 @@
 """The examples that a threshold is calibrated on."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from haltwise.analysis.scoring import FEW_EXAMPLES
 from haltwise.data.discovery import DataSource
 from haltwise.data.examples import Example
 from haltwise.data.problems import reporting
 from haltwise.data.splitnames import split_name
-from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, select_split
+from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, seen_in, select_split
 from haltwise.data.store import SampleStore
 from haltwise.deploy.folder import read_record
-from haltwise.deploy.predictor import Model, data_examples, files_in, input_examples
+from haltwise.deploy.predictor import Model, data_examples, unlabelled_examples
 from haltwise.errors import HaltwiseError, notice
 
 
@@ -26,7 +24,10 @@ def calibration_store(
     def read(*, is_labelled: bool) -> SampleStore:
         with reporting():
             examples = _select(
-                data_examples(model, data) if is_labelled else _inputs(model, data), record, name, needs_unseen
+                data_examples(model, data) if is_labelled else unlabelled_examples(model, data),
+                record,
+                name,
+                needs_unseen,
             )
             budget = bundle.config.data.cache_mb << 20
             return SampleStore(
@@ -48,17 +49,6 @@ def calibration_store(
         return store
 
 
-def _inputs(model: Model, data: DataSource) -> list[Example]:
-    """Without labels, a folder may also be nothing but the inputs."""
-    try:
-        return data_examples(model, data, needs_targets=False)
-    except HaltwiseError:
-        is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
-        if not (is_folder and (files := files_in(folder, model._bundle.modality))):
-            raise
-        return input_examples(model, files)
-
-
 class _Seen(HaltwiseError):
     pass
 
@@ -76,7 +66,7 @@ def _select(examples: Sequence[Example], record: Record, name: str | None, needs
         elif len(chosen) < FEW_EXAMPLES:
             notice(f"the threshold rests on only {len(chosen)} examples, so it may not hold.")
         return chosen
-    keyed, seen = fingerprints(chosen), {*record["train"], *record["validation"], *record.get("inherited", ())}
+    keyed, seen = fingerprints(chosen), seen_in(record)
     if _overlaps(keyed, seen):
         raise _Seen(
             "a guarantee needs examples that neither trained nor tuned this model, but these did. "

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from haltwise.analysis.details import Point
-from haltwise.analysis.scoring import score
+from haltwise.analysis.sweep import Sweep
 from haltwise.data.samples import Sample
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, chunks, infer, shuffle_depths
+from haltwise.deploy.inference import Depth, Outcome, infer, shuffle_depths
 from haltwise.progress import tracked
 
 NOISE_LEVELS = (0.0, 0.25, 0.5, 1.0)
@@ -23,32 +23,27 @@ _THRESHOLDS = 4
 def curves(bundle: Bundle, store: SampleStore, depth: Depth, batch_size: int) -> dict[str, Any]:
     """The fields of `StreamDetails` that hold curves, measured on a sample of the examples."""
     count = min(len(store), _MOST_EXAMPLES, max(1, _MOST_PLACES * len(store) // sum(store.lengths)))
-    chosen = sorted(random.Random(0).sample(range(len(store)), count))
-    inputs, targets = [store[index] for index in chosen], [store.targets[index] for index in chosen]
-
-    def run(how: Depth, its_inputs: Sequence[Any] = inputs) -> list[Outcome]:
-        stretches = chunks(range(count), batch_size)
-        return [each for at in stretches for each in infer(bundle, [its_inputs[n] for n in at], how.of(at), batch_size)]
+    sweep = Sweep(bundle, store.part(sorted(random.Random(0).sample(range(len(store)), count))), batch_size)
 
     def point(setting: float, outcomes: Sequence[Outcome]) -> Point:
-        scores = score(bundle.task, outcomes, targets)
+        scores = sweep.scores(outcomes)
         return Point(setting=setting, mean_steps=scores["mean_steps"], quality=scores["metrics"][bundle.task.metric])
 
     found: dict[str, Any] = {"curve_examples": count, "adaptive": [], "shuffled": [], "noise": []}
-    found["fixed"] = [point(steps, run(Depth(steps))) for steps in tracked(range(1, depth.steps + 1), "Fixed depths")]
+    found["fixed"] = [point(steps, sweep.fixed(steps)) for steps in range(1, depth.steps + 1)]
     if depth.threshold is None:
         return found
     for threshold in tracked(_spread_thresholds(bundle, depth.threshold), "Thresholds"):
-        outcomes = run(Depth(depth.steps, threshold))
-        found["adaptive"].append(point(threshold, outcomes))
-        dealt = Depth(depth.steps, forced=shuffle_depths([each.depths for each in outcomes]))
-        found["shuffled"].append(point(threshold, run(dealt)))
-    if all(isinstance(each, Sample) for each in inputs):
-        for level in tracked(NOISE_LEVELS, "Noise"):
+        found["adaptive"].append(point(threshold, outcomes := sweep.at(threshold)))
+        found["shuffled"].append(point(threshold, sweep.forced(shuffle_depths([each.depths for each in outcomes]))))
+    samples = [each for index in range(count) if isinstance(each := sweep.store[index], Sample)]
+    if len(samples) == count:
+        found["noise"].append(point(0, sweep.at(depth.threshold)))
+        for level in tracked(NOISE_LEVELS[1:], "Noise"):
             with borrowed_generators():
                 reseed("noise")
-                noisy = [bundle.modality.perturb(each, level) for each in inputs if isinstance(each, Sample)]
-            found["noise"].append(point(level, run(depth, noisy)))
+                noisy = [bundle.modality.perturb(each, level) for each in samples]
+            found["noise"].append(point(level, infer(bundle, noisy, depth, batch_size)))
     return found
 
 

@@ -1,7 +1,6 @@
 """A model's quality and depth on labelled data."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -38,19 +37,16 @@ def _evaluate(
     bundle = model._bundle
     depth = choose_depth(bundle, threshold, steps)
     store = split_store(model, data, split)
-    (outcomes,) = run_depths(bundle, store, [depth], batch_size, "Evaluating")
+    outcomes = run_depth(bundle, store, depth, batch_size, "Evaluating")
     scored = score(bundle.task, outcomes, store.targets)
     given = {"examples": len(store), "max_steps": depth.steps, "threshold": depth.threshold}
     return {**given, **scored, **savings(outcomes, depth.steps)}
 
 
-def run_depths(
-    bundle: Bundle, store: SampleStore, depths: Sequence[Depth], batch_size: int, description: str
-) -> list[list[Outcome]]:
-    """Every example's outcome at each of several depths, reading the data once."""
-    outcomes: list[list[Outcome]] = [[] for _ in depths]
+def run_depth(bundle: Bundle, store: SampleStore, depth: Depth, batch_size: int, description: str) -> list[Outcome]:
+    """Every example's outcome, with only a chunk of them decoded at a time."""
+    outcomes: list[Outcome] = []
     for indices in tracked(chunks(range(len(store)), batch_size), description):
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        for depth, found in zip(depths, outcomes, strict=True):
-            found += infer(bundle, samples, depth.of(indices), batch_size, targets if store.is_labelled else None)
+        outcomes += infer(bundle, samples, depth.of(indices), batch_size, targets if store.is_labelled else None)
     return outcomes

@@ -1,11 +1,12 @@
 """Chooses, on validation data, the threshold that ships and the fixed depth that it must beat."""
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
 from haltwise.analysis.scoring import drop, paired_interval
-from haltwise.analysis.sweep import Sweep, confidence_rule
+from haltwise.analysis.sweep import Sweep
 from haltwise.errors import notice
 from haltwise.extension.stop_rule import StopRule
 from haltwise.extension.task import Task
@@ -15,6 +16,7 @@ _THRESHOLDS = (
     1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,
     0.4, 0.3, 0.2, 0.1, 0.05, 0.02,
 )  # fmt: skip
+_CURVE_STRIDE = 3
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
 _TOLERATED_MISS = 0.1  # Of a target depth.
@@ -29,31 +31,37 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     """
     task = sweep.bundle.task
     by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in range(1, sweep.cap + 1)]
-    chosen, by_threshold, rival = by_steps[-1], [], confidence_rule(sweep.bundle)
+    chosen, by_threshold, rival = by_steps[-1], [], sweep.rival
     if threshold is not None:
         by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
         max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
     elif halts:
-        chosen, by_threshold = _by_quality(sweep, None, max_drop)
+        chosen, by_threshold = _by_quality(sweep, None, max_drop, by_steps[-1])
+    rivals = None if rival is None else _by_quality(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
     return {
         "examples": len(sweep.store),
         "max_drop": max_drop,
         "chosen": chosen,
         "fixed_steps": pick_steps(task, by_steps, max_drop),
-        "confidence_threshold": None if rival is None else _by_quality(sweep, rival, max_drop)[0]["threshold"],
+        "confidence_threshold": rivals,
         "by_steps": by_steps,
         "by_threshold": by_threshold,
     }
 
 
-def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float) -> tuple[_Scores, list[_Scores]]:
-    """The choice, and all that were tried. A rival rule needs no curve, so it stops at its first failure."""
-    task, full, tried = sweep.bundle.task, sweep.scores(sweep.at(1.0)), list[_Scores]()
-    for threshold in _THRESHOLDS:
-        tried.append(scores := {"threshold": threshold, **sweep.scores(sweep.at(threshold, rule))})
-        has_failed = drop(task, scores["metrics"], full["metrics"]) > max_drop
-        if (rule and has_failed) or scores["mean_steps"] <= sweep.bundle.config.core.min_steps:
+def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
+    """The choice, and all that were tried. Past the first failure, only the model's own rule goes on, for a curve."""
+    task, tried, index, has_failed = sweep.bundle.task, list[_Scores](), 0, False
+    scores, scored = full, sweep.at(1.0)
+    while index < len(_THRESHOLDS) and not (rule and has_failed):
+        outcomes = sweep.at(_THRESHOLDS[index], rule)
+        if not all(map(operator.is_, outcomes, scored)):
+            scores, scored = sweep.scores(outcomes), outcomes
+        tried.append({"threshold": _THRESHOLDS[index], **{key: scores[key] for key in scores if key != "steps"}})
+        has_failed |= drop(task, scores["metrics"], full["metrics"]) > max_drop
+        if scores["mean_steps"] <= sweep.bundle.config.core.min_steps:
             break
+        index += _CURVE_STRIDE if has_failed else 1
 
     def worst_drop(index: int) -> float:
         outcomes = sweep.at(_THRESHOLDS[index], rule)

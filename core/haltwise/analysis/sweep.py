@@ -1,31 +1,62 @@
 """One set of examples at many depths."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, final
 
-from haltwise.analysis.evaluation import run_depths
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.scoring import score
+from haltwise.data.samples import Sample
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, mean_steps
+from haltwise.deploy.inference import Depth, Outcome, infer_each_step, length_batches, mean_steps
 from haltwise.extension.stop_rule import StopRule
+from haltwise.halting.network import Network
 from haltwise.halting.untrained import Confidence
+from haltwise.model.stopping import Running, Scores
+from haltwise.progress import tracked
+
+_Ranges = NDArray[np.float32]  # The lowest and the highest score among an input's segments: rule, input, step, 2.
 
 
 @final
 class Sweep:
-    """Runs each depth once, and always for real, because halting one segment changes what the others compute."""
+    """One pass at full depth gives every fixed depth, and with that every input whose segments all halt together.
 
-    def __init__(self, bundle: Bundle, store: SampleStore) -> None:
+    Any other input is run for real, because halting one segment changes what the others compute.
+    """
+
+    def __init__(self, bundle: Bundle, store: SampleStore, batch_size: int | None = None) -> None:
         self.bundle, self.store, self.cap = bundle, store, bundle.config.core.max_steps
+        self.rival = _confidence_rule(bundle.network)
+        self._batch_size = batch_size or bundle.config.data.batch_size
+        self._rules = [bundle.network.stop_rule, *filter(None, [self.rival])]
         self._known: dict[Depth, list[Outcome]] = {}
 
     def at(self, threshold: float, rule: StopRule | None = None) -> list[Outcome]:
-        """Under the model's own rule, or another."""
-        return self.fixed(self.cap) if threshold >= 1 else self._run(Depth(self.cap, threshold, rule=rule))
+        """Under the model's own rule, or its `rival`."""
+        if threshold >= 1:
+            return self.fixed(self.cap)
+        if (depth := Depth(self.cap, threshold, rule=rule)) not in self._known:
+            lowest, highest = np.moveaxis(self._survey[1][bool(rule)] >= np.float32(threshold), 2, 0)
+            first = highest.argmax(axis=1)
+            self._known[depth] = self._complete(depth, np.where(lowest[np.arange(len(first)), first], first + 1, 0))
+        return self._known[depth]
 
     def fixed(self, steps: int) -> list[Outcome]:
-        return self._run(Depth(steps))
+        if (depth := Depth(steps)) not in self._known:
+            self._known[depth] = self._complete(depth, np.full(len(self.store), steps))
+        return self._known[depth]
+
+    def forced(self, depths: Sequence[Sequence[int]]) -> list[Outcome]:
+        """With a given depth for every segment."""
+        alike = [max(each) if len(set(each) - {0}) == 1 else 0 for each in depths]
+        return self._complete(Depth(self.cap, forced=depths), np.array(alike))
 
     def steps_at(self, threshold: float) -> float:
         return mean_steps(self.at(threshold))
@@ -36,16 +67,59 @@ class Sweep:
     def forget(self, threshold: float) -> None:
         self._known.pop(Depth(self.cap, threshold), None)
 
-    def _run(self, depth: Depth) -> list[Outcome]:
-        if depth not in self._known:
-            size = self.bundle.config.data.batch_size
-            (self._known[depth],) = run_depths(self.bundle, self.store, [depth], size, "Choosing the threshold")
-        return self._known[depth]
+    def _complete(self, depth: Depth, steps: NDArray[np.int64]) -> list[Outcome]:
+        """`steps` has the fixed depth that `depth` amounts to for each input, or 0."""
+        surveyed = self._survey[0]
+        found = {
+            index: surveyed[key] for index, step in enumerate(steps.tolist()) if (key := (index, step)) in surveyed
+        }
+        if rest := [index for index in range(len(self.store)) if index not in found]:
+            outcomes = run_depth(self.bundle, self.store.part(rest), depth.of(rest), self._batch_size, "Trying depths")
+            found.update(zip(rest, outcomes, strict=True))
+        return [found[index] for index in range(len(self.store))]
+
+    @cached_property
+    def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges]:
+        """The outcome by input and step, and the scores. An input in windows is left out."""
+        store, outcomes = self.store, {}
+        ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
+        for batch in tracked(length_batches(store.lengths, self._batch_size), "Running every depth"):
+            samples = {index: each for index in batch if isinstance(each := store[index], Sample)}
+            if samples:
+                targets = [store.targets[index] for index in samples] if store.is_labelled else None
+                watcher = _Watcher(self.bundle.network, self._rules, len(samples))
+                for step, found in enumerate(infer_each_step(self.bundle, list(samples.values()), watcher, targets), 1):
+                    outcomes |= {(index, step): each for index, each in zip(samples, found, strict=True)}
+                ranges[:, list(samples)] = watcher.ranges
+        return outcomes, ranges
 
 
-def confidence_rule(bundle: Bundle) -> StopRule | None:
+@final
+class _Watcher:
+    """Notes what each rule would have said, in a run in which nothing halts."""
+
+    def __init__(self, network: Network, rules: Sequence[StopRule], inputs: int) -> None:
+        self._network, self._rules = network, rules
+        self._memories: dict[int, torch.Tensor | None] = {}
+        self.ranges: _Ranges = np.full((len(rules), inputs, network.core.options.max_steps, 2), -np.inf, np.float32)
+        self.ranges[:, :, -1] = np.inf  # At the cap everything halts.
+
+    def __call__(self, running: Running) -> torch.Tensor:
+        starts = running.inputs.numpy(force=True).searchsorted(np.arange(self.ranges.shape[1]))
+        for index, rule in enumerate(self._rules):
+            scores = rule.score(self._network, replace(running, memory=self._memories.get(index)))
+            scores = scores if isinstance(scores, Scores) else Scores(scores)
+            self._memories[index], values = scores.memory, scores.values.float().numpy(force=True)
+            ends = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)], axis=1)
+            # A rule that mixes the steps' read-outs gives no fixed depth's answer.
+            self.ranges[index, :, running.step - 1] = ends if scores.shares is None else (-np.inf, np.inf)
+        return torch.zeros_like(running.inputs)
+
+
+def _confidence_rule(network: Network) -> StopRule | None:
     """The training-free rival of a model's own rule, if its head allows one."""
-    network = bundle.network
-    if isinstance(network.stop_rule, Confidence) or network.head.beliefs(network.core.read_out.weight[None]) is None:
+    options = network.core.options
+    read_out = network.core.zeros(1, options.pooled_dim if network.head.is_pooled else options.dim)
+    if isinstance(network.stop_rule, Confidence) or network.head.beliefs(read_out) is None:
         return None
     return Confidence(Confidence.Options())

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, final
 
@@ -15,10 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from haltwise.data.datasets import source_of
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, chunks, infer
+from haltwise.deploy.inference import Depth, chunks, infer, length_batches
 from haltwise.errors import diverted_notices
 from haltwise.progress import tracked
 
+_BUDGET_SECONDS = 60
+Runner = tuple[Bundle, Depth] | Callable[[Sequence[Any]], object]
+"""One of our models at a depth, or any other way from decoded inputs to answers."""
 _Name = TypeVar("_Name")
 
 
@@ -37,40 +40,45 @@ class Times:
         return 1000 * float(np.percentile(self.batches, percentile))
 
 
-def batches_of(store: SampleStore, indices: Sequence[int], batch_size: int) -> Iterator[list[int]]:
+def batches_of(store: SampleStore, indices: Sequence[int], batch_size: int) -> list[list[int]]:
     """As prediction forms them: each chunk in order of length."""
-    for chunk in chunks(indices, batch_size):
-        order = sorted(chunk, key=store.lengths.__getitem__)
-        yield from (order[start : start + batch_size] for start in range(0, len(order), batch_size))
+    return [
+        [chunk[place] for place in batch]
+        for chunk in chunks(indices, batch_size)
+        for batch in length_batches([store.lengths[index] for index in chunk], batch_size)
+    ]
 
 
 def time_runs(
-    runs: Mapping[_Name, tuple[Bundle, Depth]],
-    store: SampleStore,
-    indices: Sequence[int],
-    batch_size: int,
-    repeats: int,
+    runs: Mapping[_Name, Runner], store: SampleStore, indices: Sequence[int], batch_size: int, repeats: int
 ) -> tuple[dict[_Name, Times], float]:
-    """Also the seconds spent decoding files.
+    """Also the seconds spent decoding files. There are fewer `repeats` where they would take over a minute.
 
     Each batch is taken by every run in turn, in a new order each time, so that a slow spell falls on all alike.
     """
     generator, times, read_seconds = random.Random(0), {name: Times() for name in runs}, 0.0
-    batches = list(batches_of(store, indices, batch_size))
+
+    def take_turns(batch: Sequence[int], decoded: Sequence[Any]) -> dict[_Name, float]:
+        seconds = {}
+        for name in generator.sample(list(runs), len(runs)):
+            run, started = runs[name], time.perf_counter()
+            run(decoded) if callable(run) else _answer(run[0], decoded, run[1].of(batch), batch_size)
+            seconds[name] = time.perf_counter() - started
+        return seconds
+
+    batches = batches_of(store, indices, batch_size)
     with diverted_notices():  # They were given as the data was checked.
         for batch in tracked(batches, f"Timing at batch {batch_size}", is_timed=True):
             started = time.perf_counter()
             decoded = [store.modality.decode(source_of(store.examples[index])) for index in batch]
             read_seconds += time.perf_counter() - started
-            taken: dict[_Name, list[float]] = {name: [] for name in runs}
-            for _ in range(repeats + (batch is batches[0])):  # One more, to warm up.
-                for name in generator.sample(list(runs), len(runs)):
-                    bundle, depth = runs[name][0], runs[name][1].of(batch)
-                    started = time.perf_counter()
-                    _answer(bundle, decoded, depth, batch_size)
-                    taken[name].append(time.perf_counter() - started)
-            for name, seconds in taken.items():
-                times[name].batches.append(seconds[-repeats:])
+            if batch is batches[0]:
+                warm_up = sum(take_turns(batch, decoded).values())
+                scale = sum(store.lengths[index] for index in indices) / sum(store.lengths[index] for index in batch)
+                repeats = max(1, min(repeats, int(_BUDGET_SECONDS / (warm_up * scale))))
+            rounds = [take_turns(batch, decoded) for _ in range(repeats)]
+            for name in runs:
+                times[name].batches.append([each[name] for each in rounds])
     return times, read_seconds
 
 
@@ -85,7 +93,7 @@ def peak_bytes(bundle: Bundle, depth: Depth, store: SampleStore, batch_size: int
     samples = [store[index] for index in batch]
     with diverted_notices(), LiveTensors() as live:
         infer(bundle, samples, depth.of(batch), batch_size)
-    return int(live.peak) + sum(int(each.nbytes) for each in bundle.network.state_dict().values())
+    return int(live.peak) + sum(int(each.nbytes) for each in bundle.network.distinct_weights().values())
 
 
 @final

@@ -9,7 +9,7 @@ import pandas as pd
 
 from haltwise.analysis.curves import curves
 from haltwise.analysis.details import Details, Exhibit, StreamDetails, details_path
-from haltwise.analysis.evaluation import run_depths
+from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.exhibits import exhibit
 from haltwise.analysis.placing import placed, short_name
 from haltwise.analysis.scoring import score
@@ -42,7 +42,7 @@ def trace(
 ) -> pd.DataFrame:
     """A row for each segment of the test split, also written to the CSV file `out`.
 
-    The `details` that a report needs, curves and pictures, take some twenty more passes over up to 2,000 examples.
+    The `details` that a report needs, curves and pictures, take up to a dozen more passes over up to 2,000 examples.
     They go into the frame's `attrs`, and into a JSON file beside `out`.
     """
     path = None if out is None else check_output(out, ".csv", unlike=data)
@@ -76,7 +76,7 @@ def _trace(
     columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
     streams, first = {}, 0
     for stream, (bundle, store, depth) in jobs.items():
-        (outcomes,) = run_depths(bundle, store, [depth], batch_size, "Tracing")
+        outcomes = run_depth(bundle, store, depth, batch_size, "Tracing")
         for own, shared in _rows(bundle, store, outcomes, first):
             count = len(own["segment"])
             shared |= _settings(bundle, depth) | {"stream": stream}

@@ -16,6 +16,7 @@ _MARKS = {
     "confidence": ("^", "#009e73"),
     "shuffled": ("X", ORANGE),
     "trained fixed": ("s", "#000000"),
+    "source": ("*", "#000000"),
     "unshared": ("v", "#cc79a7"),
 }
 
@@ -46,7 +47,9 @@ def _draw(axes: Axes, report: Mapping[str, Any], size: str) -> None:
     axes.plot(times, values, "o-", color=GREY, label="fixed steps")
     for steps, place in enumerate(zip(times, values, strict=True), start=1):
         axes.annotate(str(steps), place, (4, 5), textcoords="offset points", color=GREY)
-    for row in (row for row in report["rows"] if str(row["batch_size"]) == size and row["name"] in _MARKS):
+    for row in (
+        row for row in report["rows"] if str(row["batch_size"]) == size and row["name"] in _MARKS and row["metrics"]
+    ):
         (mark, colour), time, quality = _MARKS[row["name"]], scale * row["seconds"], row["interval"]
         axes.vlines(time, quality["low"], quality["high"], colour, linewidth=1)
         axes.plot(time, quality["value"], mark, color=colour, markersize=8, label=row["name"])

@@ -1,7 +1,8 @@
 """Adaptive depth against full depth, the best fixed depth and the other baselines, in one run."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any
 
 import torch
 
-from haltwise.analysis.evaluation import run_depths
+from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.scoring import FEW_EXAMPLES, interval, paired_interval, score
-from haltwise.analysis.sweep import confidence_rule
-from haltwise.analysis.timing import Times, peak_bytes, time_runs
+from haltwise.analysis.sweep import Sweep
+from haltwise.analysis.timing import Runner, Times, peak_bytes, time_runs
 from haltwise.benchmark.flops import core_flops, encoder_and_head_flops, rule_flops
+from haltwise.benchmark.source import load_source, source_quality
 from haltwise.benchmark.trained import trained_baselines
 from haltwise.benchmark.verdict import verdict
 from haltwise.data.discovery import DataSource
@@ -26,6 +28,7 @@ from haltwise.extension.registry import Plugins
 from haltwise.outputs import check_output
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+_CURVE_SECONDS = 10
 _TIMED_BATCHES, _TIMED_EXAMPLES = 150, 3000  # Small data is repeated until either many have been timed.
 
 
@@ -74,32 +77,41 @@ def _bench(
         notice(f"{len(store):,} examples cannot fill a batch of {max(sizes):,}, so its times are for fewer.")
     if len(store) < FEW_EXAMPLES:
         notice(f"with only {len(store)} examples, one answer is over a point of quality. Read the intervals.")
-    by_steps = [_run(bundle, store, Depth(steps)) for steps in range(1, cap + 1)]
-    runs = _named_runs(bundle, store, by_steps)
+    sweep = Sweep(bundle, store, BATCH_SIZE)
+    by_steps = [_Run(bundle, Depth(steps), sweep.fixed(steps)) for steps in range(1, cap + 1)]
+    runs, full, source = _named_runs(sweep, by_steps), by_steps[-1], load_source(bundle)
     if trained is not None:
         steps = max(1, round(mean_steps(runs.get("adaptive", runs["fixed"]).outcomes)))
         for name, rival in trained_baselines(model, data, steps, trained).items():
-            runs[name] = _run(rival._bundle, split_store(rival, data, split), Depth(steps))
+            outcomes = run_depth(rival._bundle, split_store(rival, data, split), Depth(steps), BATCH_SIZE, "Scoring")
+            runs[name] = _Run(rival._bundle, Depth(steps), outcomes)
     shared, axes = encoder_and_head_flops(bundle, (each for n in range(len(store)) for each in windows_of(store[n])))
     figures = {
         run: {
             **score(bundle.task, run.outcomes, store.targets),
             "interval": interval(bundle.task, run.outcomes, store.targets),
-            "difference": paired_interval(bundle.task, run.outcomes, by_steps[-1].outcomes, store.targets),
+            "difference": paired_interval(bundle.task, run.outcomes, full.outcomes, store.targets),
             "flops": shared + _depth_flops(run, axes),
         }
         for run in dict.fromkeys([*runs.values(), *by_steps])
     }
-    rows, curve, full = [], [], runs["full"]
+    of_source = source and source_quality(source, bundle, store, full.outcomes)
+    rows, curve = [], []
     for size in sizes:
         repeats = min(max(min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
-        timed = {run: (run.bundle, run.depth) for run in figures}
-        times, read_seconds = time_runs(timed, store, range(len(store)), size, repeats)
-        curve.append({steps: times[run].seconds for steps, run in enumerate(by_steps, start=1)})
+        timed: dict[object, Runner] = {run: (run.bundle, run.depth) for run in runs.values()}
+        times, read_seconds = time_runs(
+            timed | ({"source": source} if source else {}), store, range(len(store)), size, repeats
+        )
+        curve.append(_fixed_seconds(by_steps, times, store, size, repeats))
         for name, run in runs.items():
             speed = _speed(times[run], times[full], figures[full]["flops"] / figures[run]["flops"], len(store))
             memory = peak_bytes(run.bundle, run.depth, store, size)
             rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
+        if of_source:
+            speed = _speed(times["source"], times[full], 1, len(store))
+            unknown = dict.fromkeys(("mean_steps", "flops", "efficiency", "peak_bytes"))
+            rows.append({"name": "source", "batch_size": size, **of_source, **speed, **unknown})
     return {
         "examples": len(store),
         "metric": bundle.task.metric,
@@ -123,20 +135,31 @@ def _bench(
     }
 
 
-def _run(bundle: Bundle, store: SampleStore, depth: Depth) -> _Run:
-    return _Run(bundle, depth, *run_depths(bundle, store, [depth], BATCH_SIZE, "Scoring"))
-
-
-def _named_runs(bundle: Bundle, store: SampleStore, by_steps: Sequence[_Run]) -> dict[str, _Run]:
-    cap, runs = len(by_steps), {"full": by_steps[-1], "fixed": by_steps[bundle.validation["fixed_steps"] - 1]}
+def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
+    bundle, cap = sweep.bundle, sweep.cap
+    runs = {"full": by_steps[-1], "fixed": by_steps[bundle.validation["fixed_steps"] - 1]}
     if bundle.threshold is not None:
-        adaptive = _run(bundle, store, Depth(cap, bundle.threshold))
+        adaptive = _Run(bundle, Depth(cap, bundle.threshold), sweep.at(bundle.threshold))
         dealt = shuffle_depths([each.depths for each in adaptive.outcomes])
-        runs = {"adaptive": adaptive, **runs, "shuffled": _run(bundle, store, Depth(cap, forced=dealt))}
-    rule, threshold = confidence_rule(bundle), bundle.validation.get("confidence_threshold")
+        runs = {"adaptive": adaptive, **runs, "shuffled": _Run(bundle, Depth(cap, forced=dealt), sweep.forced(dealt))}
+    rule, threshold = sweep.rival, bundle.validation.get("confidence_threshold")
     if rule is not None and threshold is not None:
-        runs["confidence"] = _run(bundle, store, Depth(cap, threshold, rule=rule))
+        runs["confidence"] = _Run(bundle, Depth(cap, threshold, rule=rule), sweep.at(threshold, rule))
     return runs
+
+
+def _fixed_seconds(
+    by_steps: Sequence[_Run], times: Mapping[object, Times], store: SampleStore, size: int, repeats: int
+) -> dict[int, float]:
+    """The depths that are no row are only plotted, so they are timed against full depth on a part of the data."""
+    full, others = by_steps[-1], [run for run in by_steps if run not in times]
+    seconds = {run.depth.steps: times[run].seconds for run in by_steps if run in times}
+    if others:
+        stride = math.ceil(repeats * times[full].seconds * len(by_steps) / _CURVE_SECONDS)
+        timed = {run: (run.bundle, run.depth) for run in (*others, full)}
+        part, _ = time_runs(timed, store, range(0, len(store), stride), size, min(repeats, _FEWEST_REPEATS))
+        seconds |= {run.depth.steps: times[full].seconds * part[run].seconds / part[full].seconds for run in others}
+    return seconds
 
 
 def _speed(times: Times, full: Times, saving: float, examples: int) -> dict[str, float]:

@@ -7,20 +7,28 @@ from haltwise.data.discovery import DataSource
 from haltwise.deploy.folder import DESCRIPTION, check_destination, read_folder, read_record
 from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError
+from haltwise.model.shape import letters
+from haltwise.training.origin import SHAPE
 from haltwise.training.run import train_with
 
 
 def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) -> dict[str, Model]:
-    """They get the model's own data, settings and limits on training. At one step there is nothing to share."""
+    """They get the model's own data, settings and limits on training. At one step there is nothing to share.
+
+    For a pretrained model there is one: the original's first layers, fine-tuned.
+    """
     bundle, record = model._bundle, read_record(model._folder, model._stream)
-    if model.streams or "inherited" in record:
+    if model.streams or "inherited" in record or bundle.config.data.labels == "model":
         raise HaltwiseError("this model was trained jointly or from --init, so one trained alone is no fair baseline.")
-    schedules = {"trained fixed": None, **({"unshared": _letters(steps)} if steps > 1 else {})}
+    schedules = {"trained fixed": None, **({"unshared": letters(steps)} if steps > 1 and not bundle.source else {})}
     found = {}
     for name, schedule in schedules.items():
-        config = bundle.config.model_dump(mode="json", exclude={"stop_rule", "tracking"})
-        config["core"] |= {"min_steps": 1, "max_steps": steps, "schedule": schedule}
+        config = bundle.config.model_dump(mode="json", exclude={"stop_rule", "tracking", "fold", "init"})
+        config["core"] |= {"min_steps": 1, "max_steps": steps, "schedule": schedule, "exits": "none"}
         config["halting"] = {"objective": "fixed"}
+        if bundle.source:
+            config["init"] = bundle.source["model"]
+            config["core"] = {key: value for key, value in config["core"].items() if key not in SHAPE}
         out = folder / f"{name.replace(' ', '-')}-{steps}"
         if not (out / DESCRIPTION).exists():
             check_destination(out, overwrite=False)
@@ -32,7 +40,3 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
         rival.task, rival.autocast = bundle.task, bundle.autocast  # With any decoding settings of this run.
         found[name] = Model({ALONE: rival}, out)
     return found
-
-
-def _letters(count: int) -> str:
-    return "".join(chr(ord("A") + index) for index in range(count))

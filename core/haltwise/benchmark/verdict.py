@@ -52,4 +52,6 @@ def _advice(task: Task, rows: Mapping[str, Mapping[str, Any]]) -> str:
     if others := [rows[name] for name in _OTHERS if name in rows and outruns(rows[name], best)]:
         fastest = min(others, key=lambda row: row["seconds"])
         advice += f". Better still, {_OTHERS[fastest['name']]} {compared(fastest, best, 'that choice')}"
+    if "source" in rows:
+        advice += f". That choice runs at {rows['source']['seconds'] / best['seconds']:.2f}x the speed of its source"
     return advice

@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, calibrate, compare, data, demo, evaluate, plugins, predict, trace, train
+from haltwise.cli import bench, calibrate, compare, convert, data, demo, evaluate, plugins, predict, trace, train
 from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
     "demo": demo,
     "data": data,
+    "convert": convert,
     "train": train,
     "eval": evaluate,
     "predict": predict,

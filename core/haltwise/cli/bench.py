@@ -40,11 +40,11 @@ def print_report(report: Mapping[str, Any]) -> None:
                 row["name"],
                 "{value:.4f} ({low:.3f}, {high:.3f})".format(**row["interval"]),
                 "" if row["name"] == "full" else "{value:+.3f} ({low:+.3f}, {high:+.3f})".format(**row["difference"]),
-                f"{row['mean_steps']:.2f}",
-                f"{row['flops'] / count / 1e6:.2f}",
+                f"{row['mean_steps']:.2f}" if row["mean_steps"] else "",
+                f"{row['flops'] / count / 1e6:.2f}" if row["flops"] else "",
             ]
             for row in rows
-            if row["batch_size"] == rows[0]["batch_size"]
+            if row["batch_size"] == rows[0]["batch_size"] and row["metrics"]
         ),
     )
     print()
@@ -59,7 +59,7 @@ def print_report(report: Mapping[str, Any]) -> None:
                 f"{row['throughput']:,.0f}",
                 f"{row['p50_ms']:.2f}",
                 f"{row['p95_ms']:.2f}",
-                f"{row['peak_bytes'] / 1e6:.1f}",
+                f"{row['peak_bytes'] / 1e6:.1f}" if row["peak_bytes"] else "",
             ]
             for row in rows
         ),

@@ -13,9 +13,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
     parser.add_argument(
-        "--init", metavar="DIR", help="start from this model's core, and its encoder and head if they fit"
+        "--init",
+        metavar="DIR_OR_NAME",
+        help="start from this model's core, and its encoder and head if they fit; or from a pretrained model",
     )
-    parser.add_argument("--freeze", action="store_true", help="leave that core as it is; short for freeze=core")
+    parser.add_argument("--freeze", action="store_true", help="leave that core, and a pretrained encoder, as they are")
     add_json(parser)
 
 
@@ -24,7 +26,7 @@ def run(arguments: Namespace) -> None:
         arguments.config,
         given_data(arguments),
         arguments.out,
-        overrides=[*["freeze=core"] * arguments.freeze, *arguments.overrides],
+        overrides=[*["freeze=backbone"] * arguments.freeze, *arguments.overrides],
         init=arguments.init,
         overwrite=arguments.overwrite,
         device=arguments.device,

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from importlib import resources
 from pathlib import Path
 from typing import Any, final
@@ -20,7 +21,7 @@ ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _Settings = dict[str, Any]
 _COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule")
-_SHARED = ("seed", "core", "block", "optimizer", "trainer", "tracking")
+_SHARED = ("seed", "init", "fold", "core", "block", "optimizer", "trainer", "tracking")
 _BASE = "extends"  # In a stream's section, once read: the layers that lie below it.
 ALONE = ""
 """The name of the one stream of a model that is not joint."""
@@ -41,6 +42,13 @@ class Layers:
         if modality is not None:
             merged = _merge(merged, {"modality": {"name": modality}})
         return parse_options(Config, merged)
+
+    def given(self, *keys: str) -> Any:
+        """What the topmost layer that has this setting gives for it, unchecked; or `None`."""
+        found: Any = reduce(_merge, self.layers, {})
+        for key in keys:
+            found = found.get(key) if isinstance(found, Mapping) else None
+        return found
 
     def streams(self) -> dict[str, "Layers"]:
         """Each stream's own layers: what it extends, and then each layer's general settings and its section."""

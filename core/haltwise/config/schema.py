@@ -75,12 +75,14 @@ class Data(Options):
     batch_tokens: int = Field(default=8192, ge=1)
     workers: int = Field(default=0, ge=0)
     cache_mb: int = Field(default=1024, ge=0)
+    labels: Literal["given", "model"] = "given"
 
 
 class Optimizer(Options):
     lr: float = Field(default=2e-3, gt=0)
     matrix_lr: float | None = Field(default=4e-3, gt=0)
     embedding_lr: float = Field(default=2e-2, gt=0)
+    pretrained_lr: float = Field(default=1e-4, gt=0)
     weight_decay: float = Field(default=0.05, ge=0)
     warmup: float = Field(default=0.05, ge=0, lt=1)
 
@@ -109,10 +111,18 @@ class Trace(Options):
     curves: bool = True
 
 
+class Fold(Options):
+    blocks: int | None = Field(default=None, ge=1)
+    fit_share: float = Field(default=0.3, ge=0, lt=1)
+    weight: float = Field(default=1.0, ge=0)
+
+
 class Config(Options):
     seed: int = Field(default=0, ge=0, lt=2**32)
     requires: tuple[str, ...] = ()
-    freeze: tuple[Literal["encoder", "core", "gate", "head"], ...] = ()
+    init: str | None = None
+    freeze: tuple[Literal["backbone", "encoder", "core", "exits", "gate", "head"], ...] = ()
+    fold: Fold = Fold()
     task: Component = Component()
     modality: Component = Component()
     encoder: Component = Component()

@@ -84,6 +84,11 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
     return chosen
 
 
+def seen_in(record: Record) -> set[str]:
+    """The fingerprints of all that trained or tuned a model."""
+    return {*record["train"], *record["validation"], *record.get("inherited", ())}
+
+
 def fingerprints(examples: Sequence[Example]) -> list[tuple[Example, str]]:
     return for_each(examples, lambda example: fingerprint(source_of(example)), "Finding the inputs")
 

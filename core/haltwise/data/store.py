@@ -1,6 +1,7 @@
 """Reads examples into samples as they are needed."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, final
@@ -119,6 +120,13 @@ class SampleStore:
             return checked.cached
         with located(example.where), diverted_notices():  # They were given at the first reading.
             return self._read(example)
+
+    def part(self, indices: Sequence[int]) -> "SampleStore":
+        """Some of the examples, with nothing read again."""
+        part = copy(self)
+        for name in ("_checked", "examples", "targets", "lengths", "extents"):
+            setattr(part, name, [getattr(self, name)[index] for index in indices])
+        return part
 
     def whole(self, index: int) -> Sample:
         """In a store for training, no input is in windows."""

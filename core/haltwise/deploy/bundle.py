@@ -1,7 +1,7 @@
 """A model's parts, built from its config through the plugins."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import torch
@@ -37,6 +37,7 @@ class Bundle:
     has_gate: bool = True  # Whether training taught the gate anything.
     calibration: Mapping[str, Any] = field(default_factory=dict)  # What `calibrate` last reported.
     validation: Mapping[str, Any] = field(default_factory=dict)
+    source: Mapping[str, Any] | None = None  # The pretrained `model` that it began as, and whether it `has_head`.
     autocast: torch.dtype | None = None
 
     @property
@@ -76,9 +77,12 @@ def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> 
     return config.model_copy(update={str(kind): component for kind, component in changed.items()})
 
 
-def build_modality(config: Config, registry: Registry) -> Modality:
-    parts = {name: build(registry, "modality", part.modality) for name, part in config.parts.items()}
-    modality: Modality = Fused(parts) if parts else build(registry, "modality", config.modality)
+def build_modality(config: Config | Part, registry: Registry) -> Modality:
+    if isinstance(config, Config) and config.parts:
+        return Fused({name: build_modality(part, registry) for name, part in config.parts.items()})
+    needs = registry.find("encoder", config.encoder.name).load().modality_options if config.encoder.name else {}
+    cls, options = configure(registry, "modality", config.modality, needs)
+    modality: Modality = cls(options)
     return modality
 
 
@@ -108,14 +112,25 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
     else:
         encoder, part = _encoder(Part(modality=config.modality, encoder=config.encoder), modality, registry, dim)
         resolved |= dict(part)
+    shape, is_pooled = config.core, _is_pooled(task, dim)
+    if shape.exits == "auto":
+        resolved["core"] = shape = replace(shape, exits="pooled" if is_pooled else "token")
+    if shape.exits == "pooled" and not is_pooled:
+        raise HaltwiseError("core.exits is pooled, but this task answers from each token. Set it to token.")
     block, block_options = configure(registry, "block", config.block)
-    core = Core(config.core, [block(block_options, config.core) for _ in range(config.core.block_count)])
+    core = Core(shape, [block(block_options, shape) for _ in range(shape.block_count)])
     rule = build(registry, "stop_rule", config.stop_rule)
-    network = Network(encoder, core, task.head(dim), gates=config.halting.gates, stop_rule=rule)
+    head = task.head(shape.pooled_dim if is_pooled else dim)
+    network = Network(encoder, core, head, gates=config.halting.gates, stop_rule=rule)
     for kind, options in (("task", task.options), ("block", block_options), ("stop_rule", rule.options)):
         resolved[kind] = _written_out(getattr(config, kind).name, options)
     config = config.model_copy(update=resolved)
     return Bundle(config=config, registry=registry, modality=modality, task=task, network=network, states=states)
+
+
+def _is_pooled(task: Task, dim: int) -> bool:
+    with torch.random.fork_rng(devices=[]):
+        return task.head(dim).is_pooled
 
 
 def share(bundles: Iterable[Bundle]) -> None:

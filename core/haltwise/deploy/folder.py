@@ -2,15 +2,14 @@
 
 import contextlib
 import json
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from haltwise.config.layers import ALONE
@@ -22,6 +21,8 @@ from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.kinds import spoken
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
+from haltwise.halting.network import Network
+from haltwise.outputs import check_writable, write_outputs
 
 FORMAT = 1
 WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
@@ -33,54 +34,33 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
     """Refuse, before any training, a folder that holds a model or cannot be written."""
     if not overwrite and any((folder / name).exists() for name in FILES):
         raise HaltwiseError(f"{folder} already holds a model. Choose another --out, or pass --overwrite.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise HaltwiseError(f"{nearest} is a file, so {folder} cannot be a model folder. Choose another --out.")
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise HaltwiseError(f"{folder} cannot be written: {error.strerror}. Choose another --out.") from error
+    check_writable(folder, folder)
 
 
 def write_folder(
     folder: Path, bundles: Mapping[str, Bundle], records: Mapping[str, Record], extras: Mapping[str, bytes] = {}
 ) -> None:
-    """Write all the files aside first, so that a failure leaves an earlier model whole. Other files are left alone."""
+    """A failure leaves an earlier model whole. Other files are left alone."""
     weights = {
         _stored_name(stream, name): tensor.cpu().contiguous().clone()
         for stream, bundle in bundles.items()
-        for name, tensor in bundle.network.state_dict().items()
+        for name, tensor in bundle.network.distinct_weights().items()
     }
     described = {stream: _describe(bundle) for stream, bundle in bundles.items()}
     description = {"format": FORMAT, "haltwise": version("haltwise"), **described.get(ALONE, {"streams": described})}
     splits = json.dumps(records.get(ALONE, {"streams": records})).encode()
-    _replace(
-        folder,
-        {**extras, WEIGHTS: save(weights), SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()},
-    )
+    files = {**extras, WEIGHTS: save(weights), SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()}
+    write_outputs({folder / name: content for name, content in files.items()})
 
 
 def write_stop_rules(folder: Path, bundles: Mapping[str, Bundle]) -> None:
     """Save these streams' rules and thresholds. Settings that were overridden for this run alone stay as they were."""
-    read_descriptions(folder)
-    description = _read_json(folder / DESCRIPTION)
+    description = _read_description(folder)
     for stream, bundle in bundles.items():
         stored, new = description if stream == ALONE else description["streams"][stream], _describe(bundle)
         stored.update({key: new[key] for key in ("plugins", "stop_rule", "validation")})
         stored["config"]["stop_rule"] = new["config"]["stop_rule"]
-    _replace(folder, {DESCRIPTION: json.dumps(description, indent=1).encode()})
-
-
-def _replace(folder: Path, contents: Mapping[str, bytes]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as aside:
-            for name, content in contents.items():
-                Path(aside, name).write_bytes(content)
-            for name in contents:
-                Path(aside, name).replace(folder / name)
-    except OSError as error:
-        raise HaltwiseError(f"{folder}: the model could not be saved: {error.strerror}.") from error
+    write_outputs({folder / DESCRIPTION: json.dumps(description, indent=1).encode()})
 
 
 def _stored_name(stream: str, name: str) -> str:
@@ -90,6 +70,7 @@ def _stored_name(stream: str, name: str) -> str:
 def _describe(bundle: Bundle) -> dict[str, Any]:
     config = bundle.config.model_dump(mode="json")
     del config["tracking"]  # A server's address may hold a password, and the folder is made to be passed on.
+    del config["init"]
     return {
         "plugins": plugins_needed(bundle),
         "config": config,
@@ -100,6 +81,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
             "has_gate": bundle.has_gate,
             "calibration": bundle.calibration,
         },
+        "source": bundle.source,
         "channels": bundle.channels,
         "validation": bundle.validation,
         "task": bundle.states["task"],
@@ -123,6 +105,15 @@ def plugins_needed(bundle: Bundle) -> list[dict[str, str | None]]:
 
 def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
     """Each stream's, which needs none of its plugins."""
+    description = _read_description(folder)
+    with _intact(folder):
+        described = dict(description.get("streams") or {ALONE: description})
+        for each in described.values():
+            _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"], each["stop_rule"]
+        return described
+
+
+def _read_description(folder: Path) -> Any:
     if not (folder / DESCRIPTION).is_file():
         cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
         raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
@@ -132,20 +123,17 @@ def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
             raise HaltwiseError(
                 f"{folder} has format {description['format']}, and this haltwise reads up to {FORMAT}. Upgrade it."
             )
-        described = dict(description.get("streams") or {ALONE: description})
-        for each in described.values():
-            _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"]
-        return described
+    return description
 
 
 def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
     """One stream's, by their names in its network."""
     try:
-        stored = load_file(folder / WEIGHTS)
+        with safe_open(folder / WEIGHTS, "pt") as stored:
+            names = {key: key.removeprefix(f"{stream}/") for key in stored.keys()}  # noqa: SIM118
+            return {name: stored.get_tensor(key) for key, name in names.items() if _stored_name(stream, name) == key}
     except (OSError, SafetensorError) as error:
         raise _bad_weights(folder) from error
-    names = {name: name.removeprefix(f"{stream}/") for name in stored}
-    return {name: stored[key] for key, name in names.items() if _stored_name(stream, name) == key}
 
 
 def read_folder(
@@ -165,13 +153,21 @@ def read_folder(
             bundle.has_gate = description["stop_rule"].get("has_gate", bundle.threshold is not None)
             bundle.steps = description["stop_rule"].get("steps")
             bundle.calibration = description["stop_rule"].get("calibration", {})
-        try:
-            bundle.network.eval().load_state_dict(read_weights(folder, name))
-        except RuntimeError as error:
-            raise _bad_weights(folder) from error
+            bundle.source = description.get("source")
+        if not fill(bundle.network.eval(), read_weights(folder, name)):
+            raise _bad_weights(folder)
         bundles[name] = bundle
     share(bundles.values())
     return bundles
+
+
+def fill(network: Network, weights: Mapping[str, Tensor]) -> bool:
+    """Whether these were all of a network's weights, in their shapes. If so, it now has them."""
+    own = network.distinct_weights()
+    if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in weights.items()}:
+        return False
+    network.load_state_dict(weights, strict=False)
+    return True
 
 
 def check_stream(stream: str, known: Collection[str]) -> str:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,7 +15,7 @@ from haltwise.data.store import Input, Windows
 from haltwise.deploy.bundle import Bundle
 from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.stop_rule import StopRule
-from haltwise.model.stopping import forced_depths
+from haltwise.model.stopping import Scorer, forced_depths
 from haltwise.model.tokens import Readout, Tokens
 
 _Item = TypeVar("_Item")
@@ -102,11 +103,10 @@ def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _length_batches(samples: Sequence[Sample], batch_size: int) -> Iterator[tuple[list[int], Batch]]:
-    order = sorted(range(len(samples)), key=lambda index: samples[index].segments.ids.numel())
-    for start in range(0, len(order), batch_size):
-        indices = order[start : start + batch_size]
-        yield indices, Batch.of([samples[index] for index in indices])
+def length_batches(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
+    """Indices, from the shortest to the longest."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
 
 def infer(
@@ -137,24 +137,48 @@ def _infer_windows(bundle: Bundle, windows: Windows, depth: Depth, batch_size: i
 
 
 @torch.inference_mode()
+def infer_each_step(
+    bundle: Bundle, samples: Sequence[Sample], watcher: Scorer, targets: Sequence[Any] | None
+) -> Iterator[list[Outcome]]:
+    """One batch at full depth, with the outcomes of stopping after each step. `watcher` is asked, but halts nothing."""
+    network, batch = bundle.network, Batch.of(samples)
+    with _precision(bundle):
+        state = network.core.start(network.encoder(batch.to(bundle.device)), threshold=1)
+    while not state.is_done:
+        with _precision(bundle):
+            readout = network.core.finish(state := network.core.step(state, watcher))
+        yield _outcomes(bundle, readout, batch, samples, targets)
+
+
+@torch.inference_mode()
 def _infer_samples(
     bundle: Bundle, samples: Sequence[Sample], depth: Depth, batch_size: int, targets: Sequence[Any] | None
 ) -> list[Outcome]:
-    network, device = bundle.network, bundle.device
     outcomes: dict[int, Outcome] = {}
-    for indices, batch in _length_batches(samples, batch_size):
-        with torch.autocast(device.type, bundle.autocast, enabled=bundle.autocast is not None):
-            readout = _run_core(bundle, network.encoder(batch.to(device)), depth.of(indices))
-            output = network.head(readout)
-            losses: Iterable[float | None] = [None] * len(indices)
-            if targets is not None:
-                encoded = [bundle.task.encode(targets[index], samples[index]) for index in indices]
-                losses = network.head.loss(output, encoded).tolist()
-        answers, depths, sizes = bundle.task.decode(output, batch), readout.depths.tolist(), readout.sizes.tolist()
-        for index, answer, its_depths, its_sizes, loss in zip(indices, answers, depths, sizes, losses, strict=True):
-            count = samples[index].segments.places.shape[0]
-            outcomes[index] = Outcome(answer, its_depths[:count], its_sizes[:count], loss)
+    for indices in length_batches([each.segments.ids.numel() for each in samples], batch_size):
+        batch = Batch.of(chosen := [samples[index] for index in indices])
+        with _precision(bundle):
+            readout = _run_core(bundle, bundle.network.encoder(batch.to(bundle.device)), depth.of(indices))
+        their_targets = None if targets is None else [targets[index] for index in indices]
+        outcomes.update(zip(indices, _outcomes(bundle, readout, batch, chosen, their_targets), strict=True))
     return [outcomes[index] for index in range(len(samples))]
+
+
+def _outcomes(
+    bundle: Bundle, readout: Readout, batch: Batch, samples: Sequence[Sample], targets: Sequence[Any] | None
+) -> list[Outcome]:
+    with _precision(bundle):
+        output = bundle.network.head(readout)
+        losses: Iterable[float | None] = [None] * len(samples)
+        if targets is not None:
+            losses = bundle.network.head.loss(output, list(map(bundle.task.encode, targets, samples))).tolist()
+    answers, counts = bundle.task.decode(output, batch), (each.places.shape[0] for each in batch.segments)
+    rows = zip(answers, readout.depths.tolist(), readout.sizes.tolist(), losses, counts, strict=True)
+    return [Outcome(answer, depths[:count], sizes[:count], loss) for answer, depths, sizes, loss, count in rows]
+
+
+def _precision(bundle: Bundle) -> AbstractContextManager[object]:
+    return nullcontext() if bundle.autocast is None else torch.autocast(bundle.device.type, bundle.autocast)
 
 
 def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:

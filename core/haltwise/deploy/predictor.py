@@ -173,6 +173,17 @@ def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True)
     return find_examples(data, request, bundle.registry, bundle.config.data)
 
 
+def unlabelled_examples(model: Model, data: DataSource) -> list[Example]:
+    """Without labels, a folder may also be nothing but the inputs."""
+    try:
+        return data_examples(model, data, needs_targets=False)
+    except HaltwiseError:
+        is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
+        if not (is_folder and (files := files_in(folder, model._bundle.modality))):
+            raise
+        return input_examples(model, files)
+
+
 def split_store(model: Model, data: DataSource, split: str | None) -> SampleStore:
     """A split of labelled data, checked."""
     bundle, name = model._bundle, None if split is None else split_name(split)

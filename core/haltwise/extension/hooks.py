@@ -47,3 +47,8 @@ def register_blocks(register: Register) -> None:
 @hookspec
 def register_readers(register: Register) -> None:
     """Name subclasses of `haltwise.Reader`."""
+
+
+@hookspec
+def register_families(register: Register) -> None:
+    """Name subclasses of `haltwise.Family`."""

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any, Literal
 
-Kind = Literal["modality", "encoder", "task", "objective", "stop_rule", "block", "reader"]
+Kind = Literal["modality", "encoder", "task", "objective", "stop_rule", "block", "reader", "family"]
 
 HOOKS: dict[Kind, str] = {
     "modality": "register_modalities",
@@ -13,6 +13,7 @@ HOOKS: dict[Kind, str] = {
     "stop_rule": "register_stop_rules",
     "block": "register_blocks",
     "reader": "register_readers",
+    "family": "register_families",
 }
 
 

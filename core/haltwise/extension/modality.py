@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -119,7 +119,16 @@ class Encoder(nn.Module, ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     modality: ClassVar[str | None] = None
     """The modality that it serves. Only an encoder that is some modality's `default_encoder` can do without it."""
+    modality_options: ClassVar[Mapping[str, Any]] = {}
+    """Options that it needs that modality to have. They apply unless the config says otherwise."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tokens:
         """An input's tokens must not depend on its padding, nor in evaluation on its neighbours."""
+
+    def pretrained(self) -> Iterable[nn.Parameter]:
+        """The weights that `fetch` fills. They learn slowly, at `optimizer.pretrained_lr`."""
+        return ()
+
+    def fetch(self) -> None:
+        """Called once before training, unless `--init` gives the encoder. Loading a model never calls it."""

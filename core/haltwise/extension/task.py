@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from haltwise.data.examples import Example
 from haltwise.data.samples import Batch, Sample, Segments
+from haltwise.errors import HaltwiseError
 from haltwise.extension import options as base
 from haltwise.model.tokens import Readout
 
@@ -47,7 +48,7 @@ class Head(nn.Module, ABC):
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         """Compare the read-out after some step with the one after the last."""
 
-    def signals(self, pooled: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch signal"]:
+    def signals(self, pooled: Float[Tensor, "batch pooled"]) -> Float[Tensor, "batch signal"]:
         """`signal_count` numbers an input that help the gate, such as the head's confidence."""
         return pooled[:, :0]
 
@@ -107,11 +108,20 @@ class Task(ABC):
         """Learn the labels from the training split. The result is saved, as JSON."""
         return {}
 
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        """What `fit` would have returned for a head, made in another library, whose outputs have these names."""
+        return {"labels": list(labels), "counts": [1] * len(labels)}
+
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The state with which a head that was made for `theirs` can learn the data that gave `ours`, if it can."""
+        return ours if ours == theirs or ("labels" in ours and ours["labels"] == theirs.get("labels")) else None
+
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take up what `fit` returned. Called before anything below, in training and after loading."""
 
     @abstractmethod
-    def head(self, dim: int) -> Head: ...
+    def head(self, dim: int) -> Head:
+        """`dim` is the width of what it reads: a token's read-out, or if it `is_pooled`, an input's."""
 
     def check(self, target: Any, sample: Sample) -> Any:
         """The user's target, mended once into the form in which everything below gets it."""
@@ -156,6 +166,12 @@ class Task(ABC):
     def as_answer(self, target: Any) -> Answer:
         """A target in the form of an answer, to be drawn."""
         return {"label": str(target)}
+
+    def as_target(self, answer: Answer) -> Any:
+        """An answer in the form of a target, to learn from inputs that have no labels."""
+        if "label" not in answer:
+            raise HaltwiseError(f"{type(self).__name__} cannot learn from a model's answers: it has no `as_target`.")
+        return answer["label"]
 
     def caption(self, answer: Answer) -> str:
         """An answer in a few words, for traces."""

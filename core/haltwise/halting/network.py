@@ -24,7 +24,7 @@ class Network(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.core = core
-        self.gate = Gate(core.options.dim, head.signal_count, head.doubt_count)
+        self.gate = Gate(core.options.dim, head.signal_count, head.doubt_count, core.options.pooled_dim)
         self.head = head
         self.gates = gates
         self.stop_rule = stop_rule or Gated(Gated.Options())
@@ -33,6 +33,21 @@ class Network(nn.Module):
         """The learned gate's logit for each running segment."""
         head = self.head
         return self.gate.logits(running, head.signals, head.doubts if head.doubt_count else None, self.gates)
+
+    def part(self, name: str) -> list[nn.Parameter]:
+        """The weights of the encoder, the gate, the head, the core's exits, or the rest of the core."""
+        exits = list(self.core.exits.parameters())
+        if name == "exits":
+            return exits
+        apart = set(exits)
+        return [weight for weight in self.get_submodule(name).parameters() if weight not in apart]
+
+    def distinct_weights(self) -> dict[str, Tensor]:
+        """The state dict, with a weight that several steps share under its first name alone."""
+        firsts: dict[Tensor, str] = {}
+        for name, weight in self.state_dict(keep_vars=True).items():
+            firsts.setdefault(weight, name)
+        return {name: weight.detach() for weight, name in firsts.items()}
 
     @property
     def rule(self) -> Scorer:

@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
 from haltwise.extension import options as base
 from haltwise.extension.objective import Losses, Objective
 from haltwise.extension.task import Adequacy, Head
@@ -45,10 +44,10 @@ class Supervised(Objective):
         readouts, ran_to_cap = unroll(network, tokens, network.rule if is_warm else None, thresholds), thresholds >= 1
 
         # An input that has halted repeats its answer, so its exit takes the weight of the steps that it skipped.
-        exits = [head.loss(head(readout), targets).mean() for readout in readouts]
-        exits += exits[-1:] * (core.max_steps - len(exits))
+        exits = [head.loss(head(readout), targets).mean() for readout in readouts[core.min_steps - 1 :]]
+        exits += exits[-1:] * (core.max_steps - len(readouts))
         weights = thresholds.new_tensor(range(core.min_steps, core.max_steps + 1)) ** options.exit_growth
-        task = (torch.stack(exits[core.min_steps - 1 :]) * weights).sum() / weights.sum()
+        task = (torch.stack(exits) * weights).sum() / weights.sum()
 
         halves, earlier = task.new_zeros(2), range(core.min_steps, len(readouts))
         labels, shares = self._labels(head, readouts, targets), token_shares(readouts[-1])
@@ -81,11 +80,16 @@ def is_best_stop(losses: Float[Tensor, "step *rest"], price: float) -> Bool[Tens
 
 
 def divergence(head: Head, early: Readout, final: Readout) -> Float[Tensor, " batch"]:
-    """KL from the last step's beliefs, which stay as they are: an input's, or the mean over its tokens."""
-    now, last = (head.beliefs(each.pooled() if head.is_pooled else each.values) for each in (early, final))
+    """KL from the last step's beliefs, which stay as they are: an input's, or the mean over its tokens.
+
+    For a head that has no beliefs, it is the mean squared distance of the read-outs.
+    """
+    ours, theirs = (each.pooled() if head.is_pooled else each.values for each in (early, final))
+    now, last = head.beliefs(ours), head.beliefs(theirs)
     if now is None or last is None:
-        raise HaltwiseError(f"{type(head).__name__} has no `beliefs` to distil. Set halting.options.distillation=0.")
-    nats = F.kl_div(now.clamp(min=1e-9).log(), last.detach(), reduction="none").sum(dim=(-1, -2))
+        nats = (ours - theirs.detach()).square().mean(dim=-1)
+    else:
+        nats = F.kl_div(now.clamp(min=1e-9).log(), last.detach(), reduction="none").sum(dim=(-1, -2))
     return nats if head.is_pooled else (nats * ~final.is_padding).sum(dim=1) / final.sizes.sum(dim=1)
 
 

@@ -125,6 +125,8 @@ def _check(
     yield "loads", (outcome := _attempt("loads", lambda: target.registry.find(entry.kind, entry.name).load()))
     if outcome[0] == "failed":
         return
+    if entry.kind == "family":  # Every conversion is checked against its original.
+        return
     if entry.kind == "reader":
         for name, work in (("restraint", reading.restraint), ("examples", reading.examples)):
             yield name, _attempt(name, partial(work, entry, supplies))

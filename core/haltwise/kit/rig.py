@@ -12,7 +12,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example
 from haltwise.data.fingerprints import fingerprint
 from haltwise.data.samples import Batch, Sample, check_values
-from haltwise.deploy.bundle import Bundle, assemble, build
+from haltwise.deploy.bundle import Bundle, assemble, build, build_modality
 from haltwise.errors import HaltwiseError
 from haltwise.extension.kinds import Kind
 from haltwise.extension.objective import Objective
@@ -21,8 +21,9 @@ from haltwise.extension.plugins import Entry
 from haltwise.kit import standins
 from haltwise.kit.findings import Fault, demand
 from haltwise.kit.supplies import HOW_TO_SUPPLY, MOST_SOURCES, Supplies, guessed_sources, known_sources, some
-from haltwise.training.preparation import as_saved, choose_objective
+from haltwise.training.preparation import choose_objective
 from haltwise.training.recognition import recognise
+from haltwise.training.starting import as_saved
 
 STEPS = 3
 _EXAMPLES = 8
@@ -134,11 +135,9 @@ def _assemble(
 ) -> Rig:
     registry = supplies.registry
     config, objective = choose_objective(config, registry)
-    modality, task = build(registry, "modality", config.modality), build(registry, "task", config.task)
+    modality, task = build_modality(config, registry), build(registry, "task", config.task)
     learned = as_saved(modality.fit(sources), "modality")
-    modality = build(
-        registry, "modality", config.modality
-    )  # As in training, the one that fitted is not the one that reads.
+    modality = build_modality(config, registry)  # As in training, the one that fitted is not the one that reads.
     modality.restore(learned)
     samples = [modality.read(source) for source in sources]
     for sample in samples:

@@ -26,9 +26,9 @@ class Gate(nn.Module):
     The first also sees the segment's read-out, and the mean of `doubt_count` numbers from the head for each token.
     """
 
-    def __init__(self, dim: int, signal_count: int = 0, doubt_count: int = 0) -> None:
+    def __init__(self, dim: int, signal_count: int = 0, doubt_count: int = 0, pooled_dim: int | None = None) -> None:
         super().__init__()
-        self.from_input = nn.Linear(dim, _HIDDEN)
+        self.from_input = nn.Linear(pooled_dim or dim, _HIDDEN)
         self.from_signals = nn.Linear(signal_count, _HIDDEN, bias=False) if signal_count else None
         self.from_step = nn.Parameter(torch.randn(_HIDDEN))
         self.from_segment = nn.Linear(dim, _HIDDEN, bias=False)
@@ -44,7 +44,7 @@ class Gate(nn.Module):
         self,
         means: Float[Tensor, "segment dim"],
         inputs: Int[Tensor, " segment"],
-        pooled: Float[Tensor, "batch dim"],
+        pooled: Float[Tensor, "batch pooled"],
         step: int,
         signals: Float[Tensor, "batch signal"] | None = None,
         doubts: Float[Tensor, "segment doubt"] | None = None,

@@ -1,7 +1,8 @@
 """The recurrent core: one block, applied until each segment halts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block
 from haltwise.model.context import Layout
+from haltwise.model.exits import Exits
 from haltwise.model.masking import Masked
 from haltwise.model.mixing import Mixture
 from haltwise.model.packing import Packed
@@ -47,6 +49,7 @@ class _Notes(NamedTuple):
     settled: Tensor  # What the halted segments add to each input's pooled read-out.
     memory: Tensor | None = None  # The rule's own, with a row for each running segment.
     mixture: Mixture | None = None
+    leading: Tensor | None = None  # The read-outs of the tokens that are pooled one by one.
 
 
 @final
@@ -74,7 +77,7 @@ class Core(nn.Module):
     """
 
     def __init__(self, options: CoreOptions, blocks: Sequence[Block] = ()) -> None:
-        """Give a block for each letter of `options.schedule`, or none for Transformer blocks."""
+        """Give `options.block_count` blocks, or none for Transformer blocks."""
         super().__init__()
         blocks = blocks or [TransformerBlock(None, options) for _ in range(options.block_count)]
         if len(blocks) != options.block_count:
@@ -82,7 +85,20 @@ class Core(nn.Module):
         self.options = options
         self.block, self.other_blocks = blocks[0], nn.ModuleList(blocks[1:])
         self.step_embedding = StepEmbedding(options.dim)
-        self.read_out = nn.LayerNorm(options.dim)
+        self.read_out = nn.LayerNorm(options.dim, options.norm_eps) if options.norm == "before" else nn.Identity()
+        self._has_token_exits = options.exits in ("token", "auto")
+        width = options.dim if self._has_token_exits else options.pooled_dim
+        self.exits = Exits(0 if options.exits == "none" else options.max_steps - 1, width, options.exit_ratio)
+        for index, letter in enumerate(options.schedule or "") if options.own_norms else ():
+            _share_matrices(blocks[index], blocks[(options.schedule or "").index(letter)])
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [self.block, *self.other_blocks]
+
+    def zeros(self, *shape: int) -> Tensor:
+        """On the core's device, and in its precision."""
+        return self.step_embedding.project.weight.new_zeros(shape)
 
     def forward(
         self,
@@ -136,11 +152,14 @@ class Core(nn.Module):
         if torch.is_grad_enabled():  # A hard decision has no gradient.
             with torch.no_grad():
                 return self._ask(rule, state, work, at_cap)
-        roster, step, (settled, memory, mixture) = state._roster, state.step + 1, state._notes
-        tokens, halts, batch = self.read_out(work.rows).float(), at_cap, len(state._depths)
-        means = roster.means(tokens)
+        roster, step, (settled, memory, mixture, leading) = state._roster, state.step + 1, state._notes
+        if step < self.options.min_steps and not at_cap.any():
+            return at_cap, state._notes
+        tokens, halts, batch = self.read_out(work.rows), at_cap, len(state._depths)
+        tokens = (self.exits.at(step)(tokens) if self._has_token_exits else tokens).float()
+        means, leading = roster.means(tokens), self._leading(tokens, work, leading)
         if step >= self.options.min_steps:
-            pooled = settled + roster.pool(means, np.arange(len(halts)), batch)
+            pooled = self._pool(np.array([step]), leading, settled + roster.pool(means, np.arange(len(halts)), batch))
             inputs, segments, sizes = (beside(each, tokens) for each in (roster.inputs, roster.segments, roster.sizes))
             scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, sizes, memory))
             scores, thresholds = scores if isinstance(scores, Scores) else Scores(scores), state._job.thresholds
@@ -154,7 +173,25 @@ class Core(nn.Module):
         halted = halts.nonzero()[0]
         if 0 < len(halted) < len(halts):
             settled = settled + roster.pool(means, halted, batch)
-        return halts, _Notes(settled, memory, mixture)
+        return halts, _Notes(settled, memory, mixture, leading)
+
+    def _leading(self, rows: Tensor, work: Packed | Masked, earlier: Tensor | None) -> Tensor | None:
+        """The latest read-out of each input's leading tokens, whether they still run or not."""
+        if not (count := self.options.leading_tokens):
+            return None
+        inputs, places = np.divmod(work.cells, work.layout.width)
+        (chosen,) = (places < count).nonzero()
+        leading = rows.new_zeros(len(work.layout.lengths), count, rows.shape[1]) if earlier is None else earlier.clone()
+        leading[beside(inputs[chosen], rows), beside(places[chosen], rows)] = rows[beside(chosen, rows)]
+        return leading
+
+    def _pool(self, depths: Indices, tokens: Tensor | None, mean: Tensor) -> Tensor:
+        """`depths` has each input's deepest step, or one for all. `tokens` begins with the leading ones."""
+        options, pooled = self.options, mean
+        if tokens is not None and options.leading_tokens:
+            pooled = tokens[:, : options.leading_tokens].flatten(1)
+            pooled = torch.cat([pooled, mean], dim=1) if options.pooling.endswith("mean") else pooled
+        return self.exits(pooled, depths) if options.exits == "pooled" else pooled
 
     def start(
         self,
@@ -168,7 +205,7 @@ class Core(nn.Module):
 
         A threshold of 1 never halts early, even where a score rounds to 1.
         """
-        values = tokens.values.to(self.read_out.weight.dtype)  # Under autocast, the residual stream stays float32.
+        values = tokens.values.to(self.zeros().dtype)  # Under autocast, the residual stream stays float32.
         batch, _, dim = values.shape
         caps = _for_each(self.options.max_steps if max_steps is None else max_steps, batch).astype(np.int64)
         thresholds = _for_each(threshold, batch).astype(np.float32)
@@ -193,11 +230,34 @@ class Core(nn.Module):
         """The result if everything stopped now. It may be taken after any step."""
         tokens, values = state._job.tokens, self.read_out(state._work.dense())
         segment, mixture = tokens.segment.long(), state._notes.mixture
+        has_padding = bool(tokens.is_padding.any())
+        segment = segment * ~tokens.is_padding if has_padding else segment
+        if self._has_token_exits:
+            by_token = np.take_along_axis(state._depths, segment.numpy(force=True), axis=1)
+            values = self.exits(values.flatten(0, 1), by_token.ravel()).view(values.shape)
         values = values if mixture is None else mixture.ended(values)
-        if tokens.is_padding.any():
-            values, segment = values * ~tokens.is_padding[..., None], segment * ~tokens.is_padding
-        depths = beside(state._depths, values)
-        return Readout(values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths, tokens.stride)
+        values = values * ~tokens.is_padding[..., None] if has_padding else values
+        depths, pool = beside(state._depths, values), partial(self._pool, state._depths.max(axis=1))
+        return Readout(
+            values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths, tokens.stride, pool
+        )
+
+    def trajectory(self, tokens: Tokens, starts: Sequence[Tensor] = ()) -> list[Float[Tensor, "row dim"]]:
+        """The real tokens' states after each step, at full depth. With `starts`, steps 2 and on begin from those."""
+        state, states = self.start(tokens), list[Tensor]()
+        work: _Work = state._work
+        for step in range(1, self.options.max_steps + 1):
+            work = replace(work, rows=starts[step - 2]) if starts and step > 1 else work
+            work = self._advance(work, state._job, step)
+            states.append(work.rows)
+        return states
+
+
+def _share_matrices(block: nn.Module, first: nn.Module) -> None:
+    for layer, its_first in zip(block.modules(), first.modules(), strict=True):
+        for name, weight in list(its_first.named_parameters(recurse=False)):
+            if weight.dim() > 1:
+                setattr(layer, name, weight)
 
 
 def _for_each(setting: float | Tensor, batch: int) -> NDArray[np.generic]:

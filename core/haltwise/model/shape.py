@@ -1,7 +1,7 @@
 """The core's settings. Apart from the core, so that a config can be checked without importing torch."""
 
 from dataclasses import dataclass
-from typing import final
+from typing import Literal, final
 
 from haltwise.errors import HaltwiseError
 
@@ -15,10 +15,24 @@ class CoreOptions:
     dropout: float = 0.0
     rotary: bool = True
     locality: float = 0.0
+    norm: Literal["before", "after"] = "before"
+    """Whether a block normalises what goes into each layer, or its sum with what comes out, as BERT does."""
+    norm_eps: float = 1e-5
+    activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
+    layer_scale: bool = False
+    """Multiply each layer's output by a learned weight for each channel."""
     min_steps: int = 1
     max_steps: int = 4
     schedule: str | None = None
     """The block that each step uses, as letters: "ABCD" shares nothing. By default one block serves every step."""
+    own_norms: bool = False
+    """Steps with the same letter share only their matrices, and each keeps its own norms and biases."""
+    pooling: Literal["mean", "first", "first+mean", "first+second"] = "mean"
+    """What stands for a whole input, side by side: the mean of its tokens, or leading ones such as a class token."""
+    exits: Literal["none", "auto", "pooled", "token"] = "none"
+    """Give each step before the cap a small network of its own, on the pooled read-out or on every token's."""
+    exit_ratio: float = 0.5
+    """That network's width, as a share of its input's."""
     checkpointing: bool = False
     """In training, compute each step again in the backward pass, rather than keep what lies inside it."""
     backprop_steps: int | None = None
@@ -46,13 +60,33 @@ class CoreOptions:
             raise HaltwiseError(f"core.locality is {self.locality}; it must be at least 0, and 0 without core.rotary.")
         if not 1 <= self.dim * self.mlp_ratio < float("inf"):
             raise HaltwiseError(f"core.mlp_ratio is {self.mlp_ratio}; it must give the feed-forward layer a width.")
+        if not (1 <= self.dim * self.exit_ratio < float("inf") and 0 < self.norm_eps < 1):
+            raise HaltwiseError("core.exit_ratio must give an exit a width, and core.norm_eps must lie from 0 to 1.")
+        if self.own_norms and self.schedule is None:
+            raise HaltwiseError("core.own_norms needs a core.schedule, such as AAAA.")
+
+    @property
+    def leading_tokens(self) -> int:
+        """How many are pooled one by one."""
+        return sum(part != "mean" for part in self.pooling.split("+"))
+
+    @property
+    def pooled_dim(self) -> int:
+        return self.dim * len(self.pooling.split("+"))
 
     @property
     def block_count(self) -> int:
-        return len(set(self.schedule or "A"))
+        return self.max_steps if self.own_norms else len(set(self.schedule or "A"))
 
     def block_at(self, step: int) -> int:
         """The index of the block that takes a step, in order of first use. Steps count from 1."""
         if self.schedule is None:
             return 0
+        if self.own_norms:
+            return step - 1
         return list(dict.fromkeys(self.schedule)).index(self.schedule[step - 1])
+
+
+def letters(count: int) -> str:
+    """The schedule that shares nothing."""
+    return "".join(chr(ord("A") + index) for index in range(count))

@@ -16,7 +16,7 @@ class Running:
     inputs: Int[Tensor, " running"]  # The input that each belongs to.
     segments: Int[Tensor, " running"]  # Its id within that input.
     means: Float[Tensor, "running dim"]  # Its mean read-out.
-    pooled: Float[Tensor, "batch dim"]  # Each input's mean read-out, halted segments included.
+    pooled: Float[Tensor, "batch pooled"]  # Each input's pooled read-out, halted segments included.
     step: int  # The steps that they have taken.
     tokens: Float[Tensor, "row dim"]  # The read-out of each of their tokens.
     average: Callable[[Tensor], Tensor]  # From a row for each of those tokens to a mean for each segment.

@@ -1,5 +1,6 @@
 """What goes into the core, and what comes out of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
@@ -14,6 +15,7 @@ class Tokens:
     """A padded batch of encoded inputs. Tokens of one input that share a `segment` id halt together.
 
     Segments may be uneven and need not be contiguous. Padding may lie anywhere; its values and ids are ignored.
+    A token at a negative position, such as a class token, stands for no place in the input.
     """
 
     values: Float[Tensor, "batch token dim"]
@@ -52,10 +54,12 @@ class Readout:
     sizes: Int[Tensor, "batch segment"]
     depths: Int[Tensor, "batch segment"]
     stride: int = 1
+    _pool: Callable[..., Tensor] | None = None
 
-    def pooled(self) -> Float[Tensor, "batch dim"]:
-        """The mean over each input's real tokens."""
-        return self.values.sum(dim=1) / self.sizes.sum(dim=1, keepdim=True)
+    def pooled(self) -> Float[Tensor, "batch pooled"]:
+        """What stands for each whole input: the mean over its real tokens, unless `core.pooling` says otherwise."""
+        mean = self.values.sum(dim=1) / self.sizes.sum(dim=1, keepdim=True)
+        return mean if self._pool is None else self._pool(self.values, mean)
 
     def segment_means(self) -> Float[Tensor, "batch segment dim"]:
         return self.segment_sums(self.values) / self.sizes.clamp(min=1)[..., None]

@@ -15,16 +15,22 @@ from haltwise.model.shape import CoreOptions
 
 @final
 class TransformerBlock(Block):
-    """Pre-norm attention and a feed-forward layer, shaped by the `core` settings."""
+    """Attention and a feed-forward layer, shaped by the `core` settings."""
 
     def __init__(self, options: object, core: CoreOptions) -> None:
         super().__init__()
         dim, hidden = core.dim, round(core.dim * core.mlp_ratio)
         self.dim, self.heads, self.dropout, self.rotary = dim, core.heads, core.dropout, core.rotary
-        self.attention_norm = nn.LayerNorm(dim)
+        self.is_pre_norm = core.norm == "before"
+        self.attention_norm = nn.LayerNorm(dim, core.norm_eps)
         self.attention_in = _linear(dim, 3 * dim)
         self.attention_out = _linear(dim, dim)
-        self.feed_forward = nn.Sequential(nn.LayerNorm(dim), _linear(dim, hidden), nn.GELU(), _linear(hidden, dim))
+        activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[core.activation]
+        norm = nn.LayerNorm(dim, core.norm_eps)
+        self.feed_forward = nn.Sequential(norm, _linear(dim, hidden), activation, _linear(hidden, dim))
+        self.attention_scale, self.feed_forward_scale = (
+            nn.Parameter(torch.ones(dim)) if core.layer_scale else None for _ in range(2)
+        )
         if core.locality:
             self._favour_neighbours(core.locality)
 
@@ -44,7 +50,7 @@ class TransformerBlock(Block):
         self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
     ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
         """Each row's query, and what it offers to others: its key and its value, side by side."""
-        projected = self.attention_in(self.attention_norm(rows))
+        projected = self.attention_in(self.attention_norm(rows) if self.is_pre_norm else rows)
         if rotation is not None:
             rotate_(projected[:, : 2 * self.dim], rotation)
         return projected[:, : self.dim], projected[:, self.dim :]
@@ -52,11 +58,17 @@ class TransformerBlock(Block):
     def update(
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
     ) -> Float[Tensor, "row dim"]:
-        rows = rows + self._drop(self.attention_out(context.attend(queries, self.heads, is_rotated=self.rotary)))
-        return rows + self._drop(self.feed_forward(rows))
+        attended = self.attention_out(context.attend(queries, self.heads, is_rotated=self.rotary))
+        rows = self._add(rows, attended, self.attention_scale)
+        if self.is_pre_norm:
+            return self._add(rows, self.feed_forward(rows), self.feed_forward_scale)
+        (norm, widen, activate, narrow), rows = self.feed_forward, self.attention_norm(rows)
+        normed: Tensor = norm(self._add(rows, narrow(activate(widen(rows))), self.feed_forward_scale))
+        return normed
 
-    def _drop(self, rows: Tensor) -> Tensor:
-        return F.dropout(rows, self.dropout) if self.training and self.dropout else rows
+    def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None) -> Tensor:
+        change = F.dropout(change, self.dropout) if self.training and self.dropout else change
+        return rows + change if scale is None else rows.addcmul(change, scale)
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

@@ -4,8 +4,9 @@ import math
 import os
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from haltwise.data.problems import Problems, gathering, give_notices
 from haltwise.deploy.folder import check_stream
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Plugins, Registry
+from haltwise.training.origin import Donor, donors_of, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 
 _DRAWN_EXAMPLES = 9
@@ -37,16 +39,26 @@ def check_data(
     path = None if picture is None else Path(picture).expanduser()
     if path is not None and path.suffix.lower() != ".png":
         raise HaltwiseError(f"the picture is a PNG, so {path} must end in .png.")
-    streams, registry = read_layers(config, overrides).streams(), Registry(plugins)
+    layers, registry = read_layers(config, overrides), Registry(plugins)
+    with donors_of(layers.given("init"), registry) as donors:
+        streams = (with_core_of(donors[0], layers) if donors else layers).streams()
+        return _check_streams(streams, stream, data, partial(_check, registry=registry, donors=donors), path)
+
+
+def _check_streams(
+    streams: Mapping[str, Layers],
+    stream: str | None,
+    data: DataSource,
+    check: Callable[[Layers, DataSource, Path | None], dict[str, Any]],
+    path: Path | None,
+) -> dict[str, Any]:
     if ALONE in streams:
-        return _check(streams[check_stream(stream or ALONE, streams)], data, registry, path)
+        return check(streams[check_stream(stream or ALONE, streams)], data, path)
     given: Mapping[Any, Any] = data if isinstance(data, Mapping) and stream in (None, *data) else {stream: data}
     if None in given:
         raise HaltwiseError(f"this config is joint. Give --data NAME=PATH for any of {', '.join(streams)}.")
     reports = {
-        name: _check(
-            streams[check_stream(name, streams)], given[name], registry, path and path.with_stem(f"{path.stem}-{name}")
-        )
+        name: check(streams[check_stream(name, streams)], given[name], path and path.with_stem(f"{path.stem}-{name}"))
         for name in ([stream] if stream else given)
     }
     if len(reports) == 1:
@@ -54,12 +66,14 @@ def check_data(
     return {"is_usable": all(each["is_usable"] for each in reports.values()), "streams": reports}
 
 
-def _check(layers: Layers, data: DataSource, registry: Registry, path: Path | None) -> dict[str, Any]:
+def _check(
+    layers: Layers, data: DataSource, path: Path | None, registry: Registry, donors: Sequence[Donor]
+) -> dict[str, Any]:
     problems: Problems = {}
     prepared = None
     try:
         with gathering(problems):
-            prepared = prepare(layers, data, registry)
+            prepared = prepare(layers, data, registry, donors)
     except HaltwiseError:
         give_notices(problems)  # There will be no report, and they may explain why.
         raise

@@ -39,8 +39,10 @@ class HaltingModule(LightningModule):
     def training_step(self, labelled: tuple[int, Batch, list[Any]]) -> dict[str, Tensor]:
         index, batch, targets = labelled
         stream, network = self.streams[index], self.streams[index].bundle.network
-        for part in stream.bundle.config.freeze:  # No dropout, and no statistics that move.
+        for part in set(stream.bundle.config.freeze) - {"exits"}:  # No dropout, and no statistics that move.
             network.get_submodule(part).eval()
+        if stream.folding is not None and self.progress < stream.folding.options.fit_share:
+            return {"loss": self._finite(stream.folding.fit_loss(network.core, batch))}
         tokens, core, halting = network.encoder(batch), self.config.core, stream.bundle.config.halting
         if halting.sampled_depth and torch.rand(()) < halting.sampled_depth:
             depths = torch.randint(core.min_steps, core.max_steps + 1, (len(targets),))
@@ -49,11 +51,7 @@ class HaltingModule(LightningModule):
             losses = stream.objective.losses(network, tokens, targets, self.progress)
         weight = (halting.weight or 0) * (self._steering[index].factor if index in self._steering else 1)
         loss = losses.task + weight * losses.termination
-        if not loss.isfinite():
-            raise HaltwiseError(
-                f"the loss is {loss.item()} at update {self.global_step + 1}, so training stopped. "
-                "Lower optimizer.lr and optimizer.matrix_lr, or use trainer.precision=32."
-            )
+        loss = self._finite(loss if stream.folding is None else loss + stream.folding.chain_loss(losses.readout, batch))
         return {
             **({"halting_weight": torch.tensor(weight)} if index in self._steering else {}),
             "loss": loss if loss.requires_grad else loss.requires_grad_(),  # Only the gate may be unfrozen.
@@ -61,6 +59,14 @@ class HaltingModule(LightningModule):
             "termination_loss": losses.termination.detach(),
             "mean_steps": losses.readout.token_depths().float().mean(),
         }
+
+    def _finite(self, loss: Tensor) -> Tensor:
+        if not loss.isfinite():
+            raise HaltwiseError(
+                f"the loss is {loss.item()} at update {self.global_step + 1}, so training stopped. "
+                "Lower optimizer.lr and optimizer.matrix_lr, or use trainer.precision=32."
+            )
+        return loss
 
     def on_train_start(self) -> None:
         has_update_limit = (self.trainer.max_epochs, self.trainer.max_steps) != (-1, -1)
@@ -102,7 +108,11 @@ class HaltingModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
         is_fused = self.device.type in ("cpu", "cuda") and self.trainer.precision == "32-true"
-        return make_optimizer([each.bundle.network for each in self.streams], self.config.optimizer, is_fused=is_fused)
+        networks, pretrained = (
+            [each.bundle.network for each in self.streams],
+            [each.pretrained for each in self.streams],
+        )
+        return make_optimizer(networks, self.config.optimizer, is_fused=is_fused, pretrained=set().union(*pretrained))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return tuple(each.to(device) if isinstance(each, Batch) else each for each in batch)

@@ -1,6 +1,6 @@
 """Muon for the hidden matrices, and AdamW for all else."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, final
 
 import torch
@@ -55,11 +55,14 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def make_optimizer(networks: Iterable[Network], options: Optimizer, *, is_fused: bool) -> MuonAdamW:
+def make_optimizer(
+    networks: Iterable[Network], options: Optimizer, *, is_fused: bool, pretrained: Container[Tensor] = frozenset()
+) -> MuonAdamW:
     """Each group keeps its `peak_lr`, for the schedule to scale."""
     groups: dict[str, dict[str, Any]] = {
         "matrix": {"peak_lr": options.matrix_lr, "is_matrix": True},
         "embedding": {"peak_lr": options.embedding_lr},
+        "pretrained": {"peak_lr": options.pretrained_lr},
         "gate": {"peak_lr": options.lr * _GATE_LR_FACTOR},
         "decayed": {"peak_lr": options.lr},
         "plain": {"peak_lr": options.lr, "weight_decay": 0.0},
@@ -69,8 +72,11 @@ def make_optimizer(networks: Iterable[Network], options: Optimizer, *, is_fused:
     }
     for weight, (network, name) in named.items():  # Once each, though streams share some.
         layer, part = network.get_submodule(name.rpartition(".")[0]), name.partition(".")[0]
-        is_hidden = part != "head" and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
-        if weight.dim() < 2:
+        is_last = name.startswith(("head.", "core.exits."))
+        is_hidden = not is_last and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
+        if weight in pretrained:
+            kind = "pretrained"
+        elif weight.dim() < 2:
             kind = "plain" if part != "gate" else "gate"
         elif part == "gate":
             kind = "gate"

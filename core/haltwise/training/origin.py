@@ -1,19 +1,36 @@
 """Starting from another model: its core always, and its encoder and head where they fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, final
 
 from haltwise.config.layers import Layers
 from haltwise.config.schema import Component, Config
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.folder import read_descriptions, read_weights
+from haltwise.deploy.conversion import convert_with
+from haltwise.deploy.folder import DESCRIPTION, read_descriptions, read_folder, read_weights
 from haltwise.errors import HaltwiseError
 from haltwise.extension.options import parse_options
+from haltwise.extension.registry import Registry
 from haltwise.model.gate import HEAD_LAYERS
+from haltwise.progress import say
 
-_SHAPE = ("dim", "heads", "mlp_ratio", "rotary", "schedule")  # The other core settings change no weight's meaning.
+# The other settings of a core change the meaning of no block's weights.
+SHAPE = (
+    "dim",
+    "heads",
+    "mlp_ratio",
+    "rotary",
+    "norm",
+    "norm_eps",
+    "activation",
+    "layer_scale",
+    "schedule",
+    "own_norms",
+)
 
 
 @final
@@ -21,41 +38,81 @@ _SHAPE = ("dim", "heads", "mlp_ratio", "rotary", "schedule")  # The other core s
 class Donor:
     """One stream of the model that training starts from. Reading it needs none of its plugins."""
 
+    name: str
     folder: Path
     stream: str
     config: Config
     states: Mapping[str, Any]
     channels: tuple[int, ...] | None
+    has_gate: bool
+    source: Mapping[str, Any] | None  # If it began as a pretrained model.
+
+    def load(self, registry: Registry) -> Bundle:
+        return read_folder(self.folder, registry, {}, self.stream)[self.stream]
 
 
-def read_donors(folder: Path) -> list[Donor]:
-    return [
-        Donor(
-            folder,
-            stream,
-            parse_options(Config, each["config"]),
-            {"modality": each["modality"], "task": each["task"]},
-            None if each.get("channels") is None else tuple(each["channels"]),
-        )
-        for stream, each in read_descriptions(folder).items()
-    ]
+@contextmanager
+def donors_of(init: object, registry: Registry) -> Iterator[list[Donor]]:
+    """The streams of a model folder, or of a pretrained model, which is converted for the time being."""
+    if init is None:
+        yield []
+        return
+    with TemporaryDirectory() as scratch:
+        folder = Path(name := str(init)).expanduser()
+        if not (folder / DESCRIPTION).exists() and (not folder.is_dir() or (folder / "config.json").exists()):
+            say(f"Converting {name}")
+            convert_with(name, folder := Path(scratch), registry)
+        yield [
+            Donor(
+                name,
+                folder,
+                stream,
+                parse_options(Config, each["config"]),
+                {"modality": each["modality"], "task": each["task"]},
+                None if each.get("channels") is None else tuple(each["channels"]),
+                each["stop_rule"].get("has_gate", True),
+                each.get("source"),
+            )
+            for stream, each in read_descriptions(folder).items()
+        ]
 
 
 def with_core_of(donor: Donor, layers: Layers) -> Layers:
-    """The donor's shape takes the place of a config's, but an override that contradicts it is a mistake."""
-    core = donor.config.model_dump(mode="json")["core"]
+    """The donor's shape takes the place of a config's, but an override that contradicts it is a mistake.
+
+    A lower `core.max_steps` keeps the first layers of a stack.
+    """
+    theirs = donor.config.model_dump(mode="json")
+    core, steps = theirs["core"], layers.given("core", "max_steps")
+    if core["schedule"] and isinstance(steps, int):
+        if steps > len(core["schedule"]):
+            raise HaltwiseError(f"core.max_steps is {steps}, but {donor.name} has {len(core['schedule'])} layers.")
+        core["schedule"] = core["schedule"][:steps]
     for key, value in layers.layers[-1].get("core", {}).items():
-        if key in _SHAPE and value != core[key]:
-            raise HaltwiseError(f"core.{key} is {value}, but the core of {donor.folder} has {core[key]}. Leave it out.")
+        if key in SHAPE and value != core[key]:
+            way_out = "To share blocks, set fold.blocks." if key == "schedule" else "Leave it out."
+            raise HaltwiseError(f"core.{key} is {value}, but the core of {donor.name} has {core[key]}. {way_out}")
     block = {"name": "transformer", **donor.config.block.model_dump(exclude_none=True)}
     if layers.layers[-1].get("block", {}).get("name") not in (None, block["name"]):
-        raise HaltwiseError(f"the core of {donor.folder} has the block {block['name']!r}. Leave `block` out.")
-    shape = {key: core[key] for key in _SHAPE} | {"locality": 0.0}
-    return Layers(({"core": core}, *layers.layers, {"core": shape, "block": block}))
+        raise HaltwiseError(f"the core of {donor.name} has the block {block['name']!r}. Leave `block` out.")
+    if core["exits"] != "none":
+        core["exits"] = "token" if layers.given("streams") else "auto"
+    base = {"core": core, "optimizer": {"pretrained_lr": theirs["optimizer"]["pretrained_lr"]}}
+    return Layers(
+        (base, *layers.layers, {"core": {key: core[key] for key in SHAPE} | {"locality": 0.0}, "block": block})
+    )
+
+
+def with_task_of(donor: Donor, layers: Layers) -> Layers:
+    """One stream's layers, over the donor's task if it is pretrained, or if they name none."""
+    if donor.source is None and layers.given("task", "name"):
+        return layers
+    base = {"task": donor.config.task.model_dump(), "data": {"batch_tokens": donor.config.data.batch_tokens}}
+    return Layers((base, *layers.layers))
 
 
 def encoder_donor(donors: Sequence[Donor], config: Config, stream: str) -> Donor | None:
-    """One whose modality and encoder agree with every setting that the config makes."""
+    """A pretrained one of this modality, or one whose modality and encoder agree with every setting of the config."""
 
     def agrees(ours: Component, theirs: Component) -> bool:
         given = ours.model_dump(mode="json", exclude_unset=True)
@@ -63,37 +120,43 @@ def encoder_donor(donors: Sequence[Donor], config: Config, stream: str) -> Donor
             theirs.model_dump().get(key) == value for key, value in given.items() if (key, value) != ("name", None)
         )
 
-    def fits(theirs: Config) -> bool:
+    def fits(donor: Donor) -> bool:
+        theirs = donor.config
+        if donor.source and not config.parts:
+            return config.modality.name == theirs.modality.name
         pairs: list[tuple[Any, Any]] = [(config, theirs)]
         pairs += [(part, theirs.parts.get(name)) for name, part in config.parts.items()]
         return list(config.parts) == list(theirs.parts) and all(
             agrees(ours.modality, other.modality) and agrees(ours.encoder, other.encoder) for ours, other in pairs
         )
 
-    fitting = [each for each in donors if fits(each.config)]
     return max(
-        fitting, key=lambda each: (each.stream == stream, each.config.task.name == config.task.name), default=None
+        filter(fits, donors),
+        key=lambda each: (each.stream == stream, each.config.task.name == config.task.name),
+        default=None,
     )
 
 
-def keeps_head(donor: Donor | None, config: Config, state: Mapping[str, Any]) -> bool:
-    """If it answers the same question. A head that is frozen is kept in any case, with its own labels."""
-    if donor is None or donor.config.task.name != config.task.name:
-        return False
-    theirs = donor.states["task"]
-    return "head" in config.freeze or state == theirs or ("labels" in state and state["labels"] == theirs.get("labels"))
+def with_encoder_of(donor: Donor, config: Config) -> Config:
+    """Its modality and encoder, with the config's settings on top. Those for another encoder are dropped."""
+    theirs = donor.config
+    changes = config.encoder.options if config.encoder.name in (None, theirs.encoder.name) else {}
+    modality = Component(**{**theirs.modality.model_dump(), **config.modality.options})
+    encoder = Component(**{**theirs.encoder.model_dump(), **changes})
+    return config.model_copy(update={"modality": modality, "encoder": encoder, "parts": theirs.parts})
 
 
 def inherit(bundle: Bundle, donor: Donor, parts: Sequence[str]) -> None:
     """Copy the weights of these parts of the network."""
-    is_same_task = donor.config.task.name == bundle.config.task.name
-    wanted = {
-        name: tensor
-        for name, tensor in bundle.network.state_dict().items()
-        if name.partition(".")[0] in parts and (is_same_task or name.split(".")[1] not in HEAD_LAYERS)
-    }
-    theirs = read_weights(donor.folder, donor.stream)
-    for name, tensor in wanted.items():
-        if name not in theirs or theirs[name].shape != tensor.shape:
-            raise HaltwiseError(f"{donor.folder} has no {name} of shape {tuple(tensor.shape)}. Use its own settings.")
-        tensor.copy_(theirs[name])
+    network, is_same_task = bundle.network, donor.config.task.name == bundle.config.task.name
+    wanted, theirs = (
+        {weight for part in parts for weight in network.part(part)},
+        read_weights(donor.folder, donor.stream),
+    )
+    buffers = {each for name, each in network.named_buffers() if name.partition(".")[0] in parts}
+    names = network.distinct_weights()
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if name in names and tensor in wanted | buffers and (is_same_task or name.split(".")[1] not in HEAD_LAYERS):
+            if name not in theirs or theirs[name].shape != tensor.shape:
+                raise HaltwiseError(f"{donor.name} has no {name} of shape {tuple(tensor.shape)}. Use its own settings.")
+            names[name].copy_(theirs[name])

@@ -1,38 +1,33 @@
 """Everything before the first update: from a config and data to a fresh model and checked splits."""
 
-import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, final
+from typing import final
 
-import numpy as np
 import torch
 
 from haltwise.config.layers import ALONE, Layers
 from haltwise.config.schema import Config
-from haltwise.data.datasets import Sources, source_of
 from haltwise.data.discovery import DataSource
-from haltwise.data.examples import Example, located
-from haltwise.data.problems import for_each, reporting
-from haltwise.data.samples import Batch, Sample, check_values
-from haltwise.data.splits import Record, make_splits
+from haltwise.data.problems import reporting
+from haltwise.data.samples import Batch, Sample
+from haltwise.data.splits import Record, make_splits, seen_in
 from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle, assemble, build, build_modality, with_names
+from haltwise.deploy.bundle import Bundle, build, build_modality, with_names
 from haltwise.deploy.folder import read_record
 from haltwise.deploy.inference import Depth
-from haltwise.errors import HaltwiseError, describe, diverted_notices
-from haltwise.extension.modality import Modality
+from haltwise.errors import HaltwiseError, describe
 from haltwise.extension.objective import Objective
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.model.tokens import Tokens
-from haltwise.training.origin import Donor, encoder_donor, inherit, keeps_head
+from haltwise.training.folding import Folding
+from haltwise.training.origin import Donor, with_task_of
 from haltwise.training.recognition import recognise
-
-_PROBED_SAMPLES = 9
+from haltwise.training.starting import start, usual_sample
+from haltwise.training.unlabelled import labelled_by
 
 
 @final
@@ -46,6 +41,16 @@ class Prepared:
     record: Record
     places_a_token: float
     inherited: tuple[str, ...] = ()  # The parts whose weights came from another model.
+    folding: Folding | None = None
+
+    @property
+    def pretrained(self) -> set[torch.nn.Parameter]:
+        """The weights that another library's training made, which a usual learning rate would ruin."""
+        network, core = self.bundle.network, self.bundle.config.core
+        # A pretrained core that serves another modality has no source, but still has its exits.
+        slow = {"encoder", "core", "head"} if self.bundle.source else {"core"} if core.exits != "none" else set()
+        parts = slow.intersection(self.inherited)
+        return {*network.encoder.pretrained(), *(weight for part in parts for weight in network.part(part))}
 
     @property
     def halts(self) -> bool:
@@ -62,8 +67,9 @@ class Prepared:
 def prepare(
     layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor] = (), stream: str = ALONE
 ) -> Prepared:
+    own = next((each for each in donors if each.stream == stream), donors[0] if donors else None)
     with reporting():
-        return _prepare(layers, data, registry, donors, stream)
+        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, donors, stream)
 
 
 def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor], stream: str) -> Prepared:
@@ -71,18 +77,22 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Seque
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
-    config, examples = recognise(layers, data, registry)
+    if layers.resolve().data.labels == "model":
+        config, examples = labelled_by(donors, stream, layers, data, registry)
+    else:
+        config, examples = recognise(layers, data, registry)
     config, objective = choose_objective(config, registry)
     build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
     splits, record = make_splits(examples, config.data, task.strata)
     if donors:
         theirs = [read_record(each.folder, each.stream) for each in donors]
-        seen = {key for each in theirs for name in ("train", "validation", "inherited") for key in each.get(name, ())}
-        record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})}
-    bundle, inherited = _start(config, registry, task, splits["train"], donors, stream)
+        seen = {key for each in theirs for key in seen_in(each)}
+        record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})} if seen else record
+    first = start(config, registry, task, splits["train"], donors, stream)
 
-    usual = _usual_sample(bundle.modality, splits["train"])
+    bundle = first.bundle
+    usual = usual_sample(bundle.modality, splits["train"])
     bundle.channels, stride = (None, None) if usual is None else (usual.channels, _encode(bundle, usual).stride)
     checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=stride, channels=bundle.channels)
     validation = checked(splits["validation"], budget_bytes=config.data.cache_mb << 20)
@@ -92,39 +102,7 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Seque
         raise HaltwiseError("every training example was left out, for the reasons in the notices.")
     longest = max(train.lengths)
     places_a_token = longest / _encode(bundle, train.whole(train.lengths.index(longest))).values.shape[1]
-    return Prepared(bundle, objective, train, validation, test, record, places_a_token, inherited)
-
-
-def _start(
-    config: Config, registry: Registry, task: Task, examples: Sequence[Example], donors: Sequence[Donor], stream: str
-) -> tuple[Bundle, tuple[str, ...]]:
-    """The model before its first update, and which of its parts are inherited."""
-    donor = encoder_donor(donors, config, stream)
-    if donor is not None:
-        taken = config.model_copy(update={key: getattr(donor.config, key) for key in ("modality", "encoder", "parts")})
-        (modality := build_modality(taken, registry)).restore(donor.states["modality"])
-        usual = _usual_sample(modality, examples[: 2 * _PROBED_SAMPLES])
-        config, donor = (taken, donor) if usual and donor.channels in (None, usual.channels) else (config, None)
-    learned = donor.states["modality"] if donor else _fit_modality(build_modality(config, registry), examples)
-    states = {"modality": as_saved(learned, "modality"), "task": as_saved(task.fit(examples), "task")}
-    inherited: tuple[str, ...] = ("encoder", "core", "gate") if donor else ("core", "gate") if donors else ()
-    if donor and keeps_head(donor, config, states["task"]):
-        inherited, states["task"] = (
-            (*inherited, "head"),
-            donor.states["task"] if "head" in config.freeze else states["task"],
-        )
-    if fresh := [part for part in config.freeze if part not in inherited]:
-        why = (
-            f"that of {donors[0].folder} does not fit this modality, task or settings"
-            if donors
-            else "there is no --init"
-        )
-        raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
-    torch.manual_seed(config.seed)
-    bundle = assemble(config, registry, states)
-    if donors:
-        inherit(bundle, donor or max(donors, key=lambda each: each.config.task.name == config.task.name), inherited)
-    return bundle, inherited
+    return Prepared(bundle, objective, train, validation, test, record, places_a_token, first.inherited, first.folding)
 
 
 def choose_objective(config: Config, registry: Registry) -> tuple[Config, Objective]:
@@ -149,54 +127,6 @@ def choose_objective(config: Config, registry: Registry) -> tuple[Config, Object
             raise HaltwiseError("halting.target_steps multiplies halting.weight, which therefore cannot be 0.")
     halting = config.halting.model_copy(update={"options": objective.options.model_dump(mode="json"), "weight": weight})
     return config.model_copy(update={"halting": halting}), objective
-
-
-def as_saved(state: Any, kind: str) -> Any:
-    """Through JSON, so that training sees exactly what a loaded model will."""
-    try:
-        return json.loads(json.dumps(state))
-    except (TypeError, ValueError) as error:
-        raise HaltwiseError(
-            f"what the {kind}'s fit returns is saved as JSON, but: {error}. Convert arrays and tensors with .tolist()."
-        ) from error
-
-
-def _fit_modality(modality: Modality, examples: Sequence[Example]) -> Any:
-    try:
-        return modality.fit(Sources(examples))
-    except HaltwiseError:  # Fitting stops at its first bad input.
-        sound = for_each(examples, lambda each: _try_fitting(modality, each), "Checking the data")
-        if not sound:
-            raise
-        return modality.fit(Sources([example for example, _ in sound]))
-
-
-def _try_fitting(modality: Modality, example: Example) -> None:
-    """Decoding finds a bad file faster. A modality that decodes nothing apart is fitted on the one input."""
-    source = source_of(example)
-    if modality.decode(source) is source and not isinstance(source, str):
-        modality.fit([source])
-
-
-def _usual_sample(modality: Modality, examples: Sequence[Example]) -> Sample | None:
-    """One with the channels that most of the first few have, so that an odd first file is not taken for the rule."""
-    samples = []
-    for example in examples:
-        source = source_of(example)
-        try:
-            with located(example.where), diverted_notices():
-                check_values(sample := modality.read(source), None)
-        except HaltwiseError:
-            continue  # It is reported with the others.
-        except TypeError as error:
-            if isinstance(source, np.ndarray | torch.Tensor):
-                error.add_note("which is an array, not a path; haltwise.read_array takes both")
-            raise
-        samples.append(sample)
-        if len(samples) == _PROBED_SAMPLES:
-            break
-    counts = Counter(sample.channels for sample in samples)
-    return max(samples, key=lambda sample: counts[sample.channels], default=None)
 
 
 @torch.no_grad()

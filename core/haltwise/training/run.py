@@ -37,13 +37,15 @@ def train(
     """Train the preset or YAML file `config` on `data`, choose its threshold on validation, and save it in `out`.
 
     `data` is a path, arrays as `(x, y)`, a Dataset of (input, target) pairs, or a dict of those by split or by stream.
-    `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model folder to start from.
+    `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model to start from: ours, or a pretrained one.
     """
     folder = Path(out).expanduser()
     check_destination(folder, overwrite=overwrite)
     place = None if device in (None, "auto") else choose_device(device)
-    origin = None if init is None else Path(init).expanduser()
-    return train_with(read_layers(config, overrides), data, folder, Registry(plugins), place, origin=origin)
+    layers = read_layers(config, overrides)
+    if init is not None:
+        layers = Layers((*layers.layers[:-1], {**layers.layers[-1], "init": os.fspath(init)}))
+    return train_with(layers, data, folder, Registry(plugins), place)
 
 
 def train_with(
@@ -53,11 +55,10 @@ def train_with(
     registry: Registry,
     place: torch.device | None,
     *,
-    origin: Path | None = None,
     same_as: Record | None = None,
 ) -> Model:
     """With `same_as`, the data must give that record's training split."""
-    streams = prepare_streams(layers, data, registry, origin)
+    streams = prepare_streams(layers, data, registry)
     if same_as is not None and any(each.record["train"] != same_as["train"] for each in streams.values()):
         raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
     bundles, shared = {name: each.bundle for name, each in streams.items()}, next(iter(streams.values())).bundle.config
@@ -74,7 +75,7 @@ def train_with(
     with tracker.running():
         say(opening(streams))
         say(f"Follow it in MLflow:\n  {tracker.how_to_view}")
-        tracker.log_params(_params(streams, data, origin))
+        tracker.log_params(_params(streams, data))
         fit(trainer, streams, tracker)
         for name, stream in streams.items():
             bundle = stream.bundle
@@ -107,8 +108,8 @@ def _choose(stream: Prepared) -> dict[str, Any]:
     return choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
 
 
-def _params(streams: Mapping[str, Prepared], data: DataSource, init: Path | None) -> dict[str, Any]:
-    params: dict[str, Any] = {"init": init and init.absolute()}
+def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]:
+    params: dict[str, Any] = {}
     for name, source in data_by_stream(streams, data).items():
         prepared, needed = streams[name], plugins_needed(streams[name].bundle)
         own = {

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 
 from haltwise.config.layers import ALONE, Layers
 from haltwise.data.discovery import DataSource
@@ -10,29 +9,29 @@ from haltwise.data.examples import located
 from haltwise.deploy.bundle import share
 from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.registry import Registry
-from haltwise.training.origin import read_donors, with_core_of
+from haltwise.training.origin import donors_of, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 
 
-def prepare_streams(layers: Layers, data: DataSource, registry: Registry, init: Path | None) -> dict[str, Prepared]:
-    donors = [] if init is None else read_donors(init)
-    streams = (with_core_of(donors[0], layers) if donors else layers).streams()
-    sources, prepared = data_by_stream(streams, data), {}
-    for name, its_layers in streams.items():  # A mistake in the last should not wait for the data of the first.
-        with located(f"streams.{name}") if name else nullcontext():
-            its_layers.resolve()
-    for name, its_layers in streams.items():
-        with located(f"stream {name}") if name else nullcontext():
-            prepared[name] = prepare(its_layers, sources[name], registry, donors, name)
+def prepare_streams(layers: Layers, data: DataSource, registry: Registry) -> dict[str, Prepared]:
+    sources, prepared = data_by_stream(layers.streams(), data), {}
+    if ALONE not in sources and layers.given("fold", "blocks"):
+        raise HaltwiseError("a joint model cannot be folded. Fold a model of one stream, and start from that.")
+    with donors_of(layers.given("init"), registry) as donors:
+        streams = (with_core_of(donors[0], layers) if donors else layers).streams()
+        for name, its_layers in streams.items():  # A mistake in the last should not wait for the data of the first.
+            with located(f"streams.{name}") if name else nullcontext():
+                its_layers.resolve()
+        for name, its_layers in streams.items():
+            with located(f"stream {name}") if name else nullcontext():
+                prepared[name] = prepare(its_layers, sources[name], registry, donors, name)
     share(each.bundle for each in prepared.values())
     for bundle in (each.bundle for each in prepared.values()):
-        for part in bundle.config.freeze:
-            bundle.network.get_submodule(part).requires_grad_(False)
+        for weight in (weight for part in bundle.config.freeze for weight in bundle.network.part(part)):
+            weight.requires_grad_(False)
     for each in prepared.values():
-        parts = ("encoder", "core", "head", *["gate"] * each.objective.trains_gate)
-        if not any(
-            weight.requires_grad for part in parts for weight in each.bundle.network.get_submodule(part).parameters()
-        ):
+        parts = ("encoder", "core", "exits", "head", *["gate"] * each.objective.trains_gate)
+        if not any(weight.requires_grad for part in parts for weight in each.bundle.network.part(part)):
             raise HaltwiseError("everything is frozen, so there is nothing to train. Take a part out of `freeze`.")
     return prepared
 

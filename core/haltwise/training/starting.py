@@ -1,0 +1,154 @@
+"""The model before its first update: fresh, or with the parts that a donor can give."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import torch
+
+from haltwise.config.schema import Config
+from haltwise.data.datasets import Sources, source_of
+from haltwise.data.examples import Example, located
+from haltwise.data.problems import for_each
+from haltwise.data.samples import Sample, check_values
+from haltwise.deploy.bundle import Bundle, assemble, build_modality
+from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.extension.modality import Modality
+from haltwise.extension.registry import Registry
+from haltwise.extension.task import Task
+from haltwise.training.folding import Folding, start_folding
+from haltwise.training.origin import Donor, encoder_donor, inherit, with_encoder_of
+
+_PROBED_SAMPLES = 9
+_FOLD_SAMPLES = 16
+
+
+@final
+@dataclass(frozen=True)
+class Start:
+    bundle: Bundle
+    inherited: tuple[str, ...]  # The parts whose weights came from another model.
+    folding: Folding | None = None
+
+
+def start(
+    config: Config, registry: Registry, task: Task, examples: Sequence[Example], donors: Sequence[Donor], stream: str
+) -> Start:
+    donor = encoder_donor(donors, config, stream)
+    if donor is not None:
+        (modality := build_modality(taken := with_encoder_of(donor, config), registry)).restore(
+            donor.states["modality"]
+        )
+        usual = usual_sample(modality, examples[: 2 * _PROBED_SAMPLES])
+        # A pretrained encoder is never given up over bad inputs, which are reported later.
+        fits = donor.source or (usual and donor.channels in (None, usual.channels))
+        config, donor = (taken, donor) if fits else (config, None)
+    learned = donor.states["modality"] if donor else _fit_modality(build_modality(config, registry), examples)
+    task_state, keeps_head = _task_state(config, task, examples, donor)
+    giver = donor or max(donors, key=lambda each: each.config.task.name == config.task.name, default=None)
+    config = _with_frozen_parts(config, has_pretrained_encoder=bool(donor and donor.source))
+    folding = None
+    if config.fold.blocks is not None:
+        if donor is None:
+            raise HaltwiseError("fold.blocks needs --init, with a model of this modality whose stack is to be folded.")
+        spread = examples[:: max(1, len(examples) // _FOLD_SAMPLES)][:_FOLD_SAMPLES]
+        samples = [sample for each in spread if (sample := usual_sample(modality, [each]))]
+        config, folding = start_folding(config, donor.load(registry), samples)
+    torch.manual_seed(config.seed)
+    bundle = assemble(config, registry, {"modality": as_saved(learned, "modality"), "task": task_state})
+    inherited = () if giver is None else _parts_to_take(bundle, giver, has_encoder=bool(donor), has_head=keeps_head)
+    if fresh := [part for part in config.freeze if part not in inherited and bundle.network.part(part)]:
+        why = f"that of {giver.name} does not fit this modality, task or settings" if giver else "there is no --init"
+        raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
+    if giver is not None:
+        inherit(bundle, giver, [part for part in inherited if not (folding and part == "core")])
+        if donor and donor.source:
+            bundle.source = {"model": donor.source["model"], "has_head": keeps_head and donor.source["has_head"]}
+    if folding is not None:
+        folding.fill(bundle.network.core)
+    if donor is None:
+        bundle.network.encoder.fetch()
+    return Start(bundle, inherited, folding)
+
+
+def _task_state(config: Config, task: Task, examples: Sequence[Example], donor: Donor | None) -> tuple[Any, bool]:
+    """Also whether the donor's head answers the same question. One that is frozen is kept, with its own labels."""
+    if donor is None or (donor.config.task.name, donor.config.core.pooling) != (config.task.name, config.core.pooling):
+        return as_saved(task.fit(examples), "task"), False
+    if "head" in config.freeze or config.data.labels == "model":
+        return donor.states["task"], True
+    ours = as_saved(task.fit(examples), "task")
+    adopted = task.adopt(ours, donor.states["task"])
+    return (ours, False) if adopted is None else (adopted, True)
+
+
+def _with_frozen_parts(config: Config, *, has_pretrained_encoder: bool) -> Config:
+    """With "backbone" spelt out."""
+    backbone = ("encoder", "core") if has_pretrained_encoder else ("core",)
+    parts = (part for each in config.freeze for part in (backbone if each == "backbone" else [each]))
+    return config.model_copy(update={"freeze": tuple(dict.fromkeys(parts))})
+
+
+def _parts_to_take(bundle: Bundle, donor: Donor, *, has_encoder: bool, has_head: bool) -> tuple[str, ...]:
+    ours, theirs = bundle.config.core, donor.config.core
+    is_pooled_alike = ours.pooling == theirs.pooling
+    has_exits = ours.exits != "none" and (ours.exits, ours.exit_ratio) == (theirs.exits, theirs.exit_ratio)
+    takes = {
+        "encoder": has_encoder,
+        "core": True,
+        "exits": has_exits and is_pooled_alike and ours.max_steps <= theirs.max_steps,
+        "gate": is_pooled_alike and (donor.has_gate or donor.source is None),
+        "head": has_head,
+    }
+    return tuple(part for part, is_taken in takes.items() if is_taken)
+
+
+def as_saved(state: Any, kind: str) -> Any:
+    """Through JSON, so that training sees exactly what a loaded model will."""
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        raise HaltwiseError(
+            f"what the {kind}'s fit returns is saved as JSON, but: {error}. Convert arrays and tensors with .tolist()."
+        ) from error
+
+
+def _fit_modality(modality: Modality, examples: Sequence[Example]) -> Any:
+    try:
+        return modality.fit(Sources(examples))
+    except HaltwiseError:  # Fitting stops at its first bad input.
+        sound = for_each(examples, lambda each: _try_fitting(modality, each), "Checking the data")
+        if not sound:
+            raise
+        return modality.fit(Sources([example for example, _ in sound]))
+
+
+def _try_fitting(modality: Modality, example: Example) -> None:
+    """Decoding finds a bad file faster. A modality that decodes nothing apart is fitted on the one input."""
+    source = source_of(example)
+    if modality.decode(source) is source and not isinstance(source, str):
+        modality.fit([source])
+
+
+def usual_sample(modality: Modality, examples: Sequence[Example]) -> Sample | None:
+    """One with the channels that most of the first few have, so that an odd first file is not taken for the rule."""
+    samples = []
+    for example in examples:
+        source = source_of(example)
+        try:
+            with located(example.where), diverted_notices():
+                check_values(sample := modality.read(source), None)
+        except HaltwiseError:
+            continue  # It is reported with the others.
+        except TypeError as error:
+            if isinstance(source, np.ndarray | torch.Tensor):
+                error.add_note("which is an array, not a path; haltwise.read_array takes both")
+            raise
+        samples.append(sample)
+        if len(samples) == _PROBED_SAMPLES:
+            break
+    counts = Counter(sample.channels for sample in samples)
+    return max(samples, key=lambda sample: counts[sample.channels], default=None)

@@ -1,0 +1,46 @@
+"""The encoder of BERT and its kin."""
+
+from dataclasses import replace
+from typing import final
+
+from pydantic import Field
+from torch import nn
+
+import haltwise
+
+
+@final
+class BertEmbedding(haltwise.Encoder):
+    """An embedding for each token and for each position, summed and normalised, as pretrained text models have."""
+
+    modality = "text"
+
+    class Options(haltwise.Options):
+        token_count: int = Field(default=256, ge=1)
+        """Set by the modality."""
+        positions: int = Field(default=512, ge=1)
+        """The most tokens that it can take."""
+        width: int | None = Field(default=None, ge=1)
+        """If set, the embeddings have this width, and are then projected to `core.dim`."""
+        norm_eps: float = Field(default=1e-12, gt=0)
+        """In its layer norm."""
+        dropout: float = Field(default=0.1, ge=0, lt=1)
+        """On the embeddings."""
+
+    def __init__(self, options: Options, dim: int) -> None:
+        super().__init__()
+        width = options.width or dim
+        self.embedding, self.positions = (
+            nn.Embedding(options.token_count, width),
+            nn.Embedding(options.positions, width),
+        )
+        self.norm, self.dropout = nn.LayerNorm(width, options.norm_eps), nn.Dropout(options.dropout)
+        self.project = nn.Linear(width, dim) if options.width else nn.Identity()
+
+    def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
+        length, limit = batch.values.shape[1], self.positions.num_embeddings
+        if length > limit:
+            raise haltwise.HaltwiseError(f"this encoder takes at most {limit} tokens. Lower modality.max_tokens.")
+        summed = self.embedding(batch.values) + self.positions.weight[:length]
+        tokens = batch.tokens(self.project(self.dropout(self.norm(summed))))
+        return replace(tokens, positions=tokens.positions - 1)  # The first is the class token.
