@@ -77,3 +77,18 @@ def trained(tmp_path_factory, home):
         return SimpleNamespace(model=model, folder=folder / modality, data=data)
 
     return get
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """`converted("bert")` is the folder of a tiny random original, and that of its conversion."""
+    import haltwise
+    import originals
+
+    @functools.cache
+    def get(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        haltwise.convert(originals.write(kind, folder / "original"), folder / "ours")
+        return folder / "original", folder / "ours"
+
+    return get

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _FITTED_IMAGES = 500
 _DRAWN_PX = 2000
 _RANGE_SLACK = 1e-3
+_LONGEST_STRIP = 16
+_Box = tuple[float, float, float, float]
 _RESAMPLING: dict[str, dict[str, Any]] = {
     "fast": {"resample": PIL.Image.Resampling.BILINEAR, "reducing_gap": 3},
     "bilinear": {"resample": PIL.Image.Resampling.BILINEAR},
@@ -110,15 +112,25 @@ class Image(haltwise.Modality):
     def read(self, source: Any) -> haltwise.Sample:
         image = self.decode(source)
         (width, height), box = self._scaled(*image.size), self._view(*image.size)
-        if image.size != (width, height) or box != (0, 0, width, height):
-            image = image.resize((width, height), box=box, **_RESAMPLING[self.options.resample])
+        image = self._resized(image, (width, height), box)
         pixels = np.array(image if image.mode == self._mode else image.convert(self._mode)).reshape(height, width, -1)
         scale = ((box[3] - box[1]) / height, (box[2] - box[0]) / width)
         tiles = haltwise.tiles(height, width, self.options.segment_px, scale=scale)
         tiles = replace(tiles, places=tiles.places + torch.tensor(box[:2] * 2)) if any(box[:2]) else tiles
         return haltwise.Sample(torch.from_numpy(pixels), tiles)
 
-    def _view(self, width: int, height: int) -> tuple[float, float, float, float]:
+    def _resized(self, image: PIL.Image.Image, size: tuple[int, int], box: _Box) -> PIL.Image.Image:
+        """Scaling all and then cutting rounds as pretrained models' libraries do. A long strip is cut first."""
+        how = _RESAMPLING[self.options.resample]
+        if box == (0, 0, *image.size):
+            return image if image.size == size else image.resize(size, **how)
+        if max(image.size) > _LONGEST_STRIP * min(image.size):
+            return image.resize(size, box=box, **how)
+        across, down = size[0] / (box[2] - box[0]), size[1] / (box[3] - box[1])
+        whole = image.resize((round(image.width * across), round(image.height * down)), **how)
+        return whole.crop((box[0] * across, box[1] * down, box[2] * across, box[3] * down))
+
+    def _view(self, width: int, height: int) -> _Box:
         """The part that is kept: what scaling the shorter side to whole pixels, and then cutting, would leave."""
         if self.options.crop is None or self.options.keep_aspect:
             return 0, 0, width, height

@@ -43,7 +43,7 @@ class Sweep:
         if threshold >= 1:
             return self.fixed(self.cap)
         if (depth := Depth(self.cap, threshold, rule=rule)) not in self._known:
-            lowest, highest = np.moveaxis(self._survey[1][bool(rule)] >= np.float32(threshold), 2, 0)
+            lowest, highest = np.moveaxis(self._survey[1][0 if rule is None else 1] >= np.float32(threshold), 2, 0)
             first = highest.argmax(axis=1)
             self._known[depth] = self._complete(depth, np.where(lowest[np.arange(len(first)), first], first + 1, 0))
         return self._known[depth]
@@ -81,7 +81,7 @@ class Sweep:
     @cached_property
     def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges]:
         """The outcome by input and step, and the scores. An input in windows is left out."""
-        store, outcomes = self.store, {}
+        store, outcomes = self.store, dict[tuple[int, int], Outcome]()
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
         for batch in tracked(length_batches(store.lengths, self._batch_size), "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from haltwise.data.delimited import find_header
 from haltwise.data.tables import column_name
@@ -23,11 +24,12 @@ MAX_BYTES = 1 << 30
 MAX_STEPS = 10_000
 
 _UNREAD = ("text", "input", "prediction")  # They may be most of a file, and no statistic needs them.
-_FLAGS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0, "": np.nan}
+_FLAGS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0, "": np.nan, "nan": np.nan}
 _HEAD_CHARACTERS = 200_000
 # Where a spreadsheet may begin a cell, whichever delimiter it expects, and what it would then run as a formula.
 _CELL = r"(^|[;\t\r\n])"
 _LIVE = r"""(?=\s*'|[\t\r]|[\s"]*[=+\-@])"""
+_DEFUSED = re.compile(_CELL + "'")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
@@ -81,17 +83,9 @@ def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.
     columns = {}
     for name in (name for name in COLUMNS if name in frame and name not in _UNREAD):
         codes, distinct = pd.factorize(frame[name])
-        cells = pd.Series([*map(str, distinct.tolist()), ""], dtype=object).str.strip()  # A missing value's code is -1.
+        cells = [*(str(cell).strip() for cell in distinct.tolist()), ""]  # A missing value's code is -1.
         if name in (*COUNTS, *MEASURES, "correct"):
-            parsed = (
-                cells.str.lower().map(_FLAGS)
-                if name == "correct"
-                else pd.to_numeric(cells.str.replace(",", "."), errors="coerce")
-            )
-            values = parsed.to_numpy(float)
-            is_bad = np.isnan(values) & (cells != "").to_numpy() & (cells != "nan").to_numpy()
-            if name in COUNTS:
-                is_bad |= ~(np.isfinite(values) & (values >= (name != "segment")) & (values == values.round()))
+            values, is_bad = _numbers(cells, name)
             if is_bad[codes].any():
                 row = int(is_bad[codes].argmax())
                 raise HaltwiseError(
@@ -99,9 +93,22 @@ def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.
                 )
             columns[name] = values[codes]
         else:
-            cells = cells.str.replace(_CELL + "'", r"\1", regex=True).str.strip() if is_defused else cells
-            columns[name] = cells.to_numpy(object)[codes]
+            cells = [_DEFUSED.sub(r"\1", cell).strip() if is_defused and "'" in cell else cell for cell in cells]
+            columns[name] = np.array(cells, object)[codes]
     result = pd.DataFrame(columns)
     if ((result["steps"] > result["max_steps"]) | (result["max_steps"] > MAX_STEPS)).any():
         raise HaltwiseError(f"{where}: steps must be at most max_steps, and that at most {MAX_STEPS:,}. Trace again.")
     return result
+
+
+def _numbers(cells: list[str], name: str) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Also which cells hold nothing that this column allows."""
+    values, is_bad = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
+    for index, cell in enumerate(cells):
+        try:
+            values[index] = _FLAGS[cell.lower()] if name == "correct" else float(cell.replace(",", ".") or "nan")
+        except (KeyError, ValueError):
+            is_bad[index] = True
+    if name in COUNTS:
+        is_bad |= ~(np.isfinite(values) & (values >= (name != "segment")) & (values == values.round()))
+    return values, is_bad

@@ -45,7 +45,7 @@ class Layers:
 
     def given(self, *keys: str) -> Any:
         """What the topmost layer that has this setting gives for it, unchecked; or `None`."""
-        found: Any = reduce(_merge, self.layers, {})
+        found: Any = reduce(_merge, self.layers, dict[str, Any]())
         for key in keys:
             found = found.get(key) if isinstance(found, Mapping) else None
         return found

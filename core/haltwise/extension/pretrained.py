@@ -58,7 +58,7 @@ class Pretrained:
 
     def take(self, layers: Mapping[str, str | Sequence[str]], prefix: str = "") -> dict[str, Tensor]:
         """The weights and biases of its layers, under our names. Several are stacked, and a missing bias is zero."""
-        taken = {}
+        taken: dict[str, Tensor] = {}
         for ours, theirs in layers.items():
             names = [prefix + each for each in ([theirs] if isinstance(theirs, str) else theirs)]
             weights = [self.weights[f"{name}.weight"] for name in names]
@@ -97,9 +97,17 @@ class Pretrained:
         if self._is_local:
             return Path(self.name)
         from huggingface_hub import snapshot_download
+        from tqdm.auto import tqdm
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            """Shown only for a download that takes a while."""
+
+            def __init__(self, *given: Any, name: object = None, **options: Any) -> None:
+                options |= {"delay": 2, "leave": False, "disable": None}
+                super().__init__(*given, **options)
 
         try:
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
+            return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=Bar))
         except Exception as error:
             raise HaltwiseError(
                 f"{self.name} is no folder, and could not be fetched from the Hugging Face Hub: {_first_line(error)}"

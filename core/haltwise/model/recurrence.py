@@ -191,7 +191,7 @@ class Core(nn.Module):
         if tokens is not None and options.leading_tokens:
             pooled = tokens[:, : options.leading_tokens].flatten(1)
             pooled = torch.cat([pooled, mean], dim=1) if options.pooling.endswith("mean") else pooled
-        return self.exits(pooled, depths) if options.exits == "pooled" else pooled
+        return self.exits(pooled.to(self.zeros().dtype), depths) if options.exits == "pooled" else pooled
 
     def start(
         self,

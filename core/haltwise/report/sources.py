@@ -7,20 +7,21 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import pandas as pd
 
 from haltwise.analysis.details import Details, details_path, read_details
 from haltwise.analysis.tracefile import checked, read_trace
-from haltwise.deploy.folder import TRACE, read_descriptions
-from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError, notice
 from haltwise.progress import tracked
 from haltwise.report.profiles import Profile, profiles
 
-Source: TypeAlias = str | os.PathLike[str] | Model | pd.DataFrame
-Sources: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
+if TYPE_CHECKING:  # A model brings torch, whose import takes seconds that traces have no need of.
+    from haltwise.deploy.predictor import Model
+
+Source: TypeAlias = "str | os.PathLike[str] | Model | pd.DataFrame"
+Sources: TypeAlias = "Source | Sequence[Source] | Mapping[str, Source]"
 MOST_PROFILES = 12
 
 
@@ -50,12 +51,13 @@ def _read(source: Source, tracking_uri: str | None) -> tuple[str, pd.DataFrame, 
         frame = checked(source.reset_index(drop=True), "the DataFrame")
         details = Details.model_validate_json(source.attrs.get("details", "{}"))
         return str(frame["modality"].iloc[0]) if frame["modality"].nunique() == 1 else "trace", frame, details
-    if not isinstance(source, Model | str | os.PathLike):
+    if (path := _path(source)) is None:
         raise HaltwiseError(f"a source is a trace, a model or an MLflow run, but got a {type(source).__name__}.")
-    path = source._folder if isinstance(source, Model) else Path(source).expanduser()
     if not path.exists():
         return _read_run(str(source), tracking_uri)
     if path.is_dir():
+        from haltwise.deploy.folder import TRACE, read_descriptions
+
         if any(each.get("stop_rule", {}).get("calibration") for each in read_descriptions(path).values()):
             notice(
                 f"{path} was calibrated after its trace was made. For its depths now, give one from `haltwise trace`."
@@ -63,8 +65,8 @@ def _read(source: Source, tracking_uri: str | None) -> tuple[str, pd.DataFrame, 
         if not (path := path / TRACE).is_file():
             raise HaltwiseError(f"{path.parent} has no {TRACE}. Make a trace with `haltwise trace`, and give that.")
     frame = read_trace(path)
-    if isinstance(source, Model) and source.streams:
-        frame = frame[frame["stream"].isin(source.streams)]
+    if streams := getattr(source, "streams", ()):
+        frame = frame[frame["stream"].isin(streams)]
     return "", frame, read_details(details_path(path)) if details_path(path).exists() else Details()
 
 
@@ -80,10 +82,14 @@ def _read_run(source: str, tracking_uri: str | None) -> tuple[str, pd.DataFrame,
         return found[0], *_read(found[1], None)[1:]
 
 
+def _path(source: Source) -> Path | None:
+    path = getattr(source, "_folder", source)
+    return Path(path).expanduser() if isinstance(path, str | os.PathLike) else None
+
+
 def _names(sources: Sequence[Source]) -> list[str | None]:
     """A path's last part, or its last two where that is not enough."""
-    paths = [each._folder if isinstance(each, Model) else each for each in sources]
-    known = [Path(each).expanduser().absolute() if isinstance(each, str | os.PathLike) else None for each in paths]
+    known = [path and path.absolute() for path in map(_path, sources)]
     lasts = [(path.name if path.is_dir() else path.stem) if path and path.exists() else None for path in known]
     return [
         (last if lasts.count(last) == 1 else f"{path.parent.name}/{last}") if path and last else None

@@ -111,7 +111,9 @@ def _quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*(does not have many workers|LeafSpec|but not used).*")
+            warnings.filterwarnings(
+                "ignore", message=".*(does not have many workers|LeafSpec|but not used|in eval mode).*"
+            )
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import final
+from typing import Any, final
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +51,7 @@ class Folding:
             return readout.values.new_zeros(())
         with torch.no_grad():
             tokens, ran = self._tokens(batch), at_cap.any(dim=1)
-            own = {name: each[ran] for name, each in vars(tokens).items() if isinstance(each, Tensor)}
+            own: dict[str, Any] = {name: each[ran] for name, each in vars(tokens).items() if torch.is_tensor(each)}
             wanted = self.teacher.core(replace(tokens, **own)).values[at_cap[ran]]
         return self.options.weight * _relative_error(readout.values[at_cap], wanted)
 

@@ -12,6 +12,7 @@ from haltwise.model.stopping import forced_depths
 
 DIM = 16
 EXECUTIONS = ["packed", "masked"]
+FOLDED = {"schedule": "AABB", "own_norms": True, "norm": "after", "layer_scale": True, "exits": "token"}
 DEVICES = ["cpu", *([torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else [])]
 
 
@@ -19,6 +20,8 @@ def make_core(**options):
     torch.manual_seed(0)
     core = Core(CoreOptions(**{"dim": DIM, "heads": 2, **options})).double()
     torch.nn.init.normal_(core.step_embedding.project.weight, std=0.3)
+    for weight in core.exits.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
     return core
 
 
@@ -62,7 +65,7 @@ def rows_through_feed_forward(core, *arguments, **options):
 
 @settings(max_examples=40)
 @given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
-@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}])
+@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED])
 def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, threshold, rotary, gates):
     core, rule = make_core(rotary=rotary, **options), make_gate().rule(gates=gates)
     tokens.values.requires_grad_()
@@ -91,6 +94,17 @@ def test_neighbours_and_padding_change_nothing(tokens):
             assert (
                 together.depths[index][together.sizes[index] > 0].tolist() == single.depths[single.sizes > 0].tolist()
             )
+
+
+@pytest.mark.parametrize("exits", ["token", "pooled"])
+@pytest.mark.parametrize("pooling", ["mean", "first+mean", "first+second"])
+def test_a_rule_sees_the_pooled_read_out_that_the_head_would_get(exits, pooling):
+    core, seen = make_core(exits=exits, pooling=pooling), []
+    tokens = Tokens.from_sequences(torch.randn(2, 6, DIM, dtype=torch.double), torch.tensor([6, 5]), segment_size=2)
+    rule, state = forced_depths(torch.tensor([[1, 4, 2], [3, 1, 4]])), core.start(tokens)
+    for _ in range(3):
+        state = core.step(state, lambda running: seen.append(running.pooled) or rule(running))
+        torch.testing.assert_close(seen[-1].float(), core.finish(state).pooled().float())
 
 
 def test_the_test_gate_really_halts_at_mixed_depths():

@@ -1,0 +1,120 @@
+"""Tiny random models of each family, saved by their own libraries, and a way to run any of them there."""
+
+import json
+import string
+from pathlib import Path
+
+import timm
+import torch
+import transformers as hf
+from tokenizers import ByteLevelBPETokenizer
+
+import haltwise
+import toys
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
+LABELS = {"id2label": dict(enumerate(reversed(toys.WORDS)))}
+TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
+WAVE = {"conv_dim": [8, 8, 8], "conv_kernel": [10, 8, 8], "conv_stride": [5, 8, 8], "vocab_size": 30}
+WAVE |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2, "pad_token_id": 2}
+
+
+def shaken(model):
+    """Fresh norms and biases are all alike, so a swap of two would go unseen."""
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+def word_pieces(folder):
+    words = [*(word for each in toys.WORDS.values() for word in each), *string.ascii_lowercase, *string.digits]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, *(f"##{each}" for each in words)]
+    return hf.BertTokenizer({token: index for index, token in enumerate(tokens)})
+
+
+def byte_pairs(folder):
+    learner = ByteLevelBPETokenizer()
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    learner.train_from_iterator([text for text, _ in toys.texts(5)], 300, special_tokens=specials, show_progress=False)
+    learned = json.loads(learner.to_str())["model"]
+    return hf.RobertaTokenizer(learned["vocab"], [tuple(each) for each in learned["merges"]])
+
+
+def letters(folder):
+    units = ["<s>", "|", "<pad>", "<unk>", *string.ascii_uppercase]  # The blank is not the first.
+    (folder / "vocab.json").write_text(json.dumps({unit: index for index, unit in enumerate(units)}))
+    return hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(), hf.Wav2Vec2CTCTokenizer(folder / "vocab.json"))
+
+
+def scaled(folder):
+    return hf.ViTImageProcessor(size={"height": 16, "width": 16})
+
+
+def cropped(folder):
+    return hf.BitImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16})
+
+
+TEXT, PATCHES = {"vocab_size": 300, "max_position_embeddings": 40}, {"image_size": 16, "patch_size": 4}
+IN_TRANSFORMERS = {
+    "bert": ("BertForSequenceClassification", word_pieces, TEXT | LABELS),
+    "minilm": ("BertModel", word_pieces, TEXT),
+    "tagger": ("BertForTokenClassification", word_pieces, TEXT | {"id2label": {0: "O", 1: "B-X", 2: "I-X"}}),
+    "roberta": ("RobertaForSequenceClassification", byte_pairs, TEXT | LABELS | {"type_vocab_size": 1}),
+    "albert": ("AlbertForSequenceClassification", word_pieces, TEXT | LABELS | {"embedding_size": 8}),
+    "vit": ("ViTForImageClassification", scaled, PATCHES | LABELS),
+    "dinov2": ("Dinov2ForImageClassification", cropped, PATCHES | LABELS | {"image_size": 24}),
+    "wav2vec2": ("Wav2Vec2ForCTC", letters, WAVE),
+    "xls-r": ("Wav2Vec2ForCTC", letters, WAVE | {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
+}
+IN_TIMM = {"timm-vit": "vit_tiny_patch16_224", "deit": "deit_tiny_distilled_patch16_224"}
+IN_TIMM |= {"deit3": "deit3_small_patch16_224"}
+
+
+def write(kind, folder, timm_shape=TIMM):
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    if kind in IN_TIMM:
+        model = timm.create_model(IN_TIMM[kind], **timm_shape)
+        model.pretrained_cfg["input_size"] = (3, *model.patch_embed.img_size)
+        timm.models._hub.save_for_hf(
+            shaken(model) if timm_shape else model, folder, model_args=timm_shape, safe_serialization=True
+        )
+        return folder
+    name, processor, settings = IN_TRANSFORMERS[kind]
+    cls = getattr(hf, name)
+    shaken(cls(cls.config_class(**SHAPE, **settings))).save_pretrained(folder)
+    processor(folder).save_pretrained(folder)
+    return folder
+
+
+def runner(name):
+    """From one input to its last states and its logits, if any, by the library's own preprocessing."""
+    if Path(name).is_dir() and "architecture" in json.loads(Path(name, "config.json").read_text()):
+        model = timm.create_model(f"local-dir:{name}", pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return lambda image: ((states := model.forward_features(transform(image)[None]))[0], model.forward_head(states))
+    config = hf.AutoConfig.from_pretrained(name)
+    kind = config.architectures[0]
+    model = (hf.AutoModel if "MaskedLM" in kind else getattr(hf, kind)).from_pretrained(name).eval()
+    if config.model_type in ("vit", "dinov2"):
+        prepare, options = hf.AutoImageProcessor.from_pretrained(name, backend="pil"), {}
+    elif config.model_type == "wav2vec2":
+        prepare, options = hf.AutoFeatureExtractor.from_pretrained(name), {"sampling_rate": 16_000}
+    else:
+        prepare, options = hf.AutoTokenizer.from_pretrained(name), {}
+
+    def run(source):
+        given = prepare(source[0] if isinstance(source, tuple) else source, return_tensors="pt", **options)
+        return model.base_model(**given).last_hidden_state[0], getattr(model(**given), "logits", None)
+
+    return run
+
+
+@torch.no_grad()
+def errors(model, name, sources):
+    """The relative error of each input's last states, in our one padded batch against theirs alone."""
+    bundle, run = model._bundle, runner(name)
+    batch = haltwise.Batch.of([bundle.modality.read(each) for each in sources])
+    readout = bundle.network.core(bundle.network.encoder(batch))
+    pairs = zip(readout.values, readout.is_padding, (run(each)[0] for each in sources), strict=True)
+    return [float((ours[~is_padding] - theirs).norm() / theirs.norm()) for ours, is_padding, theirs in pairs]
