@@ -126,7 +126,7 @@ def test_the_example_config_is_valid():
 
 def test_every_setting_is_listed_with_its_default():
     listed = re.findall(
-        r"^\| `(seed|requires|freeze|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
+        r"^\| `(seed|requires|init|freeze|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
     )
     of_plugins = {
         **dict.fromkeys(("task", "modality", "encoder", "parts", "block", "stop_rule"), True),
@@ -134,6 +134,6 @@ def test_every_setting_is_listed_with_its_default():
         "data": {"options"},
     }
     defaults = Config().model_dump(mode="json", exclude=of_plugins)
-    flat = {key: defaults.pop(key) for key in ("seed", "requires", "freeze")}
+    flat = {key: defaults.pop(key) for key in ("seed", "requires", "init", "freeze")}
     flat |= {f"{section}.{key}": value for section, settings in defaults.items() for key, value in settings.items()}
     assert {key: yaml.safe_load(value) for key, value in listed} == flat
