@@ -126,7 +126,9 @@ def test_the_example_config_is_valid():
 
 def test_every_setting_is_listed_with_its_default():
     listed = re.findall(
-        r"^\| `(seed|requires|init|freeze|\w+\.\w+)` \| (\S+) \|", (toys.ROOT / "docs/configuration.md").read_text(), re.M
+        r"^\| `(seed|requires|init|freeze|\w+\.\w+)` \| (\S+) \|",
+        (toys.ROOT / "docs/configuration.md").read_text(),
+        re.M,
     )
     of_plugins = {
         **dict.fromkeys(("task", "modality", "encoder", "parts", "block", "stop_rule"), True),

@@ -34,13 +34,15 @@ class Network(nn.Module):
         head = self.head
         return self.gate.logits(running, head.signals, head.doubts if head.doubt_count else None, self.gates)
 
-    def part(self, name: str) -> list[nn.Parameter]:
-        """The weights of the encoder, the gate, the head, the core's exits, or the rest of the core."""
-        exits = list(self.core.exits.parameters())
+    def part(self, name: str) -> list[Tensor]:
+        """The weights and statistics of the encoder, the gate, the head, the core's exits, or the rest of the core."""
+        exits = list(self.core.exits.state_dict(keep_vars=True).values())
         if name == "exits":
             return exits
         apart = set(exits)
-        return [weight for weight in self.get_submodule(name).parameters() if weight not in apart]
+        return [
+            weight for weight in self.get_submodule(name).state_dict(keep_vars=True).values() if weight not in apart
+        ]
 
     def distinct_weights(self) -> dict[str, Tensor]:
         """The state dict, with a weight that several steps share under its first name alone."""

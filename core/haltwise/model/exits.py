@@ -1,7 +1,7 @@
 """Read-outs that differ by step, for a stack whose early layers were never meant to be read."""
 
-from collections.abc import Callable
-from typing import final
+from collections.abc import Callable, Iterable
+from typing import cast, final
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,19 @@ class Exits(nn.Module):
     def __init__(self, count: int, width: int, ratio: float) -> None:
         super().__init__()
         self.steps = nn.ModuleList(_Exit(width, round(width * ratio)) for _ in range(count))
+
+    @property
+    def are_untrained(self) -> bool:
+        return len(self.steps) > 0 and not any(each.narrow.weight.any() for each in self._exits)
+
+    @property
+    def _exits(self) -> list["_Exit"]:
+        return cast("list[_Exit]", list(self.steps))
+
+    def standardise(self, inputs: Iterable[Float[Tensor, "row width"]]) -> None:
+        """On a sample of what each will be given."""
+        for each, rows in zip(self._exits, inputs, strict=False):
+            each.standardise(rows)
 
     def at(self, step: int) -> Callable[[Tensor], Tensor]:
         return self.steps[step - 1] if 0 < step <= len(self.steps) else _unchanged
@@ -41,9 +54,17 @@ class _Exit(nn.Module):
         self.widen, self.narrow = nn.Linear(width, hidden), nn.Linear(hidden, width)
         nn.init.zeros_(self.narrow.weight)
         nn.init.zeros_(self.narrow.bias)
+        self.centre, self.spread = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+
+    def standardise(self, rows: Tensor) -> None:
+        """Early layers give every input much the same read-out, in which what tells inputs apart would be lost."""
+        spread = rows.std(dim=0, correction=0)
+        self.centre.copy_(rows.mean(dim=0))
+        self.spread.copy_(spread + spread.median() / 4 + 1e-3)
 
     def forward(self, rows: Tensor) -> Tensor:
-        change: Tensor = self.narrow(F.gelu(self.widen(F.layer_norm(rows, rows.shape[-1:]))))
+        plain = F.layer_norm((rows - self.centre) / self.spread, rows.shape[-1:])
+        change: Tensor = self.narrow(F.gelu(self.widen(plain)))
         return change.addcmul(rows, self.gain)
 
 

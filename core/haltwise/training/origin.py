@@ -149,14 +149,10 @@ def with_encoder_of(donor: Donor, config: Config) -> Config:
 def inherit(bundle: Bundle, donor: Donor, parts: Sequence[str]) -> None:
     """Copy the weights of these parts of the network."""
     network, is_same_task = bundle.network, donor.config.task.name == bundle.config.task.name
-    wanted, theirs = (
-        {weight for part in parts for weight in network.part(part)},
-        read_weights(donor.folder, donor.stream),
-    )
-    buffers = {each for name, each in network.named_buffers() if name.partition(".")[0] in parts}
-    names = network.distinct_weights()
+    wanted = {weight for part in parts for weight in network.part(part)}
+    names, theirs = network.distinct_weights(), read_weights(donor.folder, donor.stream)
     for name, tensor in network.state_dict(keep_vars=True).items():
-        if name in names and tensor in wanted | buffers and (is_same_task or name.split(".")[1] not in HEAD_LAYERS):
+        if name in names and tensor in wanted and (is_same_task or name.split(".")[1] not in HEAD_LAYERS):
             if name not in theirs or theirs[name].shape != tensor.shape:
                 raise HaltwiseError(f"{donor.name} has no {name} of shape {tuple(tensor.shape)}. Use its own settings.")
             names[name].copy_(theirs[name])

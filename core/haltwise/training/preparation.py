@@ -44,7 +44,7 @@ class Prepared:
     folding: Folding | None = None
 
     @property
-    def pretrained(self) -> set[torch.nn.Parameter]:
+    def pretrained(self) -> set[torch.Tensor]:
         """The weights that another library's training made, which a usual learning rate would ruin."""
         network, core = self.bundle.network, self.bundle.config.core
         # A pretrained core that serves another modality has no source, but still has its exits.

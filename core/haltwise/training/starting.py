@@ -13,17 +13,18 @@ from haltwise.config.schema import Config
 from haltwise.data.datasets import Sources, source_of
 from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
-from haltwise.data.samples import Sample, check_values
+from haltwise.data.samples import Batch, Sample, check_values
 from haltwise.deploy.bundle import Bundle, assemble, build_modality
 from haltwise.errors import HaltwiseError, diverted_notices
 from haltwise.extension.modality import Modality
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
+from haltwise.halting.rollouts import unroll
 from haltwise.training.folding import Folding, start_folding
 from haltwise.training.origin import Donor, encoder_donor, inherit, with_encoder_of
 
 _PROBED_SAMPLES = 9
-_FOLD_SAMPLES = 16
+_FOLD_SAMPLES, _POOLED_SAMPLES, _TOKEN_SAMPLES = 16, 32, 8
 
 
 @final
@@ -54,9 +55,7 @@ def start(
     if config.fold.blocks is not None:
         if donor is None:
             raise HaltwiseError("fold.blocks needs --init, with a model of this modality whose stack is to be folded.")
-        spread = examples[:: max(1, len(examples) // _FOLD_SAMPLES)][:_FOLD_SAMPLES]
-        samples = [sample for each in spread if (sample := usual_sample(modality, [each]))]
-        config, folding = start_folding(config, donor.load(registry), samples)
+        config, folding = start_folding(config, donor.load(registry), _some_samples(modality, examples, _FOLD_SAMPLES))
     torch.manual_seed(config.seed)
     bundle = assemble(config, registry, {"modality": as_saved(learned, "modality"), "task": task_state})
     inherited = () if giver is None else _parts_to_take(bundle, giver, has_encoder=bool(donor), has_head=keeps_head)
@@ -71,7 +70,26 @@ def start(
         folding.fill(bundle.network.core)
     if donor is None:
         bundle.network.encoder.fetch()
+    if bundle.network.core.exits.are_untrained:
+        _standardise_exits(bundle, examples)
     return Start(bundle, inherited, folding)
+
+
+@torch.no_grad()
+def _standardise_exits(bundle: Bundle, examples: Sequence[Example]) -> None:
+    network, is_pooled = bundle.network.eval(), bundle.config.core.exits == "pooled"
+    if samples := _some_samples(bundle.modality, examples, _POOLED_SAMPLES if is_pooled else _TOKEN_SAMPLES):
+        readouts = unroll(network, network.encoder(Batch.of(samples)), None, torch.ones(len(samples)))
+        network.core.exits.standardise(
+            each.pooled() if is_pooled else each.values[~each.is_padding] for each in readouts
+        )
+
+
+def _some_samples(modality: Modality, examples: Sequence[Example], count: int) -> list[Sample]:
+    """From all over the data, which may be sorted by label. Bad inputs are reported later."""
+    spread = examples[:: max(1, len(examples) // count)][:count]
+    samples = [sample for each in spread if (sample := usual_sample(modality, [each]))]
+    return [each for each in samples if each.channels == samples[0].channels]
 
 
 def _task_state(config: Config, task: Task, examples: Sequence[Example], donor: Donor | None) -> tuple[Any, bool]:
