@@ -7,15 +7,14 @@ from typing import final
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
-import haltwise
+from haltwise_classification.pooled_head import PooledHead
 
 
 @final
-class ClassHead(haltwise.Head):
+class ClassHead(PooledHead):
     signal_count = 4
-    is_pooled = True
 
     def __init__(
         self,
@@ -27,19 +26,8 @@ class ClassHead(haltwise.Head):
         hidden: bool = False,
         weights: Sequence[float] | None = None,
     ) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(dropout)
-        self.hidden, self.project = hidden_layer(dim, hidden), nn.Linear(dim, classes)
+        super().__init__(dim, classes, dropout, hidden, weights)
         self.smoothing = smoothing
-        self.weights: Tensor | None
-        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
-
-    def forward(self, readout: haltwise.Readout) -> Float[Tensor, "batch label"]:
-        return self._logits(self.dropout(readout.pooled()))
-
-    def _logits(self, pooled: Tensor) -> Tensor:
-        logits: Tensor = self.project(self.hidden(pooled))
-        return logits
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[int]) -> Float[Tensor, " batch"]:
         ids = torch.tensor(targets, device=output.device)
@@ -56,26 +44,8 @@ class ClassHead(haltwise.Head):
     def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
         return torch.softmax(self._logits(values).float(), dim=-1)[..., None, :]
 
-    def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
-        """An input is adequate as far as its answer is already the last step's.
-
-        A segment is adequate as far as that answer would stand were every segment as far from its last read-out as
-        this one is. Swapping in the one segment alone would pass them all in a long input, where each weighs little.
-        """
-        last, moved = self._logits(final.pooled()), self._logits(moved_by_segment(early, final))
-        return haltwise.Adequacy(agreement(moved, last[:, None]), agreement(self._logits(early.pooled()), last))
-
-
-def hidden_layer(dim: int, is_wanted: bool) -> nn.Module:
-    return nn.Sequential(nn.Linear(dim, dim), nn.Tanh()) if is_wanted else nn.Identity()
-
-
-def moved_by_segment(early: haltwise.Readout, final: haltwise.Readout) -> Float[Tensor, "batch segment pooled"]:
-    """The last pooled read-out, were every token as far from its own as each segment is."""
-    if final.sizes.shape[1] == 1:
-        return early.pooled()[:, None]
-    pooled, drift = final.pooled(), early.segment_means() - final.segment_means()
-    return pooled[:, None] + drift.tile(pooled.shape[1] // drift.shape[2])
+    def _agreement(self, logits: Tensor, reference: Tensor) -> Tensor:
+        return agreement(logits, reference)
 
 
 def agreement(logits: Tensor, reference: Tensor) -> Tensor:

@@ -6,16 +6,14 @@ from typing import final
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
-import haltwise
-from haltwise_classification.head import hidden_layer, moved_by_segment
+from haltwise_classification.pooled_head import PooledHead
 
 
 @final
-class MultiLabelHead(haltwise.Head):
+class MultiLabelHead(PooledHead):
     signal_count = 3
-    is_pooled = True
 
     def __init__(
         self,
@@ -27,19 +25,8 @@ class MultiLabelHead(haltwise.Head):
         hidden: bool = False,
     ) -> None:
         """`shares` are how often each label applies in training, which is where its probability starts."""
-        super().__init__()
-        self.dropout = nn.Dropout(dropout)
-        self.hidden, self.project = hidden_layer(dim, hidden), nn.Linear(dim, len(shares))
+        super().__init__(dim, len(shares), dropout, hidden, weights)
         self.project.bias.data = torch.tensor(shares).logit(1e-4)
-        self.weights: Tensor | None
-        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
-
-    def forward(self, readout: haltwise.Readout) -> Float[Tensor, "batch label"]:
-        return self._logits(self.dropout(readout.pooled()))
-
-    def _logits(self, pooled: Tensor) -> Tensor:
-        logits: Tensor = self.project(self.hidden(pooled))
-        return logits
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
         """The nats of the whole set of labels."""
@@ -58,12 +45,7 @@ class MultiLabelHead(haltwise.Head):
         yes = self._logits(values).float().sigmoid()
         return torch.stack([1 - yes, yes], dim=-1)
 
-    def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:
-        """As for one label, but every label must already agree with the last step."""
-        last, moved = self._logits(final.pooled()), self._logits(moved_by_segment(early, final))
-        return haltwise.Adequacy(_agreement(moved, last[:, None]), _agreement(self._logits(early.pooled()), last))
-
-
-def _agreement(logits: Tensor, reference: Tensor) -> Tensor:
-    overlap = 1 - (logits.float().sigmoid() - reference.float().sigmoid()).abs()
-    return (overlap * ((logits > 0) == (reference > 0))).amin(dim=-1)
+    def _agreement(self, logits: Tensor, reference: Tensor) -> Tensor:
+        """Every label must already agree with the last step."""
+        overlap = 1 - (logits.float().sigmoid() - reference.float().sigmoid()).abs()
+        return (overlap * ((logits > 0) == (reference > 0))).amin(dim=-1)

@@ -99,7 +99,7 @@ def _keeps_groups(examples: Sequence[Example], options: Data) -> bool:
     if len(pairs) > len({group for group, _ in pairs}) and options.group_column is None:
         notice("the given splits share speakers or subjects, so those that are cut do too. See data.group_column.")
         return False
-    return bool(pairs)
+    return bool(pairs) and options.group_column != "none"
 
 
 def _cut(pool: Sequence[int], units: Sequence[str], strata: Sequence[str], wanted: int, seed: int) -> set[int]:

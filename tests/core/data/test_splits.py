@@ -51,6 +51,7 @@ def test_no_group_lands_in_two_splits():
 def test_too_few_groups_name_the_way_out():
     with pytest.raises(HaltwiseError, match=r"data\.group_column=none"):
         make_splits(examples({"a": 50, "b": 50}, group="one"), Data(), list)
+    assert len(make_splits(examples({"a": 50, "b": 50}, group="one"), Data(group_column="none"), list)[0]["test"]) == 10
 
 
 def test_groups_that_the_given_splits_share_are_not_kept():
