@@ -25,7 +25,7 @@ _SCALES = {"attention_scale": "ls1.gamma", "feed_forward_scale": "ls2.gamma"}
 
 @final
 class TimmVit(haltwise.Family):
-    """ViT, DeiT and DeiT III from timm, with a class token."""
+    """ViT, DeiT and DeiT III from timm, with a class token. (Its other models serve as stems: encoder=image_timm.)"""
 
     @classmethod
     def recognises(cls, pretrained: haltwise.Pretrained) -> bool:

@@ -92,7 +92,7 @@ class Bert(haltwise.Family):
                 name = "multilabel" if kind == "multi_label_classification" else "classification"
                 return {"name": name, "hidden": True}, head
         if not all(name.endswith("Model") for name in pretrained.config.get("architectures") or ()):
-            haltwise.notice("its head serves none of our tasks, so only its backbone is converted.")
+            haltwise.notice("its head serves none of our tasks and is left out, so `predict` will give embeddings.")
         return {"name": "embedding"}, {}
 
     def _has(self, layer: str) -> bool:

@@ -100,6 +100,8 @@ def _runs(path: Sequence[int]) -> list[range]:
 def _lexicon(name: str, state: Mapping[str, Any]) -> list[str]:
     """A file has a word on each line. What follows the word, such as a pronunciation or a count, is passed over."""
     if name == TRAIN:
+        if not state["words"]:
+            raise haltwise.HaltwiseError("this model was converted, and holds no training words. Name a file of words.")
         return list(state["words"])
     return [word for line in haltwise.read_text(Path(name).expanduser()).split("\n") for word in line.split()[:1]]
 

@@ -145,9 +145,10 @@ def _with_rule(bundle: Bundle, name: str | None) -> Bundle:
         network.stop_rule = rule = build(bundle.registry, "stop_rule", Component(name=name))
         config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})
     if network.stop_rule.needs_gate and not bundle.has_gate:
-        raise HaltwiseError(
-            "this model was trained at a fixed depth, and has no gate. Pass --stop-rule confidence, which needs none."
-        )
+        way_out = "or pass --stop-rule confidence, which needs none"
+        raise HaltwiseError(f"this model has no gate. Train one with `haltwise train distil --init`, {way_out}.")
+    if network.core.exits.are_untrained:
+        notice("this model's exits are untrained, so halting will cost it much. Run `haltwise train distil --init`.")
     objective = bundle.registry.load_all("objective").get(config.halting.objective) if name else None
     if objective and network.stop_rule.needs_gate and name != objective.default_stop_rule:
         notice(f"this gate was trained for the rule {objective.default_stop_rule!r}, and may do worse under {name!r}.")

@@ -22,4 +22,5 @@ def run(arguments: Namespace) -> None:
         print_json({"out": arguments.out, **source, **kinds, "max_steps": model.max_steps})
         return
     print(f"Saved {arguments.out}: {config.modality.name} {config.task.name}, {model.max_steps} steps.")
-    print(f"At full depth it is within {source['error']:.0e} of the original. To make it halt, train with --init.")
+    print(f"At full depth it is within {source['error']:.0e} of the original.")
+    print(f"To make it halt, train the preset `distil`, or any other, with --init {arguments.out}.")

@@ -79,7 +79,7 @@ def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> 
     if threshold is not None and not 0 <= threshold <= 1:
         raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
     if threshold is not None and bundle.threshold is None:
-        raise HaltwiseError("this model was trained at a fixed depth, so it has no threshold. Give steps instead.")
+        raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")
     return Depth(cap, bundle.threshold if threshold is None else threshold)
 
 

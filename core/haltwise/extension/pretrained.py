@@ -110,7 +110,8 @@ class Pretrained:
             return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=Bar))
         except Exception as error:
             raise HaltwiseError(
-                f"{self.name} is no folder, and could not be fetched from the Hugging Face Hub: {_first_line(error)}"
+                f"{self.name} is no folder, and could not be fetched from the Hugging Face Hub. Check its spelling, "
+                f"and log in if it is private or gated. ({_first_line(error)})"
             ) from error
 
 

@@ -214,7 +214,7 @@ class Core(nn.Module):
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {self.options.dim}.")
         if self.options.schedule and caps.max() > self.options.max_steps:
             raise HaltwiseError(
-                f"this core has no block for step {caps.max()}: its schedule is {self.options.schedule}."
+                f"this core has no block for step {caps.max()}: it is a stack of {self.options.max_steps} layers."
             )
         if execution not in _EXECUTIONS:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")

@@ -109,8 +109,10 @@ def _what_depth_follows(profile: Profile) -> Iterator[str]:
     if position := profile.from_position:
         amount = share(position.value) if position.is_beyond(_LEAST_SHARE) else "no clear share"
         yield f"Position alone explains {amount} of the variance in depth."
-    if profile.details and (noise := profile.details.noise):
-        yield f"Strong added noise takes depth from {noise[0].mean_steps:.2f} to {noise[-1].mean_steps:.2f} steps."
+    if profile.details and (noise := profile.details.noise) and profile.details.curve_examples >= FEWEST_EXAMPLES:
+        clean, noisy = noise[0].mean_steps, noise[-1].mean_steps
+        if abs(noisy - clean) >= _LEAST_STEPS:
+            yield f"Strong added noise takes depth from {clean:.2f} to {noisy:.2f} steps."
 
 
 def warnings(profiles: Sequence[Profile]) -> list[str]:

@@ -15,7 +15,7 @@ from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
 from haltwise.data.samples import Batch, Sample, check_values
 from haltwise.deploy.bundle import Bundle, assemble, build_modality
-from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.extension.modality import Modality
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
@@ -63,6 +63,7 @@ def start(
         why = f"that of {giver.name} does not fit this modality, task or settings" if giver else "there is no --init"
         raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
     if giver is not None:
+        _check_giver(config, giver, has_encoder=donor is not None)
         inherit(bundle, giver, [part for part in inherited if not (folding and part == "core")])
         if donor and donor.source:
             bundle.source = {"model": donor.source["model"], "has_head": keeps_head and donor.source["has_head"]}
@@ -73,6 +74,24 @@ def start(
     if bundle.network.core.exits.are_untrained:
         _standardise_exits(bundle, examples)
     return Start(bundle, inherited, folding)
+
+
+def _check_giver(config: Config, giver: Donor, *, has_encoder: bool) -> None:
+    theirs = giver.config
+    if (
+        {"core", "head"} <= set(config.freeze)
+        and theirs.core.schedule
+        and config.core.max_steps < theirs.core.max_steps
+    ):
+        raise HaltwiseError(
+            f"the frozen head reads step {theirs.core.max_steps}, so core.max_steps cannot be lower. "
+            f"Leave it out, and afterwards run --steps {config.core.max_steps}."
+        )
+    if giver.source and not has_encoder:
+        notice(
+            f"{giver.name} is a model of {theirs.modality.name} alone, and this data is not. "
+            "Only its core is taken, and the encoder starts untrained."
+        )
 
 
 @torch.no_grad()

@@ -28,6 +28,8 @@ def opening(streams: Mapping[str, Prepared]) -> str:
         if each.inherited:
             parts = (part + " (frozen)" * (part in each.bundle.config.freeze) for part in each.inherited)
             lines.append(f"Taken from --init: {', '.join(parts)}.")
+        if each.folding is not None:
+            lines.append(f"Folding its layers into {config.core.schedule}.")
     return "\n".join(lines)
 
 
@@ -44,7 +46,7 @@ def closing(stream: str, bundle: Bundle) -> str:
 
 def warn_about_choice(stream: str, bundle: Bundle) -> None:
     validation, core = bundle.validation, bundle.config.core
-    warnings = [bundle.task.diagnose(validation["by_steps"][-1]["metrics"])]
+    warnings = [bundle.task.diagnose(validation["chosen"]["metrics"])]
     if bundle.threshold is not None:
         if (
             validation["examples"] < FEW_EXAMPLES
@@ -52,7 +54,7 @@ def warn_about_choice(stream: str, bundle: Bundle) -> None:
             and core.min_steps < core.max_steps
         ):
             warnings.append(
-                f"the threshold rests on only {validation['examples']} validation examples, so it may not hold."
+                f"the threshold rests on few validation examples ({validation['examples']}), so it may not hold."
             )
         warnings.append(depth_collapse(validation["chosen"]["depth_shares"], core.min_steps, core.max_steps))
     for warning in filter(None, warnings):

@@ -12,8 +12,11 @@ import haltwise
 import originals
 import toys
 from haltwise import HaltwiseError
+from haltwise.config.layers import read_layers
 from haltwise.demo import files
+from haltwise.extension.registry import Registry
 from haltwise.training.folding import phases
+from haltwise.training.streams import prepare_streams
 
 FAST = {"optimizer.pretrained_lr": 3e-3, "trace.examples": 0, "trace.curves": False}
 
@@ -116,6 +119,19 @@ def test_layers_are_tied_where_their_outputs_are_alike():
 def test_settings_that_the_pretrained_model_cannot_meet(converted, trained, tmp_path, settings, message):
     with pytest.raises(HaltwiseError, match=message):
         train("classify", trained("text").data, tmp_path, converted("minilm")[1], **settings)
+
+
+def test_a_frozen_head_cannot_lose_the_layers_that_it_reads(converted, trained, tmp_path):
+    with pytest.raises(HaltwiseError, match="the frozen head reads step 3"):
+        train("distil", trained("text").data, tmp_path, converted("bert")[1], core__max_steps=2)
+
+
+def test_a_model_of_another_modality_gives_only_its_core(converted, trained):
+    with pytest.warns(haltwise.Notice, match="model of text alone"):
+        streams = prepare_streams(
+            read_layers("classify", {"init": str(converted("bert")[1])}), trained("image").data, Registry(())
+        )
+    assert [each.inherited for each in streams.values()] == [("core", "exits")]
 
 
 def test_a_timm_stem_gets_its_weights_once_and_its_cost_is_counted(trained, tmp_path, monkeypatch, hasty):
