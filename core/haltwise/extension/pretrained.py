@@ -121,7 +121,7 @@ def _quiet_transformers() -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
-        raise HaltwiseError("this needs transformers. Run: pip install 'haltwise[pretrained]'") from error
+        raise HaltwiseError("this needs the `pretrained` extra: pip install 'transformers>=5,<6'.") from error
     logs: Any = transformers.logging
     level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
