@@ -102,6 +102,11 @@ def test_the_budget_pages_commands_run(trained):
     assert [main(command) for command in commands] == [0] * 5
 
 
+def test_the_long_runs_pages_commands_run():
+    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/long-runs.md", "sh")[0].splitlines()]
+    assert [main(command) for command in commands] == [0] * 3
+
+
 def test_the_joint_pages_configs_are_valid():
     for number, config in enumerate(toys.blocks("docs/joint.md", "yaml")):
         Path(f"{number}.yaml").write_text(config)

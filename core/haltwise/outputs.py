@@ -1,11 +1,16 @@
 """Files that a command writes for its user."""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from haltwise.errors import HaltwiseError
+
+_PARTIAL, _COMPLETE = ".writing-", ".written"
 
 
 def check_output(out: str | os.PathLike[str], suffix: str, *, unlike: object = ()) -> Path:
@@ -35,15 +40,60 @@ def write_outputs(contents: Mapping[Path, bytes]) -> None:
     """A folder's files are all written aside and then moved, so that a failure leaves the earlier ones whole."""
     for folder in {path.parent for path in contents}:
         own = {path.name: content for path, content in contents.items() if path.parent == folder}
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as aside:
-                for name, content in own.items():
-                    Path(aside, name).write_bytes(content)
-                for name in own:
-                    Path(aside, name).replace(folder / name)
-        except OSError as error:
-            raise HaltwiseError(f"{folder / [*own][-1]} could not be saved: {error.strerror}.") from error
+        with _aside(folder, own) as aside:
+            for name in own:
+                (aside / name).replace(folder / name)
+
+
+def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Replace all of these files or none, whenever the process dies. Their readers call `finish_writing` first.
+
+    One rename marks the new files as complete. Swapping `folder` itself would lose whatever else the user keeps in it.
+    """
+    finish_writing(folder)
+    with _aside(folder, contents) as aside:
+        aside.rename(folder / _COMPLETE)
+    finish_writing(folder)
+
+
+def finish_writing(folder: Path) -> None:
+    """Move into place any files that were complete when their writer died."""
+    if not os.path.isdir(folder / _COMPLETE):  # noqa: PTH112  # Unlike pathlib's, this never raises.
+        return
+    try:
+        with suppress(FileNotFoundError):  # Another process may be doing the same.
+            for file in list((folder / _COMPLETE).iterdir()):
+                with suppress(FileNotFoundError):
+                    file.replace(folder / file.name)
+            (folder / _COMPLETE).rmdir()
+    except OSError as error:
+        raise HaltwiseError(
+            f"saving {folder} was cut short, and cannot be finished: {error.strerror}. Copy it where it can be written."
+        ) from error
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of writers that were killed. Only for a folder in which no other process is writing."""
+    for aside in folder.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+@contextmanager
+def _aside(folder: Path, contents: Mapping[str, bytes]) -> Iterator[Path]:
+    """Inside `folder`, because a move is atomic only within one file system."""
+    aside = folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    try:
+        aside.mkdir(parents=True)
+        for name, content in contents.items():
+            with (aside / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could keep the move and lose the content.
+        yield aside
+    except OSError as error:
+        raise HaltwiseError(f"{folder / [*contents][-1]} could not be saved: {error.strerror}.") from error
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def _paths(data: object) -> Iterable[Path]:

@@ -2,16 +2,29 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 _Item = TypeVar("_Item")
+_is_silent: ContextVar[bool] = ContextVar("is_silent", default=False)
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _is_silent.get():
+        print(message, file=sys.stderr, flush=True)
 
 
 def progress_bar(*, auto_refresh: bool = True) -> Progress:
@@ -28,7 +41,7 @@ def progress_bar(*, auto_refresh: bool = True) -> Progress:
         auto_refresh=auto_refresh,
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=_is_silent.get() or not (console.is_terminal or console.is_jupyter),
     )
 
 

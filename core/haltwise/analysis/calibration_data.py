@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from haltwise.analysis.scoring import FEW_EXAMPLES
+from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource
 from haltwise.data.examples import Example
 from haltwise.data.problems import reporting
@@ -29,9 +30,9 @@ def calibration_store(
                 name,
                 needs_unseen,
             )
-            budget = bundle.config.data.cache_mb << 20
+            cache = SampleCache.of(bundle.config.data)
             return SampleStore(
-                examples, bundle.modality, bundle.task, budget, channels=bundle.channels, is_labelled=is_labelled
+                examples, bundle.modality, bundle.task, cache, channels=bundle.channels, is_labelled=is_labelled
             )
 
     try:

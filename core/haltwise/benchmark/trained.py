@@ -4,12 +4,13 @@ from pathlib import Path
 
 from haltwise.config.layers import ALONE, Layers
 from haltwise.data.discovery import DataSource
-from haltwise.deploy.folder import DESCRIPTION, check_destination, read_folder, read_record
+from haltwise.deploy.folder import DESCRIPTION, read_folder, read_record
 from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError
 from haltwise.model.shape import letters
 from haltwise.training.origin import SHAPE
-from haltwise.training.run import train_with
+from haltwise.training.run import Job
+from haltwise.training.team import Team
 
 
 def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) -> dict[str, Model]:
@@ -31,8 +32,8 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
             config["core"] = {key: value for key, value in config["core"].items() if key not in SHAPE}
         out = folder / f"{name.replace(' ', '-')}-{steps}"
         if not (out / DESCRIPTION).exists():
-            check_destination(out, overwrite=False)
-            train_with(Layers((config,)), data, out, bundle.registry, bundle.device, same_as=record)
+            job = Job(Layers((config,)), data, out, bundle.registry, bundle.device, resume=out.exists(), same_as=record)
+            job.run(Team())
         (rival,) = read_folder(out, bundle.registry, {}).values()
         if read_record(out, ALONE)["train"] != record["train"] or rival.config.encoder != bundle.config.encoder:
             raise HaltwiseError(f"{out} was trained on other data, or for another model. Choose another --trained.")

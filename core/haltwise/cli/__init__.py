@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, calibrate, compare, convert, data, demo, evaluate, plugins, predict, trace, train
+from haltwise.cli import bench, calibrate, compare, convert, data, demo, evaluate, plugins, predict, sync, trace, train
 from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "data": data,
     "convert": convert,
     "train": train,
+    "sync": sync,
     "eval": evaluate,
     "predict": predict,
     "calibrate": calibrate,

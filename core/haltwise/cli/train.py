@@ -1,5 +1,6 @@
 """Train a model, choose its threshold on validation, and save it."""
 
+import os
 from argparse import ArgumentParser, Namespace
 
 import haltwise
@@ -11,7 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     add_data(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--resume", action="store_true", help="continue from the checkpoint there, if there is one")
+    earlier.add_argument("--overwrite", action="store_true", help="replace a model or a run that is already there")
     parser.add_argument(
         "--init",
         metavar="DIR_OR_NAME",
@@ -28,11 +31,12 @@ def run(arguments: Namespace) -> None:
         arguments.out,
         overrides=[*["freeze=backbone"] * arguments.freeze, *arguments.overrides],
         init=arguments.init,
+        resume=arguments.resume,
         overwrite=arguments.overwrite,
         device=arguments.device,
         plugins=arguments.plugin,
     )
-    if arguments.json:
+    if arguments.json and os.environ.get("RANK", os.environ.get("NODE_RANK", "0")) == "0":
         each = {
             name: {"threshold": bundle.threshold, "validation": bundle.validation}
             for name, bundle in model._bundles.items()

@@ -11,7 +11,7 @@ from typing import Any, final
 
 import yaml
 
-from haltwise.config.schema import Config, Halting
+from haltwise.config.schema import Config, Halting, Trainer
 from haltwise.data.examples import located
 from haltwise.data.textfiles import read_text
 from haltwise.errors import HaltwiseError, suggest
@@ -21,7 +21,7 @@ ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _Settings = dict[str, Any]
 _COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule")
-_SHARED = ("seed", "init", "fold", "core", "block", "optimizer", "trainer", "tracking")
+_SHARED = ("seed", "init", "fold", "core", "block", "optimizer", "trainer", "checkpoint", "tracking")
 _BASE = "extends"  # In a stream's section, once read: the layers that lie below it.
 ALONE = ""
 """The name of the one stream of a model that is not joint."""
@@ -49,6 +49,10 @@ class Layers:
         for key in keys:
             found = found.get(key) if isinstance(found, Mapping) else None
         return found
+
+    def trainer(self) -> Trainer:
+        """As far as it is known before the data has been seen."""
+        return parse_options(Config, {"trainer": self.given("trainer") or {}}).trainer
 
     def streams(self) -> dict[str, "Layers"]:
         """Each stream's own layers: what it extends, and then each layer's general settings and its section."""

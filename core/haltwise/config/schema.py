@@ -74,7 +74,8 @@ class Data(Options):
     batch_size: int = Field(default=64, ge=1)
     batch_tokens: int = Field(default=8192, ge=1)
     workers: int = Field(default=0, ge=0)
-    cache_mb: int = Field(default=1024, ge=0)
+    cache_mb: int = Field(default=64, ge=0)
+    disk_cache_mb: int = Field(default=8192, ge=0)
     labels: Literal["given", "model"] = "given"
 
 
@@ -96,8 +97,16 @@ class Trainer(Options):
     max_time: Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_seconds)] = None
     precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"] = "32-true"
     accelerator: str = "auto"
-    devices: int | list[int] = 1
+    devices: Annotated[int, Field(ge=1)] | Annotated[list[int], Field(min_length=1)] | Literal["auto", -1] = 1
+    num_nodes: int = Field(default=1, ge=1)
+    strategy: Literal["auto", "ddp"] = "auto"
+    accumulate_grad_batches: int = Field(default=1, ge=1)
+    limit_train_batches: Annotated[int, Field(ge=1)] | Annotated[float, Field(gt=0, le=1)] | None = None
     gradient_clip_val: float | None = Field(default=1.0, ge=0)
+
+
+class Checkpoint(Options):
+    every: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 60
 
 
 class Tracking(Options):
@@ -134,5 +143,6 @@ class Config(Options):
     data: Data = Data()
     optimizer: Optimizer = Optimizer()
     trainer: Trainer = Trainer()
+    checkpoint: Checkpoint = Checkpoint()
     tracking: Tracking = Tracking()
     trace: Trace = Trace()

@@ -1,13 +1,14 @@
 """Augments the training samples, and batches them by length."""
 
 import math
+import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, final
 
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 
 from haltwise.config.schema import Data
 from haltwise.data.samples import Batch
@@ -30,49 +31,89 @@ class Feed:
 
 
 @final
-class _Batches(Dataset[tuple[int, Batch, list[Any]]]):
-    def __init__(self, stores: Sequence[SampleStore], seed: int) -> None:
-        self.stores, self.seed = stores, seed
+@dataclass(frozen=True)
+class Share:
+    """One process's part of an augmented batch, with its encoded targets."""
 
-    def __getitem__(self, key: _Key) -> tuple[int, Batch, list[Any]]:
-        stream, epoch, indices = key
-        store, samples, targets = self.stores[stream], [], []
+    stream: int
+    indices: list[int]
+    batch: Batch
+    targets: list[Any]
+    weight: float
+    """What its mean loss is multiplied by, so that the processes' mean is the whole batch's."""
+
+
+@final
+class Course:
+    """The batches of every epoch, which depend on the seed alone: not on what ran before, nor on how many processes.
+
+    An epoch has as many batches as all the streams together, shared out by weight and evenly mixed.
+    Each stream goes through its own data in passes, which need not end where an epoch does.
+    """
+
+    def __init__(self, feeds: Sequence[Feed], *, seed: int, limit: float | None = None) -> None:
+        """`limit` keeps that many batches of each epoch, or, as a float, that share."""
+        self._feeds, self._seed = feeds, seed
+        self._streams = [
+            _ByLength(
+                each.store.lengths, each.options.batch_size, each.options.batch_tokens * each.places_a_token, seed
+            )
+            for each in feeds
+        ]
+        weights = [each.options.weight for each in feeds]
+        self._quotas = [max(1, round(sum(map(len, self._streams)) * each / sum(weights))) for each in weights]
+        whole = sum(self._quotas)
+        self._length = min(whole, limit) if isinstance(limit, int) else max(1, int(whole * (limit or 1)))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def keys(self, epoch: int) -> Iterator[_Key]:
+        turns = sorted(
+            ((turn + 0.5) / quota, stream, turn) for stream, quota in enumerate(self._quotas) for turn in range(quota)
+        )
+        passes = [lru_cache(maxsize=1)(each.batches) for each in self._streams]
+        for _, stream, turn in turns[: len(self)]:
+            its_pass, place = divmod(epoch * self._quotas[stream] + turn, len(self._streams[stream]))
+            yield stream, its_pass, passes[stream](its_pass)[place]
+
+    def loader(self, epoch: int, *, skip: int = 0, rank: int = 0, ranks: int = 1) -> DataLoader[Share]:
+        return DataLoader(
+            _Shares([each.store for each in self._feeds], self._seed, rank, ranks),
+            batch_size=None,
+            sampler=list(self.keys(epoch))[skip:],
+            num_workers=max(each.options.workers for each in self._feeds),
+            worker_init_fn=_leave_process_group,
+        )
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C reaches a whole process group, and a worker that died of it would end the run before it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+@final
+@dataclass(frozen=True)
+class _Shares(Dataset[Share]):
+    stores: Sequence[SampleStore]
+    seed: int
+    rank: int
+    ranks: int
+
+    def __getitem__(self, key: _Key) -> Share:
+        stream, its_pass, everyones = key
+        own, store, samples, targets = everyones[self.rank :: self.ranks], self.stores[stream], [], []
+        indices = own or everyones[:1]  # With nothing to do, a process must still take part in the update.
         augments = not (store.task.labels_places and store.modality.augment_moves)
         with borrowed_generators():
             for index in indices:
-                reseed(self.seed, epoch, index)
+                reseed(self.seed, its_pass, index)
                 target = store.targets[index]
                 sample = store.task.attach(target, store.whole(index))
                 samples.append(store.modality.augment(sample) if augments else sample)
                 targets.append(store.task.encode(target, samples[-1]))
-        return stream, Batch.of(samples), targets
-
-
-@final
-class _Interleaved(Sampler[_Key]):
-    """An epoch has as many batches as all the streams together, shared out by weight and evenly mixed.
-
-    Each stream goes through its own data in passes, which need not end where an epoch does.
-    """
-
-    def __init__(self, streams: Sequence["_ByLength"], weights: Sequence[float]) -> None:
-        self.streams, self.epoch = streams, 0
-        self.quotas = [max(1, round(sum(map(len, streams)) * weight / sum(weights))) for weight in weights]
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return sum(self.quotas)
-
-    def __iter__(self) -> Iterator[_Key]:
-        turns = sorted(
-            ((turn + 0.5) / quota, stream, turn) for stream, quota in enumerate(self.quotas) for turn in range(quota)
-        )
-        passes = [lru_cache(maxsize=1)(each.batches) for each in self.streams]
-        for _, stream, turn in turns:
-            its_pass, place = divmod(self.epoch * self.quotas[stream] + turn, len(self.streams[stream]))
-            yield stream, its_pass, passes[stream](its_pass)[place]
+        return Share(stream, indices, Batch.of(samples), targets, len(own) * self.ranks / len(everyones))
 
 
 @final
@@ -103,18 +144,3 @@ class _ByLength:
 
 def _divide(whole: range, count: int) -> list[range]:
     return [whole[part * len(whole) // count : (part + 1) * len(whole) // count] for part in range(count)]
-
-
-def training_loader(feeds: Sequence[Feed], *, seed: int) -> DataLoader[Any]:
-    """Yields a stream's index, an augmented `Batch` of that stream, and its encoded targets."""
-    streams = [
-        _ByLength(each.store.lengths, each.options.batch_size, each.options.batch_tokens * each.places_a_token, seed)
-        for each in feeds
-    ]
-    return DataLoader(
-        _Batches([each.store for each in feeds], seed),
-        batch_size=None,
-        sampler=_Interleaved(streams, [each.options.weight for each in feeds]),
-        num_workers=max(each.options.workers for each in feeds),
-        collate_fn=tuple,
-    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, final
 
+from haltwise.data.cache import SampleCache, Ticket
 from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
@@ -13,8 +14,6 @@ from haltwise.data.samples import Sample, check_values
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.extension.modality import Modality
 from haltwise.extension.task import Task
-
-_SAMPLE_OVERHEAD_BYTES = 1500  # The Python and tensor objects around a sample's numbers.
 
 
 @final
@@ -49,23 +48,20 @@ class _Checked:
     target: Any
     length: int
     extent: list[float]
-    cached: Input | None
+    cached: Ticket | Windows | None
     obstacle: str | None
 
 
 @final
 class SampleStore:
-    """Reads each example once as a check, and keeps as many samples as fit a budget.
-
-    An epoch visits everything once, so evicting would gain nothing: what does not fit is read again each time.
-    """
+    """Reads each example once as a check, and again whenever it is needed, unless the cache has kept it."""
 
     def __init__(
         self,
         examples: Sequence[Example],
         modality: Modality,
         task: Task,
-        budget_bytes: int,
+        cache: SampleCache | None = None,
         *,
         is_for_training: bool = False,
         stride: int | None = None,
@@ -73,7 +69,8 @@ class SampleStore:
         is_labelled: bool = True,
     ) -> None:
         """Given the encoder's `stride`, it lists the task's obstacles, and for training leaves those examples out."""
-        self.modality, self.task, self.free_bytes, self.is_for_training = modality, task, budget_bytes, is_for_training
+        self.modality, self.task, self.is_for_training = modality, task, is_for_training
+        self._cache = cache or SampleCache()
         self.stride, self.channels, self.unit, self.is_labelled = stride, channels, "", is_labelled
         checked = for_each(examples, self._check, "Checking the data")
         self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
@@ -95,16 +92,8 @@ class SampleStore:
         obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None
         if obstacle:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
-        held = [
-            tensor
-            for each in (sample, *sample.parts)
-            for tensor in (each.values, each.segments.ids, each.segments.places)
-        ]
-        size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
-        fits = size <= self.free_bytes
-        self.free_bytes -= size * fits
         length, (_, extent) = sample.segments.ids.numel(), sample.segments.bounds
-        return _Checked(target, length, extent, item if fits else None, obstacle)
+        return _Checked(target, length, extent, item if isinstance(item, Windows) else self._cache.put(item), obstacle)
 
     def _read(self, example: Example) -> Input:
         if self.is_for_training and self.task.joins:
@@ -116,8 +105,8 @@ class SampleStore:
 
     def __getitem__(self, index: int) -> Input:
         example, checked = self._checked[index]
-        if checked.cached is not None:
-            return checked.cached
+        if kept := checked.cached if isinstance(checked.cached, Windows) else self._cache.get(checked.cached):
+            return kept
         with located(example.where), diverted_notices():  # They were given at the first reading.
             return self._read(example)
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -17,40 +19,78 @@ from haltwise.config.schema import Config
 from haltwise.data.examples import located
 from haltwise.data.splits import Record
 from haltwise.deploy.bundle import Bundle, adjust, assemble, components, share
-from haltwise.errors import HaltwiseError, suggest
+from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.extension.kinds import spoken
 from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.halting.network import Network
-from haltwise.outputs import check_writable, write_outputs
+from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
 
 FORMAT = 1
 WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
-TRACE = "validation-trace.csv"
+TRACE, CHECKPOINT = "validation-trace.csv", "checkpoint.pt"
 _SHARED = "core."  # In a joint model, every other weight's name begins with its stream's and a slash.
+
+
+class _Facts(BaseModel):
+    """What a description holds for a bundle, beside its config and its plugins' states."""
+
+    channels: tuple[NonNegativeInt, ...] | None
+    threshold: float | None = Field(ge=0, le=1)
+    steps: PositiveInt | None
+    has_gate: bool
+    calibration: dict[str, Any]
+    validation: dict[str, Any]
+    source: dict[str, Any] | None
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
     """Refuse, before any training, a folder that holds a model or cannot be written."""
-    if not overwrite and any((folder / name).exists() for name in FILES):
+    if not overwrite and holds_model(folder):
         raise HaltwiseError(f"{folder} already holds a model. Choose another --out, or pass --overwrite.")
     check_writable(folder, folder)
 
 
+def holds_model(folder: Path) -> bool:
+    finish_writing(folder)
+    return any((folder / name).exists() for name in FILES)
+
+
 def write_folder(
-    folder: Path, bundles: Mapping[str, Bundle], records: Mapping[str, Record], extras: Mapping[str, bytes] = {}
+    folder: Path,
+    bundles: Mapping[str, Bundle],
+    records: Mapping[str, Record],
+    extras: Mapping[str, bytes] = {},
+    *,
+    checkpoint: str | None = None,
 ) -> None:
-    """A failure leaves an earlier model whole. Other files are left alone."""
+    """A failure leaves an earlier model whole. Other files are left alone. `checkpoint` marks where it came from."""
     weights = {
         _stored_name(stream, name): tensor.cpu().contiguous().clone()
         for stream, bundle in bundles.items()
         for name, tensor in bundle.network.distinct_weights().items()
     }
     described = {stream: _describe(bundle) for stream, bundle in bundles.items()}
-    description = {"format": FORMAT, "haltwise": version("haltwise"), **described.get(ALONE, {"streams": described})}
+    stored = save(weights)
+    description = {
+        "format": FORMAT,
+        "haltwise": version("haltwise"),
+        "weights_crc32": zlib.crc32(stored),
+        "checkpoint": checkpoint,
+        **described.get(ALONE, {"streams": described}),
+    }
     splits = json.dumps(records.get(ALONE, {"streams": records})).encode()
-    files = {**extras, WEIGHTS: save(weights), SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()}
-    write_outputs({folder / name: content for name, content in files.items()})
+    files = {**extras, WEIGHTS: stored, SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()}
+    write_together(folder, files)
+
+
+def came_from(folder: Path, checkpoint: str) -> bool:
+    """Whether the folder holds a sound model that was written with this mark."""
+    try:
+        _check_weights(folder)
+        return bool(_read_description(folder).get("checkpoint") == checkpoint)
+    except HaltwiseError:
+        return False
 
 
 def write_stop_rules(folder: Path, bundles: Mapping[str, Bundle]) -> None:
@@ -114,7 +154,10 @@ def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def _read_description(folder: Path) -> Any:
+    finish_writing(folder)
     if not (folder / DESCRIPTION).is_file():
+        if (folder / CHECKPOINT).is_file():
+            raise HaltwiseError(f"{folder} holds a run that has not finished. Repeat its command with --resume.")
         cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
         raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
     description = _read_json(folder / DESCRIPTION)
@@ -128,12 +171,26 @@ def _read_description(folder: Path) -> Any:
 
 def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
     """One stream's, by their names in its network."""
+    _check_weights(folder)
     try:
         with safe_open(folder / WEIGHTS, "pt") as stored:
             names = {key: key.removeprefix(f"{stream}/") for key in stored.keys()}  # noqa: SIM118
             return {name: stored.get_tensor(key) for key, name in names.items() if _stored_name(stream, name) == key}
     except (OSError, SafetensorError) as error:
         raise _bad_weights(folder) from error
+
+
+def _check_weights(folder: Path) -> None:
+    """A changed byte among the weights would otherwise load, and give wrong answers."""
+    wanted, found = _read_description(folder).get("weights_crc32"), 0
+    try:
+        with (folder / WEIGHTS).open("rb") as file:
+            while block := file.read(1 << 20):
+                found = zlib.crc32(block, found)
+    except OSError as error:
+        raise _bad_weights(folder) from error
+    if wanted not in (None, found):
+        raise _bad_weights(folder)
 
 
 def read_folder(
@@ -147,18 +204,24 @@ def read_folder(
             for needed in description["plugins"]:
                 _require(needed, registry)
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
-            bundle = assemble(config, registry, {"modality": description["modality"], "task": description["task"]})
-            bundle.channels = None if description.get("channels") is None else tuple(description["channels"])
-            bundle.threshold, bundle.validation = description["stop_rule"]["threshold"], description["validation"]
-            bundle.has_gate = description["stop_rule"].get("has_gate", bundle.threshold is not None)
-            bundle.steps = description["stop_rule"].get("steps")
-            bundle.calibration = description["stop_rule"].get("calibration", {})
-            bundle.source = description.get("source")
+            bundle = _assemble(folder, config, registry, description)
+            vars(bundle).update(_Facts.model_validate(description | description["stop_rule"]))
         if not fill(bundle.network.eval(), read_weights(folder, name)):
             raise _bad_weights(folder)
         bundles[name] = bundle
     share(bundles.values())
     return bundles
+
+
+def _assemble(folder: Path, config: Config, registry: Registry, description: Mapping[str, Any]) -> Bundle:
+    try:
+        return assemble(config, registry, {"modality": description["modality"], "task": description["task"]})
+    except HaltwiseError:
+        raise
+    except Exception as error:  # A plugin may raise anything at a state that it did not write.
+        raise HaltwiseError(
+            f"{folder / DESCRIPTION} is damaged, or does not suit the installed plugins: {describe(error)}."
+        ) from error
 
 
 def fill(network: Network, weights: Mapping[str, Tensor]) -> bool:
@@ -190,7 +253,9 @@ def read_record(folder: Path, stream: str) -> Record:
 def _intact(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError) as error:
+    except ValidationError as error:
+        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged at {error.errors()[0]['loc'][0]!r}.") from error
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
 
 
@@ -217,5 +282,5 @@ def _require(needed: dict[str, Any], registry: Registry) -> None:
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise HaltwiseError(f"{path} is missing or damaged: {error}.") from error

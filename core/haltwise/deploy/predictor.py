@@ -10,6 +10,7 @@ from typing import Any, final
 import torch
 
 from haltwise.config.layers import ALONE, Overrides, parse_overrides
+from haltwise.data.cache import SampleCache
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.examples import Example, located
@@ -190,7 +191,7 @@ def split_store(model: Model, data: DataSource, split: str | None) -> SampleStor
     with reporting():
         examples = select_split(data_examples(model, data), read_record(model._folder, model._stream), name)
         return SampleStore(
-            examples, bundle.modality, bundle.task, bundle.config.data.cache_mb << 20, channels=bundle.channels
+            examples, bundle.modality, bundle.task, SampleCache.of(bundle.config.data), channels=bundle.channels
         )
 
 

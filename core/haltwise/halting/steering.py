@@ -30,6 +30,14 @@ class Steering:
     def factor(self) -> float:
         return math.exp(self._log_factor)
 
+    @property
+    def state(self) -> list[float]:
+        return [self._log_factor, self._progress]
+
+    @state.setter
+    def state(self, state: list[float]) -> None:
+        self._log_factor, self._progress = state
+
     @torch.no_grad()
     def observe(self, mean_steps: float, progress: float, gate: Gate) -> None:
         if progress <= self._progress:

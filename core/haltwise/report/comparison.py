@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from haltwise.config.schema import Tracking
-from haltwise.errors import HaltwiseError, notice
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.report import charts, findings
@@ -125,13 +123,9 @@ def _track(report: Path, pngs: dict[str, bytes], uri: str | None) -> str | None:
     """The report is already written, so a store that fails costs only its record."""
     from haltwise.training.tracking import Tracker
 
-    try:
-        tracker = Tracker(Tracking(uri=uri), run_name=f"compare {report.stem}")
-    except HaltwiseError as error:
-        notice(f"the report is not logged: {error}")
-        return None
-    with tracker.running(), TemporaryDirectory() as scratch:
-        write_outputs({Path(scratch, name): png for name, png in pngs.items()})
-        tracker.log_files([report], None)
-        tracker.log_files(sorted(Path(scratch).iterdir()), "figures")
-    return str(tracker.run_id)
+    tracker = Tracker(Tracking(uri=uri), f"compare {report.stem}")
+    with tracker.running():
+        tracker.log_content(report.read_bytes(), report.name)
+        for name, png in pngs.items():
+            tracker.log_content(png, f"figures/{name}")
+    return tracker.run_id

@@ -74,7 +74,7 @@ def _read_run(source: str, tracking_uri: str | None) -> tuple[str, pd.DataFrame,
     run = source.removeprefix("runs:/").removesuffix("/model")
     if "/" in run or run.lower().endswith(".csv"):
         raise HaltwiseError(f"{source}: no such file or folder.")
-    from haltwise.training.tracking import fetch_model
+    from haltwise.training.mlflow_store import fetch_model
 
     with TemporaryDirectory() as scratch:
         if (found := fetch_model(tracking_uri, run, Path(scratch))) is None:

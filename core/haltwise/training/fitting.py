@@ -3,22 +3,23 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, final
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
-from haltwise.config import schema
-from haltwise.data.loading import Feed, training_loader
-from haltwise.deploy.inference import chunks
 from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.training.checkpoint import Checkpoint, write_checkpoint
+from haltwise.training.keeping import Keeper, Stopped
 from haltwise.training.module import HaltingModule
-from haltwise.training.preparation import Prepared
 from haltwise.training.reporting import Reporter
+from haltwise.training.team import Team
 from haltwise.training.tracking import Tracker
 
 _OURS: dict[str, Any] = {
@@ -28,78 +29,111 @@ _OURS: dict[str, Any] = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
+    "use_distributed_sampler": False,  # It would count some validation examples twice.
+    "reload_dataloaders_every_n_epochs": 1,
+    "overfit_batches": 0.0,
+    "fast_dev_run": False,
+    "min_epochs": None,
+    "min_steps": None,
 }
 
 
-def make_trainer(options: schema.Trainer, device: torch.device | None) -> Trainer:
-    """`device`, where the user named one, takes the place of `accelerator` and `devices`."""
+def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
+    """For the part of the run that is left. `device`, where the user named one, takes the place of `accelerator`."""
+    options, team, position = module.config.trainer, module.team, module.position
     arguments = options.model_dump()
     known = inspect.signature(Trainer).parameters.keys() - _OURS.keys() - {"plugins"}
     for key in arguments.keys() - known:
         raise HaltwiseError(f"unknown config key 'trainer.{key}'. {suggest(key, known)}")
     if not (options.max_epochs or options.max_steps or options.max_time):
         raise HaltwiseError("training would never end. Set trainer.max_epochs, trainer.max_steps or trainer.max_time.")
-    if (options.devices if isinstance(options.devices, int) else len(options.devices)) != 1:
-        raise HaltwiseError(f"trainer.devices is {options.devices}, but haltwise trains on one device.")
-    if arguments.get("num_nodes", 1) != 1:
-        raise HaltwiseError(f"trainer.num_nodes is {arguments['num_nodes']}, but haltwise trains on one device.")
-    if device is not None:
-        has_index = device.type != "cpu" and device.index is not None
-        arguments.update(accelerator=device.type, devices=[device.index] if has_index else 1)
+    is_listed = isinstance(options.devices, list) and len(options.devices) == team.node_size
     arguments.update(
+        devices=options.devices if is_listed and (device is None or device.type != "cpu") else team.node_size,
+        num_nodes=team.size // team.node_size,
+        # Which weights a batch reaches depends on its depths and its stream, and so differs between processes.
+        strategy=DDPStrategy(find_unused_parameters=True) if team.size > 1 else "auto",
         max_epochs=options.max_epochs or -1,
-        max_steps=options.max_steps or -1,
-        max_time=None if options.max_time is None else timedelta(seconds=options.max_time),
+        max_steps=max(1, options.max_steps - position.updates) if options.max_steps else -1,
+        max_time=None,
+        limit_train_batches=None,
     )
+    if device is not None:
+        arguments["accelerator"] = device.type
+        if device.type != "cpu" and device.index is not None and team.node_size == 1:
+            arguments["devices"] = [device.index]
+    if isinstance(every := arguments.get("val_check_interval"), int) and arguments.get("check_val_every_n_epoch", 1):
+        arguments["val_check_interval"] = min(1.0, (every + 0.5) / len(module.course))  # A resumed epoch is shorter.
     try:
         with _quiet_lightning():
-            # Named, so that Lightning does not probe for a cluster that one process has no use for.
-            return Trainer(**arguments, **_OURS, plugins=[LightningEnvironment()])
+            trainer = Trainer(**arguments, **_OURS, plugins=[_Started(team)])
     except Exception as error:
         raise HaltwiseError(f"Lightning refuses the trainer settings: {error}") from error
+    trainer.fit_loop.epoch_progress.increment_by(position.epoch)
+    return trainer
 
 
-def fit(trainer: Trainer, streams: Mapping[str, Prepared], tracker: Tracker) -> None:
-    module = HaltingModule(streams)
-    config, feeds = (
-        module.config,
-        [Feed(each.train, each.bundle.config.data, each.places_a_token) for each in module.streams],
+def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder: Path, tracker: Tracker | None) -> None:
+    """From the checkpoint's position to the end. Only the leader has a tracker."""
+    limits, position, reporter = module.config.trainer, module.position, Reporter(tracker, module)
+    if checkpoint.parts:
+        module.restore(checkpoint.parts)
+        reporter.load_state_dict(checkpoint.parts["reporter"])
+        checkpoint.parts = {}
+
+    def save() -> None:
+        write_checkpoint(folder, replace(checkpoint, parts={**module.snapshot(), "reporter": reporter.state_dict()}))
+
+    done = (
+        (position.epoch, limits.max_epochs),
+        (position.updates, limits.max_steps),
+        (position.seconds, limits.max_time),
     )
-    trainer.callbacks.append(Reporter(tracker, module))  # type: ignore[attr-defined]
-    batches = training_loader(feeds, seed=config.seed)
-    validation = _Stretches(
-        [
-            (index, indices)
-            for index, each in enumerate(module.streams)
-            for indices in chunks(range(len(each.validation)), each.bundle.config.data.batch_size)
-        ]
-    )
-    try:
-        with _quiet_lightning():
-            trainer.fit(module, batches, validation)
-    except SystemExit as error:
-        if trainer.interrupted:  # Lightning turns Ctrl-C into an exit, which would also end a caller's program.
-            raise KeyboardInterrupt from error
-        raise
+    if all(limit is None or count < limit for count, limit in done):
+        trainer.callbacks += [reporter, Keeper(module, save)]  # type: ignore[attr-defined]
+        _run(trainer, module)
     module.to(trainer.strategy.root_device).eval()
-    if trainer.should_stop and config.trainer.max_epochs and trainer.current_epoch < config.trainer.max_epochs:
+    for buffer in module.buffers() if module.team.size > 1 else ():  # Such as a batch norm's, which each has moved.
+        buffer.copy_(module.team.from_leader(buffer.cpu()))
+    if trainer.should_stop and limits.max_epochs and position.epoch < limits.max_epochs:
         notice(
-            f"trainer.max_time ended training in epoch {trainer.current_epoch} of {config.trainer.max_epochs}. "
+            f"trainer.max_time ended training in epoch {position.epoch + (position.batch > 0)} of {limits.max_epochs}. "
             "The schedule was fitted to that time; raise it to train for longer."
         )
 
 
-class _Stretches:
-    """One loader of index ranges. Lightning would take a plain list for several loaders."""
+def _run(trainer: Trainer, module: HaltingModule) -> None:
+    try:
+        with _quiet_lightning():
+            trainer.fit(module)
+    except Stopped as stopped:
+        raise stopped.as_usual from None
+    except SystemExit as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's exit would also end a caller's program.
+            raise KeyboardInterrupt from error
+        raise
 
-    def __init__(self, stretches: list[Any]) -> None:
-        self._stretches = stretches
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._stretches)
+@final
+class _Started(LightningEnvironment):
+    """Tells Lightning that the processes exist, so that it neither starts any nor probes for a cluster."""
 
-    def __len__(self) -> int:
-        return len(self._stretches)
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self._team = team
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._team.local_rank
+
+    def node_rank(self) -> int:
+        return self._team.rank // self._team.node_size
+
+    def teardown(self) -> None:
+        """Lightning's own would take WORLD_SIZE out of the environment."""
 
 
 @contextmanager
@@ -111,9 +145,8 @@ def _quiet_lightning() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", message=".*(does not have many workers|LeafSpec|but not used|in eval mode).*"
-            )
+            for hint in ("does not have many workers", "LeafSpec", "but not used", "in eval mode", "logging interval"):
+                warnings.filterwarnings("ignore", message=f".*{hint}")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -1,6 +1,6 @@
 """Muon for the hidden matrices, and AdamW for all else."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, final
 
 import torch
@@ -30,6 +30,15 @@ class MuonAdamW(torch.optim.AdamW):
                     weight.grad = None  # So that AdamW passes it over.
         super().step()
         return loss
+
+    def restore(self, states: Mapping[Any, Mapping[str, Tensor] | None]) -> None:
+        """Each weight's moments. The settings stay ours, since a resumed run may have lowered its rates."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if (state := states.get(weight)) and ("momentum" in state) == bool(group.get("is_matrix")):
+                    # A fused update reads a weight and its moments as flat memory, so they must be laid out alike.
+                    own = {name: torch.empty_like(weight).copy_(each) for name, each in state.items() if name != "step"}
+                    self.state[weight] = own | {"step": state["step"].to(weight.device if group["fused"] else "cpu")}
 
     @torch.no_grad()
     def _step_matrix(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:

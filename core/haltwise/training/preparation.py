@@ -9,6 +9,7 @@ import torch
 
 from haltwise.config.layers import ALONE, Layers
 from haltwise.config.schema import Config
+from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
 from haltwise.data.samples import Batch, Sample
@@ -23,6 +24,7 @@ from haltwise.extension.options import parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
 from haltwise.model.tokens import Tokens
+from haltwise.training.basis import Basis, digest_of, settings_of
 from haltwise.training.folding import Folding
 from haltwise.training.origin import Donor, with_task_of
 from haltwise.training.recognition import recognise
@@ -40,6 +42,7 @@ class Prepared:
     test: SampleStore
     record: Record
     places_a_token: float
+    basis: Basis
     inherited: tuple[str, ...] = ()  # The parts whose weights came from another model.
     folding: Folding | None = None
 
@@ -65,14 +68,22 @@ class Prepared:
 
 
 def prepare(
-    layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor] = (), stream: str = ALONE
+    layers: Layers,
+    data: DataSource,
+    registry: Registry,
+    donors: Sequence[Donor] = (),
+    stream: str = ALONE,
+    like: Basis | None = None,
 ) -> Prepared:
+    """With `like`, the data and the settings must be the ones that it was made from."""
     own = next((each for each in donors if each.stream == stream), donors[0] if donors else None)
     with reporting():
-        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, donors, stream)
+        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, donors, stream, like)
 
 
-def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor], stream: str) -> Prepared:
+def _prepare(
+    layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor], stream: str, like: Basis | None
+) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
     for requirement in layers.resolve().requires:
         registry.require(requirement)
@@ -89,20 +100,28 @@ def _prepare(layers: Layers, data: DataSource, registry: Registry, donors: Seque
         theirs = [read_record(each.folder, each.stream) for each in donors]
         seen = {key for each in theirs for key in seen_in(each)}
         record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})} if seen else record
-    first = start(config, registry, task, splits["train"], donors, stream)
+    digest = digest_of(splits, record)
+    if like is not None:
+        like.check_data(digest, config)
+    first = start(config, registry, task, splits["train"], donors, stream, like and like.states)
 
-    bundle = first.bundle
+    bundle, cache = first.bundle, SampleCache.of(config.data)
+    basis = Basis(settings_of(bundle.config), digest, bundle.states)
+    if like is not None:
+        like.check_settings(basis.settings)
     usual = usual_sample(bundle.modality, splits["train"])
     bundle.channels, stride = (None, None) if usual is None else (usual.channels, _encode(bundle, usual).stride)
     checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=stride, channels=bundle.channels)
-    validation = checked(splits["validation"], budget_bytes=config.data.cache_mb << 20)
-    train = checked(splits["train"], budget_bytes=validation.free_bytes, is_for_training=True)
-    test = checked(splits["test"], budget_bytes=0)  # Checked now, though never used in training.
+    validation = checked(splits["validation"], cache=cache)
+    train = checked(splits["train"], cache=cache, is_for_training=True)
+    test = checked(splits["test"])  # Checked now, though never used in training.
     if not len(train):
         raise HaltwiseError("every training example was left out, for the reasons in the notices.")
     longest = max(train.lengths)
     places_a_token = longest / _encode(bundle, train.whole(train.lengths.index(longest))).values.shape[1]
-    return Prepared(bundle, objective, train, validation, test, record, places_a_token, first.inherited, first.folding)
+    return Prepared(
+        bundle, objective, train, validation, test, record, places_a_token, basis, first.inherited, first.folding
+    )
 
 
 def choose_objective(config: Config, registry: Registry) -> tuple[Config, Objective]:

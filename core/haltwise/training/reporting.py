@@ -1,9 +1,9 @@
 """Tells the user and MLflow how training is going."""
 
 import hashlib
+import json
 import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, final
@@ -48,15 +48,25 @@ def _metric_name(name: str) -> str:
 
 @final
 class Reporter(Callback):
-    def __init__(self, tracker: Tracker, module: HaltingModule) -> None:
+    """Every process takes part, and the leader, which alone has a tracker, reports for all."""
+
+    def __init__(self, tracker: Tracker | None, module: HaltingModule) -> None:
         self.tracker, self.module = tracker, module
         self.bar = progress_bar()
         self.job = self.bar.add_task("Training", total=1.0)
-        self.started = time.monotonic()
         self.recent: dict[str, list[float]] = defaultdict(list)
         self.next_line = self.next_figure = 0.0
         self.batches = 0
         self.shares: dict[str, dict[int, list[float]]] = defaultdict(dict)  # Of each depth, by stream and update.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": dict(self.recent), "batches": self.batches, "shares": json.dumps(self.shares)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.batches = state_dict["batches"]
+        self.recent.update(state_dict["recent"])
+        for name, history in json.loads(state_dict["shares"]).items():
+            self.shares[name] = {int(update): shares for update, shares in history.items()}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.start()
@@ -64,16 +74,20 @@ class Reporter(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        for name, value in outputs.items():
-            self.recent[under(self.module.names[batch[0]], f"train/{name}")].append(value.item())
+        team, own = self.module.team, {name: each.item() * batch.weight for name, each in outputs.items()}
+        own["loss"] = outputs["loss"].item() * trainer.accumulate_grad_batches  # As it was differentiated.
+        for name, total in zip(own, team.sums(list(own.values())), strict=True):
+            self.recent[under(self.module.names[batch.stream], f"train/{name}")].append(total / team.size)
         self.batches += 1
-        description = f"Epoch {trainer.current_epoch + 1}, loss {outputs['loss'].item():.3f}"
+        description = f"Epoch {trainer.current_epoch + 1}, loss {own['loss']:.3f}"
         self.bar.update(self.job, completed=self.module.progress, description=description)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.batches % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
-            self._log_training(trainer)
+            self._log_training()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log_training(trainer)
+        self._log_training()
         self._log_depths()
         self.bar.stop()
 
@@ -83,22 +97,28 @@ class Reporter(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, epoch, lines = self.module, trainer.current_epoch + 1, []
         has_line = module.progress >= self.next_line or epoch == trainer.max_epochs
-        for index, outcomes in module.take_validation_outcomes().items():
+        by_stream, updates, seconds = (
+            module.take_validation_outcomes(),
+            module.position.updates,
+            module.position.seconds,
+        )
+        if self.tracker is None or not by_stream:
+            return
+        for index, outcomes in by_stream.items():
             name, bundle, store = module.names[index], module.streams[index].bundle, module.streams[index].validation
             scores, metric = (
                 score(bundle.task, list(outcomes.values()), [store.targets[each] for each in outcomes]),
                 bundle.task.metric,
             )
             flat = flat_scores(scores, under(name, "validation"), bundle.config.core.max_steps)
-            self.tracker.log_metrics(flat, trainer.global_step)
-            self.shares[name][trainer.global_step] = scores["depth_shares"]
+            self.tracker.log_metrics({**flat, under(name, "validation/examples"): len(outcomes)}, updates)
+            self.shares[name][updates] = scores["depth_shares"]
             if has_line:
                 self._log_samples(name, store, outcomes, epoch)
             lines.append(
                 f"{name or 'validation'} {metric} {scores['metrics'][metric]:.4f}, "
                 f"loss {scores['metrics'].get('loss', math.nan):.3f}, {scores['mean_steps']:.2f} steps"
             )
-        seconds = time.monotonic() - self.started
         if has_line:
             self.next_line = module.progress + 1 / _LINES
             say(f"epoch {epoch:>3} {module.progress:>4.0%} {seconds:>5.0f} s   " + f"\n{'':25}".join(lines))
@@ -107,6 +127,8 @@ class Reporter(Callback):
             self._log_depths()
 
     def _log_depths(self) -> None:
+        if self.tracker is None:
+            return
         for name, history in self.shares.items():
             figure = depths_in_training(history, self.module.config.core.max_steps)
             self.tracker.log_figure(figure, under(name, "depth_in_training.png"))
@@ -116,11 +138,11 @@ class Reporter(Callback):
         for index in list(outcomes)[:: math.ceil(len(outcomes) / _SAMPLES)]:
             if row := store.task.sample_row(outcomes[index].answer, store.targets[index]):
                 rows.append({"epoch": epoch, "example": store.examples[index].where, **row})
-        if rows:
+        if rows and self.tracker:
             self.tracker.log_samples(rows, under(stream, "validation_samples.json"))
 
-    def _log_training(self, trainer: Trainer) -> None:
-        if self.recent:
+    def _log_training(self) -> None:
+        if self.recent and self.tracker:
             means = {name: sum(values) / len(values) for name, values in self.recent.items()}
-            self.tracker.log_metrics({**means, "train/progress": self.module.progress}, trainer.global_step)
-            self.recent.clear()
+            self.tracker.log_metrics({**means, "train/progress": self.module.progress}, self.module.position.updates)
+        self.recent.clear()

@@ -1,26 +1,35 @@
 """A training run, from a config and data to a model folder."""
 
 import os
+import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, final
 
 import torch
 
-from haltwise.analysis.selection import choose_depths, threshold_for_steps
-from haltwise.analysis.sweep import Sweep
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
 from haltwise.deploy.devices import choose_device
-from haltwise.deploy.folder import FILES, TRACE, check_destination, plugins_needed, write_folder
+from haltwise.deploy.folder import FILES, TRACE, came_from, plugins_needed, read_folder
 from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.progress import say
+from haltwise.training.checkpoint import Checkpoint, checkpoint_to_resume, claiming
+from haltwise.training.launching import launch
 from haltwise.training.preparation import Prepared
 from haltwise.training.streams import data_by_stream, prepare_streams
 from haltwise.training.summary import closing, opening, warn_about_choice
+from haltwise.training.team import Team
+
+if TYPE_CHECKING:
+    from haltwise.training.tracking import Tracker
+
+_CHOSEN = ("threshold", "steps", "validation", "has_gate")
 
 
 def train(
@@ -29,6 +38,7 @@ def train(
     out: str | os.PathLike[str],
     *,
     overrides: Overrides = (),
+    resume: bool = False,
     overwrite: bool = False,
     init: str | os.PathLike[str] | None = None,
     device: str | None = None,
@@ -38,74 +48,105 @@ def train(
 
     `data` is a path, arrays as `(x, y)`, a Dataset of (input, target) pairs, or a dict of those by split or by stream.
     `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model to start from: ours, or a pretrained one.
+    `resume` continues from the checkpoint in `out`.
     """
-    folder = Path(out).expanduser()
-    check_destination(folder, overwrite=overwrite)
+    if resume and overwrite:
+        raise HaltwiseError("give either resume or overwrite, not both.")
     place = None if device in (None, "auto") else choose_device(device)
     layers = read_layers(config, overrides)
     if init is not None:
         layers = Layers((*layers.layers[:-1], {**layers.layers[-1], "init": os.fspath(init)}))
-    return train_with(layers, data, folder, Registry(plugins), place)
+    job = Job(layers, data, Path(out).expanduser(), Registry(plugins), place, resume=resume, overwrite=overwrite)
+    return launch(job.run, layers.trainer(), place)
 
 
-def train_with(
-    layers: Layers,
-    data: DataSource,
-    folder: Path,
-    registry: Registry,
-    place: torch.device | None,
-    *,
-    same_as: Record | None = None,
-) -> Model:
-    """With `same_as`, the data must give that record's training split."""
-    streams = prepare_streams(layers, data, registry)
-    if same_as is not None and any(each.record["train"] != same_as["train"] for each in streams.values()):
-        raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
-    bundles, shared = {name: each.bundle for name, each in streams.items()}, next(iter(streams.values())).bundle.config
+@final
+@dataclass(frozen=True)
+class Job:
+    """What every process of a run is given."""
 
-    # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
-    from haltwise.analysis.palette import depth_histogram
-    from haltwise.analysis.tracing import validation_trace
-    from haltwise.training.fitting import fit, make_trainer
-    from haltwise.training.reporting import flat_scores, under
-    from haltwise.training.tracking import Tracker
+    layers: Layers
+    data: DataSource
+    folder: Path
+    registry: Registry
+    device: torch.device | None
+    resume: bool = False
+    overwrite: bool = False
+    same_as: Record | None = None  # A record whose training split the data must give.
 
-    trainer = make_trainer(shared.trainer, place)
-    tracker = Tracker(shared.tracking, run_name=folder.absolute().name)
-    with tracker.running():
+    def run(self, team: Team) -> Model:
+        streams, checkpoint = self._prepare(team)
+
+        # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
+        from haltwise.training.fitting import fit, make_trainer
+        from haltwise.training.keeping import exiting_on_sigterm
+        from haltwise.training.module import HaltingModule
+
+        module = HaltingModule(streams, team, checkpoint.position)
+        trainer, bundles = (
+            team.each(lambda: make_trainer(module, self.device)),
+            {n: e.bundle for n, e in streams.items()},
+        )
+        with exiting_on_sigterm(), ExitStack() as stack:
+            tracker = team.lead(lambda: self._open(streams, checkpoint, stack))
+            fit(trainer, module, checkpoint, self.folder, tracker)
+            team.lead(lambda: self._finish(streams, checkpoint, tracker) if tracker else None)
+        for name, bundle in bundles.items():
+            vars(bundle).update(team.from_leader({key: getattr(bundle, key) for key in _CHOSEN}))
+            warn_about_choice(name, bundle)
+            say(closing(name, bundle))
+        say(f"Saved {self.folder}")
+        return Model(bundles, self.folder)
+
+    def _prepare(self, team: Team) -> tuple[dict[str, Prepared], Checkpoint]:
+        """First the leader, and then the others after its example, so that only its disk need hold the checkpoint."""
+        first = team.lead(self._prepare_first)
+        checkpoint = team.from_leader(first and first[1])
+        assert checkpoint is not None
+        streams = team.each(
+            lambda: first[0] if first else prepare_streams(self.layers, self.data, self.registry, checkpoint.bases)
+        )
+        return streams, checkpoint
+
+    def _prepare_first(self) -> tuple[dict[str, Prepared], Checkpoint]:
+        earlier = checkpoint_to_resume(self.folder, resume=self.resume, overwrite=self.overwrite)
+        streams = prepare_streams(self.layers, self.data, self.registry, earlier and earlier.bases)
+        if self.same_as is not None and any(each.record["train"] != self.same_as["train"] for each in streams.values()):
+            raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
+        bases = {name: each.basis for name, each in streams.items()}
+        return streams, replace(earlier, bases=bases) if earlier else Checkpoint(uuid.uuid4().hex, bases)
+
+    def _open(self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, stack: ExitStack) -> "Tracker":
+        from haltwise.training.tracking import Tracker
+
+        stack.enter_context(claiming(self.folder))
+        if not self.resume:  # Another run may have come while the data was checked.
+            checkpoint_to_resume(self.folder, resume=False, overwrite=self.overwrite)
+        options = next(iter(streams.values())).bundle.config.tracking
+        tracker = Tracker(options, self.folder.absolute().name, self.folder, checkpoint.run)
+        stack.enter_context(tracker.running())
         say(opening(streams))
+        if checkpoint.parts:
+            say(f"Resuming after update {checkpoint.position.updates:,}.")
         say(f"Follow it in MLflow:\n  {tracker.how_to_view}")
-        tracker.log_params(_params(streams, data))
-        fit(trainer, streams, tracker)
-        for name, stream in streams.items():
-            bundle = stream.bundle
-            bundle.validation, bundle.has_gate = _choose(stream), stream.objective.trains_gate
-            chosen = bundle.validation["chosen"]
-            bundle.threshold = chosen.get("threshold")
-            final = flat_scores(chosen, "final", shared.core.max_steps)
-            final["final/fixed_steps"] = bundle.validation["fixed_steps"]
-            if bundle.threshold is not None:
-                final["final/threshold"] = bundle.threshold
-            tracker.log_metrics({under(name, key): value for key, value in final.items()}, trainer.global_step)
-            tracker.log_figure(
-                depth_histogram(chosen["depth_shares"], shared.core.max_steps), under(name, "depth_histogram.png")
-            )
-        traced = validation_trace({name: (each.bundle, each.validation) for name, each in streams.items()}, TRACE)
-        write_folder(folder, bundles, {name: each.record for name, each in streams.items()}, traced)
-        tracker.log_files((folder / name for name in (*FILES, *traced)), "model")
-    for name, bundle in bundles.items():
-        warn_about_choice(name, bundle)
-        say(closing(name, bundle))
-    say(f"Saved {folder}")
-    return Model(bundles, folder)
+        tracker.log_params(_params(streams, self.data))
+        return tracker
 
+    def _finish(self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, tracker: "Tracker") -> None:
+        from haltwise.training.finishing import choose_and_write
 
-def _choose(stream: Prepared) -> dict[str, Any]:
-    sweep, halting = Sweep(stream.bundle, stream.validation), stream.bundle.config.halting
-    threshold = halting.threshold
-    if threshold is None and halting.target_steps is not None:
-        threshold = threshold_for_steps(sweep, halting.target_steps)
-    return choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
+        if came_from(self.folder, checkpoint.mark):  # It may have been calibrated since.
+            say("This run had already finished. To train for longer, raise its limits.")
+            for name, saved in read_folder(self.folder, self.registry, {}).items():
+                vars(streams[name].bundle).update({key: getattr(saved, key) for key in _CHOSEN})
+                streams[name].bundle.config, streams[name].bundle.network.stop_rule = (
+                    saved.config,
+                    saved.network.stop_rule,
+                )
+        else:
+            choose_and_write(self.folder, streams, checkpoint, tracker)
+        traces = self.folder.glob(f"{Path(TRACE).stem}.*")
+        tracker.log_model([*(self.folder / name for name in FILES), *traces])
 
 
 def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]:

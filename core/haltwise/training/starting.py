@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -36,8 +36,15 @@ class Start:
 
 
 def start(
-    config: Config, registry: Registry, task: Task, examples: Sequence[Example], donors: Sequence[Donor], stream: str
+    config: Config,
+    registry: Registry,
+    task: Task,
+    examples: Sequence[Example],
+    donors: Sequence[Donor],
+    stream: str,
+    states: Mapping[str, Any] | None,
 ) -> Start:
+    """`states` is what the modality and the task learned, if they have been fitted before."""
     donor = encoder_donor(donors, config, stream)
     if donor is not None:
         (modality := build_modality(taken := with_encoder_of(donor, config), registry)).restore(
@@ -47,7 +54,8 @@ def start(
         # A pretrained encoder is never given up over bad inputs, which are reported later.
         fits = donor.source or (usual and donor.channels in (None, usual.channels))
         config, donor = (taken, donor) if fits else (config, None)
-    learned = donor.states["modality"] if donor else _fit_modality(build_modality(config, registry), examples)
+    fitted = states or (donor and donor.states)
+    learned = fitted["modality"] if fitted else _fit_modality(build_modality(config, registry), examples)
     task_state, keeps_head = _task_state(config, task, examples, donor)
     giver = donor or max(donors, key=lambda each: each.config.task.name == config.task.name, default=None)
     config = _with_frozen_parts(config, has_pretrained_encoder=bool(donor and donor.source))
@@ -57,7 +65,9 @@ def start(
             raise HaltwiseError("fold.blocks needs --init, with a model of this modality whose stack is to be folded.")
         config, folding = start_folding(config, donor.load(registry), _some_samples(modality, examples, _FOLD_SAMPLES))
     torch.manual_seed(config.seed)
-    bundle = assemble(config, registry, {"modality": as_saved(learned, "modality"), "task": task_state})
+    bundle = assemble(
+        config, registry, {"modality": as_saved(learned, "modality"), "task": states["task"] if states else task_state}
+    )
     inherited = () if giver is None else _parts_to_take(bundle, giver, has_encoder=bool(donor), has_head=keeps_head)
     if fresh := [part for part in config.freeze if part not in inherited and bundle.network.part(part)]:
         why = f"that of {giver.name} does not fit this modality, task or settings" if giver else "there is no --init"

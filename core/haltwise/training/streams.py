@@ -9,12 +9,17 @@ from haltwise.data.examples import located
 from haltwise.deploy.bundle import share
 from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.registry import Registry
+from haltwise.training.basis import Basis
 from haltwise.training.origin import donors_of, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 
 
-def prepare_streams(layers: Layers, data: DataSource, registry: Registry) -> dict[str, Prepared]:
+def prepare_streams(
+    layers: Layers, data: DataSource, registry: Registry, like: Mapping[str, Basis] | None = None
+) -> dict[str, Prepared]:
     sources, prepared = data_by_stream(layers.streams(), data), {}
+    if like is not None and list(like) != list(sources):
+        raise HaltwiseError(f"the run began with other streams: {', '.join(like) or 'a single one'}.")
     if ALONE not in sources and layers.given("fold", "blocks"):
         raise HaltwiseError("a joint model cannot be folded. Fold a model of one stream, and start from that.")
     with donors_of(layers.given("init"), registry) as donors:
@@ -24,7 +29,9 @@ def prepare_streams(layers: Layers, data: DataSource, registry: Registry) -> dic
                 its_layers.resolve()
         for name, its_layers in streams.items():
             with located(f"stream {name}") if name else nullcontext():
-                prepared[name] = prepare(its_layers, sources[name], registry, donors, name)
+                prepared[name] = prepare(
+                    its_layers, sources[name], registry, donors, name, like[name] if like else None
+                )
     share(each.bundle for each in prepared.values())
     for bundle in (each.bundle for each in prepared.values()):
         for weight in (weight for part in bundle.config.freeze for weight in bundle.network.part(part)):

@@ -34,7 +34,7 @@ def labelled_by(
     teacher.network.to(choose_device(None if config.trainer.accelerator != "cpu" else "cpu"))
     examples = unlabelled_examples(Model({donor.stream: teacher}, donor.folder), data)
     examples = [each for each in examples if each.split != "test"]
-    store = SampleStore(examples, teacher.modality, teacher.task, 0, channels=teacher.channels, is_labelled=False)
+    store = SampleStore(examples, teacher.modality, teacher.task, channels=teacher.channels, is_labelled=False)
     say(f"Labelling {len(store):,} inputs with the answers of {donor.name}. Validation measures agreement with them.")
     outcomes = run_depth(teacher, store, Depth(teacher.config.core.max_steps), config.data.batch_size, "Labelling")
     pairs = zip(store.examples, outcomes, strict=True)

@@ -3,34 +3,49 @@ import torch
 
 import haltwise
 import toys
-from haltwise.data.loading import Feed, training_loader
+from haltwise.data.loading import Course, Feed
 
 
 def epoch(prepared, number, **options):
     data = prepared.bundle.config.data.model_copy(update=options)
-    loader = training_loader([Feed(prepared.train, data, prepared.places_a_token)], seed=0)
-    loader.sampler.set_epoch(number)
-    batches = list(loader)
-    assert len(batches) == len(loader)
-    return [(batch.values.tolist(), targets) for _, batch, targets in batches]
+    course = Course([Feed(prepared.train, data, prepared.places_a_token)], seed=0)
+    shares = list(course.loader(number))
+    assert len(shares) == len(course)
+    return [(each.batch.values.tolist(), each.targets) for each in shares]
 
 
 def test_order_and_augmentation_depend_on_seed_and_epoch_alone(tmp_path):
     table = toys.write_tones(tmp_path)
-    cached, uncached = toys.prepare(table), toys.prepare(table, {"data.cache_mb": 0})
+    cached, on_disk = toys.prepare(table), toys.prepare(table, {"data.cache_mb": 0})
+    uncached = toys.prepare(table, {"data.cache_mb": 0, "data.disk_cache_mb": 0})
     first = epoch(cached, 0)
     assert sum(len(targets) for _, targets in first) == len(cached.train.examples)
     assert epoch(cached, 1) != first
-    assert first == epoch(cached, 0) == epoch(uncached, 0) == epoch(cached, 0, workers=2)
+    assert first == epoch(cached, 0) == epoch(uncached, 0) == epoch(on_disk, 0) == epoch(on_disk, 0, workers=2)
 
 
 def test_the_cache_keeps_to_its_budget(tmp_path, monkeypatch):
-    prepared = toys.prepare(toys.write_pictures(tmp_path), {"modality.size": 128, "data.cache_mb": 1})
+    budgets = {"data.cache_mb": 1, "data.disk_cache_mb": 1}
+    prepared = toys.prepare(toys.write_pictures(tmp_path), {"modality.size": 128, **budgets})
     store, reads = prepared.train, []
     monkeypatch.setattr(store.modality, "read", reads.append)
     kept = [sample for index in range(len(store.examples)) if (sample := store[index]) is not None]
-    assert 0 < sum(sample.values.nbytes for sample in kept) < 2**20
+    in_memory = [each.cached for _, each in store._checked if isinstance(each.cached, haltwise.Sample)]
+    assert 0 < sum(each.values.nbytes for each in in_memory) < 2**20
+    assert len(in_memory) < len(kept)
+    assert sum(sample.values.nbytes for sample in kept) < 2 * 2**20
     assert len(kept) + len(reads) == len(store.examples) > len(kept)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 20])
+def test_the_processes_shares_make_up_each_batch_once(ranks):
+    prepared = toys.prepare(toys.texts())
+    course = Course([Feed(prepared.train, prepared.bundle.config.data, 1)], seed=0)
+    loaders = [course.loader(1, skip=5, rank=rank, ranks=ranks) for rank in range(ranks)]
+    for whole, *shares in zip(list(course.loader(1))[5:], *loaders, strict=True):
+        assert sorted(index for each in shares if each.weight for index in each.indices) == sorted(whole.indices)
+        mean = sum(each.weight * sum(each.indices) / len(each.indices) for each in shares) / ranks
+        assert mean == pytest.approx(sum(whole.indices) / len(whole.indices))
 
 
 def test_long_inputs_get_smaller_batches():

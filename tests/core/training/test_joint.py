@@ -15,7 +15,7 @@ import toys
 from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.config.layers import read_layers
-from haltwise.data.loading import Feed, training_loader
+from haltwise.data.loading import Course, Feed
 from haltwise.demo import files
 
 CONFIG = """
@@ -76,10 +76,7 @@ def test_streams_take_turns_by_weight_and_each_sees_all_of_its_data():
     feeds = [
         Feed(prepared.train, prepared.bundle.config.data.model_copy(update={"weight": each}), 1) for each in (3, 1)
     ]
-    sampler, keys = training_loader(feeds, seed=0).sampler, []
-    for epoch in (0, 1):
-        sampler.set_epoch(epoch)
-        keys += sampler
+    keys = [key for epoch in (0, 1) for key in Course(feeds, seed=0).keys(epoch)]
     assert [Counter(key[0] for key in keys[start : start + 4]) for start in range(0, 32, 4)] == [{0: 3, 1: 1}] * 8
     for stream, passes in ((0, 3), (1, 1)):
         assert Counter(index for key in keys if key[0] == stream for index in key[2]) == dict.fromkeys(

@@ -79,7 +79,9 @@ def test_a_model_is_overwritten_only_when_asked_and_only_by_a_finished_one(tmp_p
     [
         ({"trainer.max_epoch": 1}, "unknown config key 'trainer.max_epoch'. Did you mean 'max_epochs'"),
         ({"trainer.max_epochs": None, "trainer.max_time": None}, "would never end"),
-        ({"trainer.devices": 2}, "one device"),
+        ({"trainer.devices": 999}, "trainer.devices is 999, but this machine has"),
+        ({"trainer.num_nodes": 2}, "each node must set MASTER_ADDR, MASTER_PORT, NODE_RANK"),
+        ({"trainer.strategy": "fsdp"}, "trainer.strategy"),
         ({"trainer.gradient_clip_algorithm": "hard"}, "Lightning refuses"),
         ({"halting.objective": "fixed", "halting.threshold": 0.5}, "never halts"),
     ],

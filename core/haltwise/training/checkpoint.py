@@ -1,0 +1,114 @@
+"""The checkpoint: one file in the model folder, from which a run continues exactly."""
+
+import hashlib
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, final
+
+import torch
+from filelock import FileLock, Timeout
+
+from haltwise.deploy.folder import CHECKPOINT, check_destination, holds_model
+from haltwise.errors import HaltwiseError, notice
+from haltwise.outputs import check_writable, remove_leftovers, write_outputs
+from haltwise.training.basis import Basis
+
+FORMAT = 1
+_LOCK = ".training"
+_LOCK_SECONDS = 8  # The data workers of a killed run hold its lock for up to five.
+
+
+@final
+@dataclass
+class Position:
+    """How much is done. Data order, augmentation and all other randomness are functions of it and of the seed."""
+
+    epoch: int = 0
+    batch: int = 0  # Within that epoch.
+    updates: int = 0
+    seconds: float = 0.0
+
+
+@final
+@dataclass
+class Checkpoint:
+    run: str  # Names the run, in MLflow too.
+    bases: dict[str, Basis]
+    position: Position = field(default_factory=Position)
+    parts: dict[str, Any] = field(default_factory=dict)  # Weights, optimizer and so on: tensors in plain containers.
+
+    @property
+    def mark(self) -> str:
+        """Equal for two checkpoints from which the same model would be written."""
+        settings = json.dumps([each.settings for each in self.bases.values()], sort_keys=True)
+        return f"{self.run}-{self.position.updates}-{hashlib.blake2b(settings.encode(), digest_size=4).hexdigest()}"
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """Not by Lightning, which writes through the system's temporary folder and passes over a refusal in silence."""
+    bases = {name: [each.settings, each.data, each.states] for name, each in checkpoint.bases.items()}
+    stored = {"run": checkpoint.run, "bases": json.dumps(bases), "position": vars(checkpoint.position)}
+    torch.save({"format": FORMAT, **stored, "parts": checkpoint.parts}, content := io.BytesIO())
+    write_outputs({folder / CHECKPOINT: content.getvalue()})
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    path = folder / CHECKPOINT
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them.
+            if archive.testzip() is not None:
+                raise ValueError("a checksum is wrong")
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+        if stored["format"] <= FORMAT:
+            bases = {name: Basis(*each).stored() for name, each in json.loads(stored["bases"]).items()}
+            return Checkpoint(stored["run"], bases, Position(**stored["position"]), dict(stored["parts"]))
+    except PermissionError as error:
+        raise HaltwiseError(f"{path} cannot be read: {error.strerror}.") from error
+    except Exception as error:
+        raise HaltwiseError(
+            f"{path} is damaged, or is not a checkpoint of haltwise. Restore a copy, or start again with --overwrite."
+        ) from error
+    raise HaltwiseError(f"{path} has format {stored['format']}, and this haltwise reads up to {FORMAT}. Upgrade it.")
+
+
+def checkpoint_to_resume(folder: Path, *, resume: bool, overwrite: bool) -> Checkpoint | None:
+    """Refuses, before any work, a folder in which something would be lost."""
+    has_checkpoint = (folder / CHECKPOINT).exists()
+    if not resume:
+        if has_checkpoint and not overwrite and not holds_model(folder):
+            raise HaltwiseError(f"{folder} holds an unfinished run. Pass --resume to continue it, or --overwrite.")
+        check_destination(folder, overwrite=overwrite)
+        return None
+    check_writable(folder, folder)
+    if has_checkpoint:
+        return read_checkpoint(folder)
+    if holds_model(folder):
+        raise HaltwiseError(f"{folder} has a model but no {CHECKPOINT}. Start from it with --init, into another --out.")
+    notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
+    return None
+
+
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder. The system frees the lock of a process that dies."""
+    lock = FileLock(folder / _LOCK, timeout=_LOCK_SECONDS)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # Some network file systems have no locks.
+            lock.acquire()
+    except Timeout as error:
+        raise HaltwiseError(f"another run is training into {folder}. Stop it, or choose another --out.") from error
+    except OSError as error:
+        raise HaltwiseError(f"{folder} cannot be written: {error.strerror}. Choose another --out.") from error
+    try:
+        remove_leftovers(folder)
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()

@@ -1,0 +1,230 @@
+"""Starts the processes of a run, or joins those that torchrun started.
+
+Lightning would start them by running the user's whole program again, which a notebook or a test cannot survive.
+"""
+
+import atexit
+import ipaddress
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from haltwise.config.schema import Trainer
+from haltwise.errors import HaltwiseError, describe, diverted_notices
+from haltwise.progress import say, silence
+from haltwise.training.team import Team
+
+_Result = TypeVar("_Result")
+_MEETING = timedelta(minutes=15)
+# The others wait while the leader checks the data or chooses the threshold. One that dies is noticed at once.
+_WAITING = timedelta(hours=24)
+_PROCESSES_A_CORE = 4
+_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
+
+
+def launch(work: Callable[[Team], _Result], options: Trainer, device: torch.device | None) -> _Result:
+    """Do `work` in every process that the settings ask for, and return this one's result."""
+    kind = options.accelerator if device is None else device.type
+    is_cuda = kind in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+    backend, count = "cpu:gloo,cuda:nccl" if is_cuda else "gloo", _count_devices(options, device, is_cuda=is_cuda)
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() and _number("WORLD_SIZE") > 1:
+        return _join_torchrun(work, backend, count, options.num_nodes)
+    if count * options.num_nodes == 1:
+        return work(Team())
+    node = _node_rank(options.num_nodes)
+    team = Team(node * count, options.num_nodes * count, count)
+    with tempfile.TemporaryDirectory(prefix="haltwise-") as scratch, _share_of_cores(count):
+        meeting = None if options.num_nodes > 1 else str(Path(scratch, "meeting"))
+        with _workers(work, team, backend, meeting, Path(scratch)) as workers:
+            return take_part(work, team, backend, meeting, workers)
+
+
+def take_part(
+    work: Callable[[Team], _Result],
+    team: Team,
+    backend: str,
+    meeting: str | None,
+    workers: Sequence[subprocess.Popen[bytes]] = (),
+) -> _Result:
+    """The processes of one machine meet through a file, and so open no port to the network."""
+    _connect(team, backend, meeting, workers)
+    try:
+        return _work_in(team, work)
+    finally:
+        dist.destroy_process_group()
+
+
+def _work_in(team: Team, work: Callable[[Team], _Result]) -> _Result:
+    try:
+        if team.is_leader:
+            return work(team)
+        with silence(), diverted_notices():
+            return work(team)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)):
+            raise HaltwiseError(
+                "another process of this run stopped, or cannot be reached. Continue with --resume."
+            ) from error
+        raise
+
+
+def _count_devices(options: Trainer, device: torch.device | None, *, is_cuda: bool) -> int:
+    """On this node."""
+    devices = options.devices
+    if devices in ("auto", -1):
+        return torch.cuda.device_count() if is_cuda and (device is None or device.index is None) else 1
+    count = devices if isinstance(devices, int) else len(devices)
+    if count > 1 and device is not None and device.index is not None:
+        raise HaltwiseError(f"--device {device} names one device, but trainer.devices is {devices}.")
+    if count > (most := torch.cuda.device_count() if is_cuda else _PROCESSES_A_CORE * _cores()):
+        has = f"{most} GPUs" if is_cuda else f"{_cores()} cores"
+        raise HaltwiseError(f"trainer.devices is {devices}, but this machine has {has}.")
+    return count
+
+
+def _node_rank(nodes: int) -> int:
+    if nodes == 1:
+        return 0
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if not os.environ.get(name)]:
+        raise HaltwiseError(f"trainer.num_nodes is {nodes}, so each node must set {', '.join(missing)}.")
+    if _number("MASTER_PORT") not in range(1, 2**16) or _number("NODE_RANK") >= nodes:
+        raise HaltwiseError(f"MASTER_PORT must lie from 1 to 65535, and NODE_RANK from 0 to {nodes - 1}.")
+    return _number("NODE_RANK")
+
+
+def _number(variable: str) -> int:
+    if not os.environ[variable].isdecimal():
+        raise HaltwiseError(f"{variable} is {os.environ[variable]!r}; it must be a whole number.")
+    return int(os.environ[variable])
+
+
+def _join_torchrun(work: Callable[[Team], _Result], backend: str, count: int, nodes: int) -> _Result:
+    node_size = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else count
+    team = Team(_number("RANK"), _number("WORLD_SIZE"), node_size)
+    if count not in (1, node_size) or nodes not in (1, team.size // node_size) or team.size % node_size:
+        raise HaltwiseError(
+            f"{team.size} processes were started, {node_size} of them on this node. "
+            "Start as many on each node, and leave trainer.devices and trainer.num_nodes out, or make them agree."
+        )
+    if not dist.is_initialized():  # The group outlives the run, since torchrun's store serves only one.
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            with _interface(is_local=team.size == node_size):
+                dist.init_process_group(backend, timeout=_WAITING)
+        else:
+            _connect(team, backend, None, ())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return _work_in(team, work)
+
+
+def _connect(team: Team, backend: str, meeting: str | None, workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    address = None if meeting else (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+    is_local, deadline = address is None or _is_loopback(address[0]), time.monotonic() + _MEETING.total_seconds()
+    if address is not None:
+        say(f"Waiting for {team.size} processes at {address[0]}:{address[1]}.")
+    try:
+        store = FileStore(meeting or "", team.size) if address is None else _tcp_store(team, address, is_local)
+        store.set(f"here/{team.rank}", "")
+        while not store.check([f"here/{rank}" for rank in range(team.size)]):
+            if any(each.poll() is not None for each in workers):
+                raise HaltwiseError("a process of this run ended before it began to work.")
+            if time.monotonic() > deadline:
+                raise HaltwiseError(f"not all {team.size} processes came within {_MEETING}. Check each NODE_RANK.")
+            time.sleep(0.05)
+        with _interface(is_local=is_local):
+            dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=_WAITING)
+    except (OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise HaltwiseError(f"the processes cannot meet: {cause}. Check MASTER_ADDR and MASTER_PORT.") from error
+
+
+def _tcp_store(team: Team, address: tuple[str, int], is_local: bool) -> Store:
+    """Left to itself, torch listens on every interface."""
+    listener = socket.create_server(address).detach() if team.is_leader and is_local else None
+    return TCPStore(*address, team.size, team.is_leader, _MEETING, wait_for_workers=False, master_listen_fd=listener)
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.IPv4Address(host).is_loopback
+    return host == "localhost"
+
+
+@contextmanager
+def _interface(*, is_local: bool) -> Iterator[None]:
+    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")] if is_local else []
+    with _by_default("GLOO_SOCKET_IFNAME", loopback[0]) if loopback else ExitStack():
+        yield
+
+
+@contextmanager
+def _share_of_cores(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    threads = before if "OMP_NUM_THREADS" in os.environ else max(1, before // count)
+    with _by_default("OMP_NUM_THREADS", str(threads)):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def _by_default(variable: str, value: str) -> Iterator[None]:
+    was_set = variable in os.environ
+    os.environ.setdefault(variable, value)
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[variable]
+
+
+def _cores() -> int:
+    return os.cpu_count() or 1
+
+
+@contextmanager
+def _workers(
+    work: Callable[[Team], object], team: Team, backend: str, meeting: str | None, scratch: Path
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """The other processes of this node. Each ends when its standard input closes, so none outlives this one."""
+    workers: list[subprocess.Popen[bytes]] = []
+    if team.node_size > 1:
+        try:
+            (scratch / "work").write_bytes(cloudpickle.dumps(work))
+        except Exception as error:
+            raise HaltwiseError(
+                f"the data or a plugin cannot be sent to other processes: {describe(error)}. "
+                "Give the data as files, or start the program with torchrun."
+            ) from error
+    try:
+        for rank in range(team.rank + 1, team.rank + team.node_size):
+            (brief := scratch / str(rank)).write_bytes(
+                pickle.dumps((sys.path, vars(replace(team, rank=rank)), backend, meeting))
+            )
+            command = [sys.executable, "-P", "-m", "haltwise.training.worker", str(brief), str(scratch / "work")]
+            workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        yield workers
+    finally:
+        for worker in workers:
+            try:
+                worker.communicate(timeout=5)
+            except subprocess.TimeoutExpired:
+                worker.kill()
+                worker.wait()
