@@ -26,14 +26,18 @@ if TYPE_CHECKING:
     from haltwise.extension.objective import Losses, Objective
     from haltwise.extension.options import Options
     from haltwise.extension.pretrained import Pretrained
+    from haltwise.extension.problem import Case, Problem
     from haltwise.extension.reader import Reader, ReadRequest
     from haltwise.extension.registry import register
     from haltwise.extension.stop_rule import StopRule
     from haltwise.extension.task import Adequacy, Head, Task
+    from haltwise.extension.writing import WritingTask
     from haltwise.halting.network import Network
     from haltwise.kit.conformance import check_plugin
+    from haltwise.lab.running import probe
     from haltwise.model.block import Block
     from haltwise.model.context import Context
+    from haltwise.model.continuation import Continuation
     from haltwise.model.gate import Gate
     from haltwise.model.recurrence import Core
     from haltwise.model.shape import CoreOptions
@@ -64,14 +68,18 @@ _HOMES = {
     "extension.objective": "Losses Objective",
     "extension.options": "Options",
     "extension.pretrained": "Pretrained",
+    "extension.problem": "Case Problem",
     "extension.reader": "Reader ReadRequest",
     "extension.registry": "register",
     "extension.stop_rule": "StopRule",
     "extension.task": "Adequacy Head Task",
+    "extension.writing": "WritingTask",
     "halting.network": "Network",
     "kit.conformance": "check_plugin",
+    "lab.running": "probe",
     "model.block": "Block",
     "model.context": "Context",
+    "model.continuation": "Continuation",
     "model.gate": "Gate",
     "model.recurrence": "Core",
     "model.shape": "CoreOptions",
@@ -84,12 +92,13 @@ _HOMES = {
 }
 
 __all__ = [
-    "Adequacy", "Batch", "Block", "Context", "Conversion", "Core", "CoreOptions", "Encoder", "Example", "Excerpt",
-    "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice", "Objective",
-    "Options", "Outputs", "Prediction", "Pretrained", "ReadRequest", "Reader", "Readout", "Register", "Running",
-    "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens", "TransformerBlock", "bench", "calibrate",
-    "check_data", "check_plugin", "checking", "compare", "convert", "evaluate", "hookimpl", "load", "notice",
-    "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
+    "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "Encoder",
+    "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network",
+    "Notice", "Objective", "Options", "Outputs", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
+    "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens",
+    "TransformerBlock", "WritingTask", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare",
+    "convert", "evaluate", "hookimpl", "load", "notice", "probe", "read_array", "read_list", "read_text", "register",
+    "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip
 
 

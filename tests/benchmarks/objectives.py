@@ -14,7 +14,8 @@ from scipy.stats import spearmanr
 
 import haltwise
 from haltwise.analysis.scoring import score
-from haltwise.deploy.inference import Depth, infer, shuffle_depths
+from haltwise.deploy.depths import Depth, shuffle_depths
+from haltwise.deploy.inference import infer
 from haltwise.deploy.predictor import split_store
 
 GAMES, SQUARES, COLOURS, JUMPS = 2, 20, 6, 5

@@ -16,10 +16,10 @@ import time
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import haltwise
 from haltwise.benchmark.flops import core_flops
-from haltwise.model.context import attend
 from haltwise.model.positions import rotation
 from haltwise.model.stopping import forced_depths
 
@@ -59,8 +59,10 @@ def plain_loop(core, tokens):
     rows, block = tokens.values.flatten(0, 1), core.block
     for embedding in core.step_embedding(CAP):
         rows = rows + embedding
-        parts = (part.unflatten(0, (batch, length)) for part in block.project(rows, turn))
-        rows = rows + block.attention_out(attend(*parts, None, core.options.heads))
+        queries, offered = block.project(rows, turn)
+        parts = (each.view(batch, length, core.options.heads, -1) for each in (queries, *offered.chunk(2, dim=1)))
+        attended = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in parts))
+        rows = rows + block.attention_out(attended.transpose(1, 2).reshape(-1, dim))
         rows = rows + block.feed_forward(rows)
     return core.read_out(rows).view(batch, length, dim)
 

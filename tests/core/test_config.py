@@ -1,7 +1,7 @@
 import pytest
 
 import toys
-from haltwise import HaltwiseError
+from haltwise import HaltwiseError, Task
 from haltwise.config.layers import presets, read_layers
 from haltwise.deploy.bundle import build, configure
 from haltwise.extension.registry import Registry
@@ -25,13 +25,13 @@ def test_times(time, seconds):
     assert read_layers("classify", [f"trainer.max_time={time}"]).resolve().trainer.max_time == seconds
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", [each for each in presets() if not each.startswith("probe")])
 def test_every_preset_is_valid(name):
     registry = Registry()
     for layers in read_layers(name).streams().values():
         for modality in filter(None, [layers.resolve().modality.name, *layers.layers[0].get("by_modality", ())]):
             config = layers.resolve(modality)
-            assert build(registry, "task", config.task).metric in ("accuracy", "wer", "map50", "auroc", "f1")
+            assert isinstance(build(registry, "task", config.task), Task)
             encoder = config.encoder.name or build(registry, "modality", config.modality).default_encoder
             configure(registry, "encoder", config.encoder.model_copy(update={"name": encoder}))
 

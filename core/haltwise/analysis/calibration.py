@@ -17,9 +17,9 @@ from haltwise.analysis.timing import time_runs
 from haltwise.config.schema import Component
 from haltwise.data.discovery import DataSource
 from haltwise.deploy.bundle import Bundle, build
+from haltwise.deploy.depths import Depth, Outcome, choose_depth
+from haltwise.deploy.depths import mean_steps as executed_steps
 from haltwise.deploy.folder import write_stop_rules
-from haltwise.deploy.inference import Depth, Outcome, choose_depth
-from haltwise.deploy.inference import mean_steps as executed_steps
 from haltwise.deploy.predictor import Model, open_model, with_data
 from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.registry import Plugins

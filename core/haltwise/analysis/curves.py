@@ -12,7 +12,8 @@ from haltwise.data.samples import Sample
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, infer, shuffle_depths
+from haltwise.deploy.depths import Depth, Outcome, shuffle_depths
+from haltwise.deploy.inference import infer
 from haltwise.progress import tracked
 
 NOISE_LEVELS = (0.0, 0.25, 0.5, 1.0)
@@ -43,7 +44,8 @@ def curves(bundle: Bundle, store: SampleStore, depth: Depth, batch_size: int) ->
             with borrowed_generators():
                 reseed("noise")
                 noisy = [bundle.modality.perturb(each, level) for each in samples]
-            found["noise"].append(point(level, infer(bundle, noisy, depth, batch_size)))
+            targets = sweep.store.targets if bundle.task.metric == "loss" else None
+            found["noise"].append(point(level, infer(bundle, noisy, depth, batch_size, targets)))
     return found
 
 

@@ -8,7 +8,8 @@ from haltwise.analysis.scoring import savings, score
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, choose_depth, chunks, infer
+from haltwise.deploy.depths import Depth, Outcome, choose_depth
+from haltwise.deploy.inference import chunks, infer
 from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
 from haltwise.extension.registry import Plugins
 from haltwise.progress import tracked

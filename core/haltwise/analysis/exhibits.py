@@ -18,7 +18,7 @@ from haltwise.analysis.placing import Placed, placed, short_name
 from haltwise.data.examples import Example
 from haltwise.data.store import Input
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.errors import describe, diverted_notices, notice
 from haltwise.extension.task import Task
 
@@ -81,7 +81,7 @@ def _picture(
         axes, band = figure.subplots(2, height_ratios=[6, 1])
     else:
         axes = band = figure.subplots()
-    if task:
+    if task and piece.modality:
         piece.modality.draw(piece.source, axes)
     if is_flat:
         start, end = places[:, 0].min(), places[:, 1].max()

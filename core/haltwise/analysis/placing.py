@@ -3,17 +3,21 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, final
+
+import torch
 
 from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example
 from haltwise.data.samples import Segments
 from haltwise.data.store import Input, windows_of
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.extension.fusion import Fused
 from haltwise.extension.modality import Modality
+from haltwise.extension.writing import WritingTask
 
 
 @final
@@ -23,7 +27,7 @@ class Placed:
 
     part: str
     kind: str
-    modality: Modality
+    modality: Modality | None  # None for what was written, whose source is its text.
     source: Any
     segments: Segments
     depths: list[int]
@@ -32,13 +36,17 @@ class Placed:
     @property
     def text(self) -> str | None:
         """The text whose characters its places count, if they do."""
+        if self.modality is None:
+            return str(self.source)
         decoded = self.modality.decode(self.source) if self.segments.unit == "character" else None
         return decoded if isinstance(decoded, str) else None
 
 
 def placed(bundle: Bundle, example: Example, item: Input, outcome: Outcome) -> Iterator[Placed]:
     config, modality, source, start = bundle.config, bundle.modality, source_of(example), 0
-    for window in windows_of(item):
+    written = outcome.answer["tokens"] if isinstance(bundle.task, WritingTask) else []
+    given = len(outcome.depths) - len(written)
+    for window in windows_of(item) if given else ():
         pieces = [("", config.modality.name, modality, source, window)]
         if isinstance(modality, Fused):
             pieces = [
@@ -46,10 +54,14 @@ def placed(bundle: Bundle, example: Example, item: Input, outcome: Outcome) -> I
                 for (name, part), sample in zip(modality.parts.items(), window.parts, strict=True)
             ]
         for name, kind, its_modality, its_source, sample in pieces:
-            own = slice(start, start := start + len(sample.segments.places))
+            own = slice(start, min(start := start + len(sample.segments.places), given))
             yield Placed(
                 name, kind or "", its_modality, its_source, sample.segments, outcome.depths[own], outcome.sizes[own]
             )
+    if written:
+        edges = torch.tensor([0, *accumulate(map(len, written))]).float()
+        segments = Segments(torch.arange(len(written)), edges.unfold(0, 2, 1), "character")
+        yield Placed("written", "text", None, "".join(written), segments, outcome.depths[given:], outcome.sizes[given:])
 
 
 def short_name(example: Example) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.extension.task import Task
 
 FEW_EXAMPLES = 100  # With fewer, one answer is more than a point.
@@ -24,7 +24,7 @@ def score(task: Task, outcomes: Sequence[Outcome], targets: Sequence[Any]) -> di
     metrics = task.metrics([outcome.answer for outcome in outcomes], targets)
     # CTC has no loss for a transcript too long for its clip. Its errors still count.
     if losses := [outcome.loss for outcome in outcomes if outcome.loss is not None and outcome.loss != math.inf]:
-        metrics["loss"] = sum(losses) / len(losses)
+        metrics.setdefault("loss", sum(losses) / len(losses))
     return {
         "metrics": metrics,
         "mean_steps": sum(depth * count for depth, count in tokens.items()) / tokens.total(),

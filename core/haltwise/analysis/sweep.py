@@ -14,8 +14,10 @@ from haltwise.analysis.scoring import score
 from haltwise.data.samples import Sample
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, infer_each_step, length_batches, mean_steps
+from haltwise.deploy.depths import Depth, Outcome, mean_steps
+from haltwise.deploy.inference import infer_each_step, length_batches
 from haltwise.extension.stop_rule import StopRule
+from haltwise.extension.writing import WritingTask
 from haltwise.halting.network import Network
 from haltwise.halting.untrained import Confidence
 from haltwise.model.stopping import Running, Scores
@@ -80,15 +82,17 @@ class Sweep:
 
     @cached_property
     def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges]:
-        """The outcome by input and step, and the scores. An input in windows is left out."""
+        """The outcome by input and step, and the scores. An input in windows is left out, as is any written answer."""
         store, outcomes = self.store, dict[tuple[int, int], Outcome]()
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
-        for batch in tracked(length_batches(store.lengths, self._batch_size), "Running every depth"):
+        batches = [] if isinstance(store.task, WritingTask) else length_batches(store.lengths, self._batch_size)
+        for batch in tracked(batches, "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}
             if samples:
                 targets = [store.targets[index] for index in samples] if store.is_labelled else None
                 watcher = _Watcher(self.bundle.network, self._rules, len(samples))
-                for step, found in enumerate(infer_each_step(self.bundle, list(samples.values()), watcher, targets), 1):
+                steps = list(infer_each_step(self.bundle, list(samples.values()), watcher, targets))
+                for step, found in enumerate(steps + steps[-1:] * (self.cap - len(steps)), 1):  # A cap may be lower.
                     outcomes |= {(index, step): each for index, each in zip(samples, found, strict=True)}
                 ranges[:, list(samples)] = watcher.ranges
         return outcomes, ranges
@@ -96,23 +100,27 @@ class Sweep:
 
 @final
 class _Watcher:
-    """Notes what each rule would have said, in a run in which nothing halts."""
+    """Notes what each rule would have said, in a run in which nothing halts before its cap."""
 
     def __init__(self, network: Network, rules: Sequence[StopRule], inputs: int) -> None:
         self._network, self._rules = network, rules
         self._memories: dict[int, torch.Tensor | None] = {}
+        self._owners = torch.empty(0)  # The input of each row of those.
         self.ranges: _Ranges = np.full((len(rules), inputs, network.core.options.max_steps, 2), -np.inf, np.float32)
         self.ranges[:, :, -1] = np.inf  # At the cap everything halts.
 
     def __call__(self, running: Running) -> torch.Tensor:
-        starts = running.inputs.numpy(force=True).searchsorted(np.arange(self.ranges.shape[1]))
+        inputs, starts = np.unique(running.inputs.numpy(force=True), return_index=True)
         for index, rule in enumerate(self._rules):
-            scores = rule.score(self._network, replace(running, memory=self._memories.get(index)))
+            memory = self._memories.get(index)
+            memory = None if memory is None else memory[torch.isin(self._owners, running.inputs)]
+            scores = rule.score(self._network, replace(running, memory=memory))
             scores = scores if isinstance(scores, Scores) else Scores(scores)
             self._memories[index], values = scores.memory, scores.values.float().numpy(force=True)
             ends = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)], axis=1)
             # A rule that mixes the steps' read-outs gives no fixed depth's answer.
-            self.ranges[index, :, running.step - 1] = ends if scores.shares is None else (-np.inf, np.inf)
+            self.ranges[index, inputs, running.step - 1] = ends if scores.shares is None else (-np.inf, np.inf)
+        self._owners = running.inputs
         return torch.zeros_like(running.inputs)
 
 

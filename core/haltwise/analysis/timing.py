@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from haltwise.data.datasets import source_of
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, chunks, infer, length_batches
+from haltwise.deploy.depths import Depth
+from haltwise.deploy.inference import chunks, infer, length_batches
 from haltwise.errors import diverted_notices
 from haltwise.progress import tracked
 

@@ -36,7 +36,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 def as_csv(frame: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would run gets an apostrophe in front, which `read_trace` takes off again."""
     texts = {
-        name: frame[name].astype("category").map(_defused)
+        name: frame[name].astype("category").map(defused)
         for name in frame
         if name not in (*COUNTS, *MEASURES, "example", "correct")
     }
@@ -44,7 +44,7 @@ def as_csv(frame: pd.DataFrame) -> bytes:
     return text.encode(errors="replace")
 
 
-def _defused(text: object) -> object:
+def defused(text: object) -> object:
     return re.sub(_CELL + _LIVE, r"\1'", text) if isinstance(text, str) and not _NUMBER.fullmatch(text) else text
 
 

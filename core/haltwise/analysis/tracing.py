@@ -17,7 +17,7 @@ from haltwise.analysis.tracefile import COLUMNS, MEASURES, as_csv
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, choose_depth
+from haltwise.deploy.depths import Depth, Outcome, choose_depth
 from haltwise.deploy.predictor import BATCH_SIZE, Model, open_model, split_store, with_data
 from haltwise.extension.registry import Plugins
 from haltwise.outputs import check_output, write_outputs

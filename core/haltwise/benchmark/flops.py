@@ -6,6 +6,8 @@ plugin, so torch counts each on a small case, and that is multiplied by what was
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,8 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.data.samples import Batch, Sample
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.extension.stop_rule import StopRule
+from haltwise.extension.writing import WritingTask
 from haltwise.halting.network import Network
 from haltwise.model.recurrence import Core
 from haltwise.model.stopping import Running
@@ -35,8 +38,12 @@ def _count(work: Callable[[], object]) -> int:
 def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]], axes: int = 1) -> int:
     """A token's step has a cost of its own, and one for each token of its input that it attends to.
 
-    At a change of block, the halted tokens of a running input also renew what they offer.
+    At a change of block, the halted tokens of a running input also renew what they offer. Written tokens are counted
+    as in one pass, in which each is scored against all of its input.
     """
+    if fillers := core.options.fillers:
+        (plain := copy(core)).options = replace(core.options, fillers=0)
+        return core_flops(plain, [[*each, max(each)] for each in depths], [[*each, fillers] for each in sizes], axes)
 
     def step_flops(length: int) -> int:
         line = Tokens.from_sequences(core.zeros(1, length, core.options.dim))
@@ -45,7 +52,7 @@ def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequ
 
     per_key = step_flops(2) - step_flops(1)
     own, total, options = step_flops(1) - per_key, 0, core.options
-    changes = [step for step in range(2, options.max_steps + 1) if options.block_at(step) != options.block_at(step - 1)]
+    changes = list(filter(options.changes_block, range(options.max_steps + 1)))
     renewal = _count(partial(core.block.project, core.zeros(1, options.dim), None)) if changes else 0
     input_exit, token_exit = _exit_flops(core)
     for its_depths, its_sizes in zip(depths, sizes, strict=True):
@@ -58,6 +65,11 @@ def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequ
         for step in (step for step in changes if step <= max(its_depths)):
             total += renewal * sum(size for depth, size in zip(its_depths, its_sizes, strict=True) if depth < step)
     return total
+
+
+def written_head_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
+    each = _count(partial(network.head.beliefs, network.core.zeros(1, network.core.options.dim)))
+    return each * sum(len(outcome.answer["tokens"]) for outcome in outcomes)
 
 
 def _exit_flops(core: Core) -> tuple[int, int]:
@@ -111,6 +123,8 @@ def encoder_and_head_flops(bundle: Bundle, samples: Iterable[Sample]) -> tuple[i
     for size in sizes:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as encoder:
             tokens = network.encoder(Batch.of([by_size[size]]).to(bundle.device))
-        readout, axes = network.core.finish(network.core.start(tokens)), tokens.positions.shape[2]
-        flops.append(encoder.get_total_flops() + _count(partial(network.head, readout)))
+        head, axes = 0, tokens.positions.shape[2]
+        if not isinstance(bundle.task, WritingTask):  # That head's cost depends on how much is written.
+            head = _count(partial(network.head, network.core.finish(network.core.start(tokens))))
+        flops.append(encoder.get_total_flops() + head)
     return round(np.interp(list(counts), sizes, flops) @ list(counts.values())), axes

@@ -14,17 +14,18 @@ from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.scoring import FEW_EXAMPLES, interval, paired_interval, score
 from haltwise.analysis.sweep import Sweep
 from haltwise.analysis.timing import Runner, Times, peak_bytes, time_runs
-from haltwise.benchmark.flops import core_flops, encoder_and_head_flops, rule_flops
+from haltwise.benchmark.flops import core_flops, encoder_and_head_flops, rule_flops, written_head_flops
 from haltwise.benchmark.source import load_source, source_quality
 from haltwise.benchmark.trained import trained_baselines
 from haltwise.benchmark.verdict import verdict
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore, windows_of
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Depth, Outcome, mean_steps, shuffle_depths
+from haltwise.deploy.depths import Depth, Outcome, mean_steps, shuffle_depths
 from haltwise.deploy.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
 from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.registry import Plugins
+from haltwise.extension.writing import WritingTask
 from haltwise.outputs import check_output
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
@@ -177,4 +178,5 @@ def _speed(times: Times, full: Times, saving: float, examples: int) -> dict[str,
 def _depth_flops(run: _Run, axes: int) -> int:
     network, parts = run.bundle.network, [part for outcome in run.outcomes for part in outcome.parts or [outcome]]
     flops = core_flops(network.core, [each.depths for each in parts], [each.sizes for each in parts], axes)
+    flops += written_head_flops(network, parts) if isinstance(run.bundle.task, WritingTask) else 0
     return flops + rule_flops(network, run.depth.rule or network.stop_rule, parts) if run.depth.is_gated else flops

@@ -9,7 +9,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.conversion import original
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.deploy.predictor import BATCH_SIZE
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.extension.family import Outputs

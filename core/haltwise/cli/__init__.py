@@ -8,7 +8,21 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import bench, calibrate, compare, convert, data, demo, evaluate, plugins, predict, sync, trace, train
+from haltwise.cli import (
+    bench,
+    calibrate,
+    compare,
+    convert,
+    data,
+    demo,
+    evaluate,
+    plugins,
+    predict,
+    probe,
+    sync,
+    trace,
+    train,
+)
 from haltwise.errors import HaltwiseError, Notice, describe
 
 _COMMANDS = {
@@ -23,6 +37,7 @@ _COMMANDS = {
     "bench": bench,
     "trace": trace,
     "compare": compare,
+    "probe": probe,
     "plugins": plugins,
 }
 

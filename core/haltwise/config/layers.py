@@ -20,7 +20,7 @@ from haltwise.extension.options import parse_options
 ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _Settings = dict[str, Any]
-_COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule")
+_COMPONENTS = ("task", "modality", "encoder", "block", "stop_rule", "problem")
 _SHARED = ("seed", "init", "fold", "core", "block", "optimizer", "trainer", "checkpoint", "tracking")
 _BASE = "extends"  # In a stream's section, once read: the layers that lie below it.
 ALONE = ""
@@ -39,6 +39,8 @@ class Layers:
         for layer in self.layers:
             for upper in (_without(layer, ("by_modality",)), layer.get("by_modality", {}).get(modality, {})):
                 merged = _merge(_for_objective_of(upper, merged), upper)
+        if "probe" in merged:
+            raise HaltwiseError("this config is a probe, which makes its own data. Run it with `haltwise probe`.")
         if modality is not None:
             merged = _merge(merged, {"modality": {"name": modality}})
         return parse_options(Config, merged)
@@ -49,6 +51,14 @@ class Layers:
         for key in keys:
             found = found.get(key) if isinstance(found, Mapping) else None
         return found
+
+    @property
+    def may_swap_task(self) -> bool:
+        """Whether some modality brings a task of its own."""
+        return any(self.given("by_modality", name, "task", "name") for name in self.given("by_modality") or ())
+
+    def without(self, *keys: str) -> "Layers":
+        return Layers(tuple(_without(layer, keys) for layer in self.layers))
 
     def trainer(self) -> Trainer:
         """As far as it is known before the data has been seen."""

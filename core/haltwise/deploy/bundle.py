@@ -14,6 +14,7 @@ from haltwise.extension.modality import Encoder, Modality
 from haltwise.extension.options import options_of, parse_options
 from haltwise.extension.registry import Registry
 from haltwise.extension.task import Task
+from haltwise.extension.writing import WritingTask
 from haltwise.halting.network import Network
 from haltwise.model.recurrence import Core
 
@@ -102,6 +103,7 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
         build_modality(config, registry),
         build(registry, "task", config.task),
     )
+    check_pairing(config, modality, task)
     modality.restore(states["modality"])
     task.restore(states["task"])
     dim, resolved = config.core.dim, dict[str, Any]()
@@ -117,6 +119,8 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
         resolved["core"] = shape = replace(shape, exits="pooled" if is_pooled else "token")
     if shape.exits == "pooled" and not is_pooled:
         raise HaltwiseError("core.exits is pooled, but this task answers from each token. Set it to token.")
+    if isinstance(task, WritingTask):  # An input gate would tell each token about those after it.
+        config = config.model_copy(update={"halting": config.halting.model_copy(update={"gates": "segment"})})
     block, block_options = configure(registry, "block", config.block)
     core = Core(shape, [block(block_options, shape) for _ in range(shape.block_count)])
     rule = build(registry, "stop_rule", config.stop_rule)
@@ -126,6 +130,13 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> B
         resolved[kind] = _written_out(getattr(config, kind).name, options)
     config = config.model_copy(update=resolved)
     return Bundle(config=config, registry=registry, modality=modality, task=task, network=network, states=states)
+
+
+def check_pairing(config: Config, modality: Modality, task: Task) -> None:
+    if task.only_modality not in (None, config.modality.name):
+        raise HaltwiseError(f"the task {config.task.name!r} works only with the modality {task.only_modality!r}.")
+    if modality.only_task not in (None, config.task.name):
+        raise HaltwiseError(f"the modality {config.modality.name!r} serves only the task {modality.only_task!r}.")
 
 
 def _is_pooled(task: Task, dim: int) -> bool:

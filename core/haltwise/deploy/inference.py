@@ -1,98 +1,27 @@
 """The one path from samples to answers, which prediction, evaluation and timing all take."""
 
-import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import islice
-from typing import Any, TypeVar, final
+from itertools import cycle, islice
+from typing import Any, TypeVar
 
 import torch
 
 from haltwise.data.samples import Batch, Sample
 from haltwise.data.store import Input, Windows
 from haltwise.deploy.bundle import Bundle
-from haltwise.errors import HaltwiseError, notice
-from haltwise.extension.stop_rule import StopRule
+from haltwise.deploy.depths import Depth, Outcome
+from haltwise.errors import HaltwiseError
+from haltwise.extension.writing import WritingTask
+from haltwise.model.continuation import Continuation
 from haltwise.model.stopping import Scorer, forced_depths
 from haltwise.model.tokens import Readout, Tokens
 
 _Item = TypeVar("_Item")
 _BATCHES_A_CHUNK = 16
 _SMALLEST_CHUNK = 128
-
-
-@final
-@dataclass(frozen=True)
-class Depth:
-    """How deep to run: under the gate at a `threshold`, to depths `forced` on each sample, or for `steps` steps."""
-
-    steps: int
-    threshold: float | None = None
-    forced: Sequence[Sequence[int]] | None = None
-    rule: StopRule | None = None  # In place of the model's own.
-
-    @property
-    def is_gated(self) -> bool:
-        """A threshold of 1 never halts, so no rule is asked."""
-        return self.threshold is not None and self.threshold < 1
-
-    def of(self, indices: Iterable[int]) -> "Depth":
-        """The same, for some of the samples."""
-        return self if self.forced is None else replace(self, forced=[self.forced[index] for index in indices])
-
-
-@final
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """One input's result. A segment on which no token falls has size 0 and depth 0."""
-
-    answer: dict[str, Any]
-    depths: list[int]
-    sizes: list[int]
-    loss: float | None
-    parts: tuple["Outcome", ...] = ()  # The windows of a long input, whose depths and sizes it holds end to end.
-
-    @property
-    def mean_steps(self) -> float:
-        return mean_steps([self])
-
-
-def mean_steps(outcomes: Sequence[Outcome]) -> float:
-    """Executed steps for each real token."""
-    executed = sum(depth * size for each in outcomes for depth, size in zip(each.depths, each.sizes, strict=True))
-    return executed / sum(sum(each.sizes) for each in outcomes)
-
-
-def choose_depth(bundle: Bundle, threshold: float | None, steps: int | None) -> Depth:
-    """The user's choice, checked; by default, what the model was saved with."""
-    cap = bundle.config.core.max_steps
-    if threshold is not None and steps is not None:
-        raise HaltwiseError("give either a threshold or a number of steps, not both.")
-    if (steps := bundle.steps if threshold is None and steps is None else steps) is not None:
-        if not isinstance(steps, int) or steps < 1:
-            raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
-        if steps > cap and not bundle.config.core.schedule:
-            notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
-        return Depth(steps)
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
-    if threshold is not None and bundle.threshold is None:
-        raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")
-    return Depth(cap, bundle.threshold if threshold is None else threshold)
-
-
-def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[int]]:
-    """The same depths, dealt out at random.
-
-    An input's depths stay together in the deck, as the gate's do: a deck mixed through would give every input
-    halted and running segments side by side, and make this baseline easier to beat.
-    """
-    generator = random.Random(seed)
-    hands = [[depth for depth in hand if depth] for hand in generator.sample(list(depths), len(depths))]
-    deck = iter([depth for hand in hands for depth in generator.sample(hand, len(hand))])
-    return [[next(deck) if depth else 0 for depth in hand] for hand in depths]
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
@@ -142,12 +71,13 @@ def infer_each_step(
 ) -> Iterator[list[Outcome]]:
     """One batch at full depth, with the outcomes of stopping after each step. `watcher` is asked, but halts nothing."""
     network, batch = bundle.network, Batch.of(samples)
+    encoded = None if targets is None else list(map(bundle.task.encode, targets, samples))
     with _precision(bundle):
         state = network.core.start(network.encoder(batch.to(bundle.device)), threshold=1)
     while not state.is_done:
         with _precision(bundle):
             readout = network.core.finish(state := network.core.step(state, watcher))
-        yield _outcomes(bundle, readout, batch, samples, targets)
+        yield _outcomes(bundle, readout, batch, encoded)
 
 
 @torch.inference_mode()
@@ -156,25 +86,50 @@ def _infer_samples(
 ) -> list[Outcome]:
     outcomes: dict[int, Outcome] = {}
     for indices in length_batches([each.segments.ids.numel() for each in samples], batch_size):
-        batch = Batch.of(chosen := [samples[index] for index in indices])
+        batch, its_depth = Batch.of(chosen := [samples[index] for index in indices]), depth.of(indices)
+        encoded = None if targets is None else [bundle.task.encode(targets[index], samples[index]) for index in indices]
         with _precision(bundle):
-            readout = _run_core(bundle, bundle.network.encoder(batch.to(bundle.device)), depth.of(indices))
-        their_targets = None if targets is None else [targets[index] for index in indices]
-        outcomes.update(zip(indices, _outcomes(bundle, readout, batch, chosen, their_targets), strict=True))
+            tokens = bundle.network.encoder(batch.to(bundle.device))
+        if isinstance(bundle.task, WritingTask):
+            found = _written(bundle, bundle.task, tokens, batch, chosen, its_depth, encoded)
+        else:
+            found = _outcomes(bundle, _run_core(bundle, tokens, its_depth), batch, encoded)
+        outcomes.update(zip(indices, found, strict=True))
     return [outcomes[index] for index in range(len(samples))]
 
 
-def _outcomes(
-    bundle: Bundle, readout: Readout, batch: Batch, samples: Sequence[Sample], targets: Sequence[Any] | None
-) -> list[Outcome]:
+def _outcomes(bundle: Bundle, readout: Readout, batch: Batch, encoded: Sequence[Any] | None) -> list[Outcome]:
     with _precision(bundle):
         output = bundle.network.head(readout)
-        losses: Iterable[float | None] = [None] * len(samples)
-        if targets is not None:
-            losses = bundle.network.head.loss(output, list(map(bundle.task.encode, targets, samples))).tolist()
-    answers, counts = bundle.task.decode(output, batch), (each.places.shape[0] for each in batch.segments)
+        losses = [None] * len(readout.values) if encoded is None else bundle.network.head.loss(output, encoded).tolist()
+    answers, counts = bundle.task.decode(output, batch), [each.places.shape[0] for each in batch.segments]
+    counts = (readout.segment.amax(dim=1) + 1).tolist() if readout.written else counts
     rows = zip(answers, readout.depths.tolist(), readout.sizes.tolist(), losses, counts, strict=True)
     return [Outcome(answer, depths[:count], sizes[:count], loss) for answer, depths, sizes, loss, count in rows]
+
+
+def _written(
+    bundle: Bundle,
+    task: WritingTask,
+    tokens: Tokens,
+    batch: Batch,
+    samples: Sequence[Sample],
+    depth: Depth,
+    encoded: Sequence[Any] | None,
+) -> list[Outcome]:
+    """A loss comes from a pass with the target in view; an answer and its depths come from writing."""
+    network, read = bundle.network, []
+    if encoded is not None:
+        read = _outcomes(bundle, _run_core(bundle, network.head.extend(tokens, encoded), depth), batch, encoded)
+    found = read
+    if encoded is None or task.is_scored_by_writing:
+        rule, threshold = _rule(bundle, depth)
+        continuation = Continuation(network.core, tokens, rule, threshold=threshold, max_steps=depth.steps)
+        with _precision(bundle):
+            answers = task.compose(network.head, continuation, samples)
+        found = [Outcome(*each, None) for each in zip(answers, continuation.depths, continuation.sizes, strict=True)]
+    losses = zip(found, (each.loss for each in read), strict=False)
+    return [replace(each, answer={**each.answer, "_loss": loss}, loss=loss) for each, loss in losses] or found
 
 
 def _precision(bundle: Bundle) -> AbstractContextManager[object]:
@@ -182,12 +137,16 @@ def _precision(bundle: Bundle) -> AbstractContextManager[object]:
 
 
 def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:
-    core = bundle.network.core
+    rule, threshold = _rule(bundle, depth)
+    with _precision(bundle):
+        return bundle.network.core.forward(tokens, rule, threshold=threshold, max_steps=depth.steps)
+
+
+def _rule(bundle: Bundle, depth: Depth) -> tuple[Scorer | None, float]:
     if depth.forced is not None:
         width = max(map(len, depth.forced))
-        rows = [[*depths, *[0] * (width - len(depths))] for depths in depth.forced]
-        return core.forward(tokens, forced_depths(torch.tensor(rows, device=bundle.device)), max_steps=depth.steps)
+        rows = [list(islice(cycle(depths), width)) for depths in depth.forced]
+        return forced_depths(torch.tensor(rows, device=bundle.device)), 0.5
     if depth.is_gated:
-        rule = partial((depth.rule or bundle.network.stop_rule).score, bundle.network)
-        return core.forward(tokens, rule, threshold=depth.threshold or 0, max_steps=depth.steps)
-    return core.forward(tokens, max_steps=depth.steps)
+        return partial((depth.rule or bundle.network.stop_rule).score, bundle.network), depth.threshold or 0
+    return None, 1

@@ -20,9 +20,10 @@ from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.depths import Outcome, choose_depth
 from haltwise.deploy.devices import autocast_dtype, choose_device
 from haltwise.deploy.folder import check_stream, read_folder, read_record
-from haltwise.deploy.inference import Outcome, choose_depth, chunks, infer
+from haltwise.deploy.inference import chunks, infer
 from haltwise.errors import HaltwiseError
 from haltwise.extension.fusion import Fused
 from haltwise.extension.modality import Modality

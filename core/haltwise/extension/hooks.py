@@ -52,3 +52,8 @@ def register_readers(register: Register) -> None:
 @hookspec
 def register_families(register: Register) -> None:
     """Name subclasses of `haltwise.Family`."""
+
+
+@hookspec
+def register_problems(register: Register) -> None:
+    """Name subclasses of `haltwise.Problem`."""

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any, Literal
 
-Kind = Literal["modality", "encoder", "task", "objective", "stop_rule", "block", "reader", "family"]
+Kind = Literal["modality", "encoder", "task", "objective", "stop_rule", "block", "reader", "family", "problem"]
 
 HOOKS: dict[Kind, str] = {
     "modality": "register_modalities",
@@ -14,6 +14,7 @@ HOOKS: dict[Kind, str] = {
     "block": "register_blocks",
     "reader": "register_readers",
     "family": "register_families",
+    "problem": "register_problems",
 }
 
 

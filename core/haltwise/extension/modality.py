@@ -38,6 +38,8 @@ class Modality(ABC):
     """Whether it gives way to any other modality that recognises the same inputs."""
     augment_moves: ClassVar[bool] = True
     """Whether `augment` may move things between segments. If so, tasks that label each place train without it."""
+    only_task: ClassVar[str | None] = None
+    """The one task that can use it, if it is tied to one."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -12,7 +12,7 @@ from haltwise.data.examples import Example
 from haltwise.data.samples import Batch, Sample, Segments
 from haltwise.errors import HaltwiseError
 from haltwise.extension import options as base
-from haltwise.model.tokens import Readout
+from haltwise.model.tokens import Readout, Tokens
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,6 +47,10 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         """Compare the read-out after some step with the one after the last."""
+
+    def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:
+        """What goes into the core where there is a loss to take. A head that writes appends its targets."""
+        return tokens
 
     def signals(self, pooled: Float[Tensor, "batch pooled"]) -> Float[Tensor, "batch signal"]:
         """`signal_count` numbers an input that help the gate, such as the head's confidence."""
@@ -92,6 +96,8 @@ class Task(ABC):
     """Whether a target may be a 0 or 1 for each label: a table's columns, by name, or a row of a matrix."""
     labels_places: ClassVar[bool] = False
     """Whether a target has a part for each place or segment, which augmentation must leave where it is."""
+    only_modality: ClassVar[str | None] = None
+    """The one modality that it works with, if it is tied to one."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

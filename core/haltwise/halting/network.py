@@ -1,10 +1,12 @@
 """All of a model's weights."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import final
+from typing import Any, final
 
 from torch import Tensor, nn
 
+from haltwise.data.samples import Batch
 from haltwise.extension.modality import Encoder
 from haltwise.extension.stop_rule import StopRule
 from haltwise.extension.task import Head
@@ -12,6 +14,7 @@ from haltwise.halting.rules import Gated
 from haltwise.model.gate import Gate, Gates
 from haltwise.model.recurrence import Core
 from haltwise.model.stopping import Running, Scorer
+from haltwise.model.tokens import Tokens
 
 
 @final
@@ -28,6 +31,10 @@ class Network(nn.Module):
         self.head = head
         self.gates = gates
         self.stop_rule = stop_rule or Gated(Gated.Options())
+
+    def tokens(self, batch: Batch, targets: Sequence[Any]) -> Tokens:
+        """What goes into the core for a loss on these encoded targets."""
+        return self.head.extend(self.encoder(batch), targets)
 
     def gate_logits(self, running: Running) -> Tensor:
         """The learned gate's logit for each running segment."""

@@ -127,6 +127,9 @@ def _check(
         return
     if entry.kind == "family":  # Every conversion is checked against its original.
         return
+    if entry.kind == "problem":
+        yield "cases", _attempt("cases", partial(reading.cases, entry))
+        return
     if entry.kind == "reader":
         for name, work in (("restraint", reading.restraint), ("examples", reading.examples)):
             yield name, _attempt(name, partial(work, entry, supplies))

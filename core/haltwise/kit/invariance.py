@@ -46,7 +46,7 @@ def observe(
         noted.append((running.inputs, scores.values.float()))
         return Scores((STEPS - running.segments % STEPS <= running.step).float(), scores.memory)
 
-    tokens = network.encoder(Batch.of(samples).to(bundle.device))
+    tokens = network.tokens(Batch.of(samples).to(bundle.device), targets)
     readout = network.core(tokens, rule, execution=execution)
     losses = network.head.loss(network.head(readout), targets)
     return [
@@ -99,7 +99,7 @@ def one_token(rig: Rig) -> None:
     sample = _crop(rig, first, [1] * first.segments.ids.dim())
     network, batch = bundle.network.eval(), rig.batch([sample])
     with torch.no_grad():
-        readout = network.core(tokens := network.encoder(batch), network.rule, threshold=0.5)
+        readout = network.core(tokens := network.tokens(batch, rig.encoded()[:1]), network.rule, threshold=0.5)
         advice = "A standard deviation of one value is NaN, and a kernel needs padding to fit one place."
         demand(readout.values.isfinite().all(), f"an input of one place gives NaN or infinity. {advice}")
         answers = bundle.task.decode(network.head(readout), batch)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from haltwise.deploy.inference import Depth, infer
+from haltwise.deploy.depths import Depth
+from haltwise.deploy.inference import infer
 from haltwise.kit.findings import Fault, demand
 from haltwise.kit.rig import STEPS, Rig
 
@@ -73,8 +74,8 @@ def overfit(rig: Rig) -> None:
 
 
 def _loss(rig: Rig, progress: float) -> Tensor:
-    network = rig.bundle.network
-    losses = rig.objective.losses(network, network.encoder(rig.batch()), rig.encoded(), progress)
+    network, targets = rig.bundle.network, rig.encoded()
+    losses = rig.objective.losses(network, network.tokens(rig.batch(), targets), targets, progress)
     return losses.task + losses.termination
 
 

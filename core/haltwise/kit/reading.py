@@ -1,5 +1,6 @@
-"""Checks of the components that hold no weights: modalities and readers."""
+"""Checks of the components that hold no weights: modalities, readers and problems."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from torch import nn
 
 from haltwise.data.discovery import find_examples, read_request
 from haltwise.data.examples import Example
+from haltwise.data.fingerprints import fingerprint
 from haltwise.data.samples import Sample, check_values
 from haltwise.extension.options import parse_options
 from haltwise.extension.plugins import Entry
+from haltwise.extension.problem import Case, Problem
 from haltwise.extension.reader import Reader, ReadRequest
 from haltwise.extension.task import Task
 from haltwise.kit.findings import Skip, demand
@@ -148,3 +151,15 @@ def _reader(entry: Entry, supplies: Supplies) -> tuple[Reader, ReadRequest]:
         (each for each in registry.load_all("task").values() if each.target_kind == (cls.target_kind or "label")), Task
     )
     return reader, read_request(options, task, registry.load_all("modality").values())
+
+
+def cases(entry: Entry) -> None:
+    cls = entry.load()
+    problem: Problem = cls(parse_options(cls.Options, {}, "problem"))
+    for length in (problem.shortest, problem.shortest + 7):
+        first, again = ([problem.case(length, random.Random(seed)) for seed in range(8)] for _ in range(2))
+        demand(all(isinstance(each, Case) for each in first), "case must return a haltwise.Case.")
+        demand(
+            len({tuple(fingerprint(each.input) for each in draw) for draw in (first, again)}) == 1,
+            "case gives other inputs for the same generator. Draw from that generator alone.",
+        )

@@ -19,7 +19,7 @@ from haltwise.extension.objective import Objective
 from haltwise.extension.options import options_of
 from haltwise.extension.plugins import Entry
 from haltwise.kit import standins
-from haltwise.kit.findings import Fault, demand
+from haltwise.kit.findings import Fault, Skip, demand
 from haltwise.kit.supplies import HOW_TO_SUPPLY, MOST_SOURCES, Supplies, guessed_sources, known_sources, some
 from haltwise.training.preparation import choose_objective
 from haltwise.training.recognition import recognise
@@ -50,6 +50,9 @@ class Rig:
 
 def make_rig(entry: Entry, supplies: Supplies) -> Rig:
     config, cls = _config(entry, supplies), entry.load()
+    modality = supplies.registry.find("modality", config.modality.name or "").load()
+    if tied := modality.only_task or getattr(cls, "only_modality", None):
+        raise Skip(f"it works only with {tied!r}, so no stand-in can try it.")
     if entry.kind == "task" and supplies.data is not None:
         layers = replace(supplies.layers, layers=(*supplies.layers.layers, {"task": {"name": entry.name}}))
         found, examples = recognise(layers, supplies.data, supplies.registry)

@@ -21,7 +21,7 @@ def shapes(rig: Rig) -> None:
     if rig.entry.kind == "block":
         _block(rig, tokens)
     elif rig.entry.kind == "task":
-        _head(rig, tokens)
+        _head(rig, rig.bundle.network.head.extend(tokens, rig.encoded()))
     elif rig.entry.kind == "stop_rule":
         _stop_rule(rig, tokens)
     elif rig.entry.kind == "objective":

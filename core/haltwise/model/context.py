@@ -1,6 +1,6 @@
 """How a block's rows see the other tokens of their inputs, halted or not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import final
@@ -15,6 +15,9 @@ from haltwise.errors import HaltwiseError
 from haltwise.model.positions import rotate_, rotation
 from haltwise.model.roster import Flags, Indices, beside
 from haltwise.model.tokens import Tokens
+
+NEVER = 2**62  # The turn of a key that is not there.
+_Weigh = Callable[[Tensor], Tensor]
 
 
 @final
@@ -55,12 +58,17 @@ class Layout:
     lengths: Indices
     width: int
     tokens: Tokens
+    turns: Indices | None = None  # By cell: 0 in the prefix, and from 1 on for written tokens. None sees a later turn.
 
     @classmethod
     def of(cls, cells: Indices, tokens: Tokens) -> "Layout":
         batch, width = tokens.is_padding.shape
         lengths = np.bincount(cells // width, minlength=batch)
-        return cls(cells, np.arange(len(cells)) - (lengths.cumsum() - lengths).repeat(lengths), lengths, width, tokens)
+        ranks, turns = np.arange(len(cells)) - (lengths.cumsum() - lengths).repeat(lengths), None
+        if tokens.written:
+            turns = np.ones(batch * width, np.int64)  # So that padding has something to see.
+            turns[cells] = (cells % width + 1 - (width - tokens.written)).clip(min=0)
+        return cls(cells, ranks, lengths, width, tokens, turns)
 
 
 @final
@@ -74,46 +82,61 @@ class Context:
     _layout: Layout
     _rows: Indices  # The cell of each row.
     _lines: Indices | None  # The input on each line, in order of rank; `None` if the lines are the padded batch.
+    _key_turns: Indices | None = None  # Given where the lines are a cache, which the layout does not describe.
 
     def attend(
-        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False
+        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: _Weigh | None = None
     ) -> Float[Tensor, "row dim"]:
-        """Attention over each row's whole input. What is offered must begin with a key and a value, side by side.
+        """Attention over all that each row may see. What is offered must begin with a key and a value, side by side.
 
         If queries and keys are turned by rotary positions, that is undone between the parts of a fused input.
+        `weigh` takes softmax's place.
         """
-        offered, dim = self._offered, queries.shape[1]
-        memory = offered if offered.shape[2] == 2 * dim else offered[..., : 2 * dim]
-        if is_rotated and self._layout.tokens.part is not None:
-            return self._grid.gather(self._attend_across(self._layout.tokens.part.flatten(), queries, memory, heads))
-        return self._grid.gather(attend(self._grid.spread(queries), memory, self._is_key, heads))
+        (lines, _, channels), dim, visible = self._offered.shape, queries.shape[1], self._visible
+        memory = self._offered if channels == 2 * dim else self._offered[..., : 2 * dim]
+        keys, values = memory.view(lines, -1, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
+        asked, parts = _by_head(self._grid.spread(queries), heads), self._layout.tokens.part if is_rotated else None
+        if parts is None and weigh is None:
+            attended = F.scaled_dot_product_attention(asked, keys, values, visible)
+        else:
+            scores = asked @ keys.mT
+            if parts is not None:
+                scores = self._unturned_across(parts.flatten(), scores, queries, memory[..., :dim])
+            scores = scores * (dim // heads) ** -0.5
+            scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+            attended = (weigh(scores) if weigh else scores.softmax(dim=3)).to(values.dtype) @ values
+        return self._grid.gather(attended.transpose(1, 2).reshape(-1, dim))
 
-    def _attend_across(self, parts: Tensor, queries: Tensor, memory: Tensor, heads: int) -> Tensor:
-        (lines, width, _), dim, (cells, slots) = memory.shape, queries.shape[1], self._tokens
+    @property
+    def _visible(self) -> Tensor | None:
+        """By line, head, query and key."""
+        (lines, width, _), layout, key_turns = self._offered.shape, self._layout, self._key_turns
+        if layout.turns is None:
+            return None if self._is_key is None else self._is_key.view(lines, 1, 1, width)
+        if key_turns is None:
+            (cells, slots), key_turns = self._tokens, np.full(lines * width, NEVER)
+            key_turns[slots] = layout.turns[cells]
+        theirs = beside(key_turns, self._offered).view(lines, 1, 1, width)
+        ours = self._grid.spread(beside(layout.turns[self._rows, None], self._offered))[:, None]
+        reach = layout.tokens.reach
+        return theirs <= ours if reach is None else (theirs <= ours) & (theirs > ours - reach)
+
+    def _unturned_across(self, parts: Tensor, within: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        (lines, width, dim), heads, (cells, slots) = keys.shape, within.shape[1], self._tokens
         held = np.zeros(lines * width, np.int64)
         held[slots] = cells
-        at_keys, at_rows, (keys, values) = beside(held, memory), beside(self._rows, memory), memory.chunk(2, dim=2)
+        at_keys, at_rows = beside(held, keys), beside(self._rows, keys)
         back = rotation(-self._layout.tokens.positions.flatten(0, 1), dim // heads)
-        plain_queries, plain_keys = queries.clone(), keys.reshape(-1, dim).clone()
-        rotate_(plain_queries, back[at_rows])
-        rotate_(plain_keys, back[at_keys])
-
-        def by_head(rows: Tensor) -> Tensor:
-            return rows.reshape(lines, -1, heads, dim // heads).transpose(1, 2)
-
-        within, across = (
-            by_head(self._grid.spread(asked)) @ by_head(offered).mT
-            for asked, offered in ((queries, keys), (plain_queries, plain_keys))
-        )
+        queries, keys = queries.clone(), keys.reshape(-1, dim).clone()
+        rotate_(queries, back[at_rows])
+        rotate_(keys, back[at_keys])
+        across = _by_head(self._grid.spread(queries), heads) @ _by_head(keys.view(lines, width, dim), heads).mT
         is_same = self._grid.spread(parts[at_rows, None])[:, None] == parts[at_keys].view(lines, 1, 1, width)
-        scores = torch.where(is_same, within, across) * (dim // heads) ** -0.5
-        if self._is_key is not None:
-            scores = scores.masked_fill(~self._is_key[:, None, None], -torch.inf)
-        attended: Tensor = scores.softmax(dim=3).to(values.dtype) @ by_head(values)
-        return attended.transpose(1, 2).reshape(-1, dim)
+        return torch.where(is_same, within, across)
 
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
         """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
+        self._refuse_writing()
         (cells, slots), tokens = self._tokens, self._layout.tokens
         places = tokens.positions.flatten(0, 1).round().long().numpy(force=True)
         moves = np.array(offsets, np.int64).reshape(len(offsets), -1)
@@ -138,6 +161,7 @@ class Context:
 
         The lengths are on the CPU. Work on these saves time only when a whole input halts.
         """
+        self._refuse_writing()
         lengths, (_, slots) = self._lengths, self._tokens
         columns = np.arange(lengths.max())
         sources = ((lengths.cumsum() - lengths)[:, None] + columns).clip(max=len(slots) - 1)
@@ -149,6 +173,12 @@ class Context:
         shifts = (np.arange(len(lengths)) * sequences.shape[1] - (lengths.cumsum() - lengths)).repeat(lengths)
         found = cells.searchsorted(self._rows).clip(max=len(cells) - 1)
         return sequences.flatten(0, 1).index_select(0, beside(found + shifts[found], sequences))
+
+    def _refuse_writing(self) -> None:
+        if self._layout.turns is not None:
+            raise HaltwiseError(
+                "this block would show written tokens their future. A block that writes can only attend."
+            )
 
     @property
     def _lengths(self) -> Indices:
@@ -172,15 +202,5 @@ class Context:
         return taken.masked_fill(beside(~is_there, offered)[..., None], 0)
 
 
-def attend(
-    queries: Float[Tensor, "batch query dim"],
-    memory: Float[Tensor, "batch token 2*dim"],
-    is_key: Bool[Tensor, "batch token"] | None,
-    heads: int,
-) -> Float[Tensor, "row dim"]:
-    """Full attention within each input. Returns one row a query."""
-    batch, count, dim = queries.shape
-    keys, values = memory.view(batch, -1, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
-    mask = None if is_key is None else is_key.view(batch, 1, 1, -1)
-    attended = F.scaled_dot_product_attention(queries.view(batch, count, heads, -1).transpose(1, 2), keys, values, mask)
-    return attended.transpose(1, 2).reshape(-1, dim)
+def _by_head(lines: Tensor, heads: int) -> Tensor:
+    return lines.view(*lines.shape[:2], heads, -1).transpose(1, 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.model.block import Block
 from haltwise.model.context import Context, Grid, Layout
-from haltwise.model.roster import Flags, Indices, beside
+from haltwise.model.roster import Added, Flags, Indices, beside
 
 
 @final
@@ -34,14 +34,14 @@ class Masked:
     def rows(self) -> Float[Tensor, "row dim"]:
         return self.states.flatten(0, 1)[beside(self.cells, self.states)]
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"], is_new_block: bool) -> "Masked":
+    def advance(self, block: Block, added: Added, is_new_block: bool) -> "Masked":
         is_running = _marked(self.states, self.cells)[..., None]
-        rows = (self.states + step_embedding).flatten(0, 1)
+        rows = self.states.flatten(0, 1) + added(cells := np.arange(self.is_real.numel()))
         queries, offered = block.project(rows, self.rotation)
         memory = offered.unflatten(0, self.is_real.shape)
         if self.memory is not None and not is_new_block:
             memory = torch.where(is_running, memory, self.memory)
-        context = Context(memory, self.is_real, Grid(self.layout.width), self.layout, np.arange(len(rows)), None)
+        context = Context(memory, self.is_real, Grid(self.layout.width), self.layout, cells, None)
         updated = block.update(rows, queries, context).reshape(self.states.shape)
         return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
 

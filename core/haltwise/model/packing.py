@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.model.block import Block
 from haltwise.model.context import Context, Grid, Layout
-from haltwise.model.roster import Flags, Indices, beside
+from haltwise.model.roster import Added, Flags, Indices, beside
 
 
 @final
@@ -45,32 +45,32 @@ class Packed:
     cells: Indices  # Each row's place in the flattened batch,
     ranks: Indices  # and among the real tokens of its input.
     layout: Layout
-    turns: Tensor | None  # The rotation of every cell.
+    rotations: Tensor | None  # Of every cell.
     memory: _Memory | None = None
     exits: tuple[tuple[Indices, Tensor], ...] = ()  # The cells and final states of halted tokens.
 
     @classmethod
     def start(cls, values: Tensor, layout: Layout, rotation: Tensor | None) -> "Packed":
         batch, width, dim = values.shape
-        rows, cells, turns = values.reshape(-1, dim), layout.cells, rotation
+        rows, cells, rotations = values.reshape(-1, dim), layout.cells, rotation
         if not _is_everything(cells, batch * width):
             rows = rows.index_select(0, beside(cells, rows))
             rotation = None if rotation is None else rotation.index_select(0, beside(cells, rows))
-        return cls(rows, rotation, cells, layout.ranks, layout, turns)
+        return cls(rows, rotation, cells, layout.ranks, layout, rotations)
 
-    def advance(self, block: Block, step_embedding: Float[Tensor, " dim"], is_new_block: bool) -> "Packed":
+    def advance(self, block: Block, added: Added, is_new_block: bool) -> "Packed":
         """Take every row through the block once. What halted tokens offered to another block is of no use to it."""
         owners = self.cells // self.layout.width
         counts = np.bincount(owners)
         inputs = counts.nonzero()[0]
         grid, lengths = Grid.of(counts[inputs], self.rows), self.layout.lengths[inputs]
 
-        rows = self.rows + step_embedding
+        rows = self.rows + added(self.cells)
         queries, offered = block.project(rows, self.rotation)
         if self.memory is not None and len(owners) < sum(lengths.tolist()):
             ranks = self.ranks
             if is_new_block:
-                renewed, cells, their_ranks = self._halted_offers(block, step_embedding, inputs)
+                renewed, cells, their_ranks = self._halted_offers(block, added, inputs)
                 offered, ranks = torch.cat([offered, renewed]), np.concatenate([ranks, their_ranks])
                 owners = np.concatenate([owners, cells // self.layout.width])
             memory = self.memory.updated(offered, inputs, lengths, owners, ranks)
@@ -78,17 +78,17 @@ class Packed:
             is_key = None if grid.is_filled is None else beside(grid.is_filled, rows)
             memory = _Memory(grid.spread(offered), is_key, inputs)
         rows = block.update(rows, queries, Context(memory.grid, memory.is_key, grid, self.layout, self.cells, inputs))
-        return Packed(rows, self.rotation, self.cells, self.ranks, self.layout, self.turns, memory, self.exits)
+        return Packed(rows, self.rotation, self.cells, self.ranks, self.layout, self.rotations, memory, self.exits)
 
-    def _halted_offers(self, block: Block, step_embedding: Tensor, inputs: Indices) -> tuple[Tensor, Indices, Indices]:
+    def _halted_offers(self, block: Block, added: Added, inputs: Indices) -> tuple[Tensor, Indices, Indices]:
         """What the halted tokens of running inputs offer from their final states, with their cells and ranks."""
         cells, layout = np.concatenate([each for each, _ in self.exits]), self.layout
         (chosen,) = np.isin(cells // layout.width, inputs).nonzero()
         rows = torch.cat([each for _, each in self.exits]).index_select(0, beside(chosen, self.rows))
-        rotation = None if self.turns is None else self.turns.index_select(0, beside(cells[chosen], rows))
+        rotation = None if self.rotations is None else self.rotations.index_select(0, beside(cells[chosen], rows))
         ranks = np.zeros(len(layout.lengths) * layout.width, np.int64)
         ranks[layout.cells] = layout.ranks
-        return block.project(rows + step_embedding, rotation)[1], cells[chosen], ranks[cells[chosen]]
+        return block.project(rows + added(cells[chosen]), rotation)[1], cells[chosen], ranks[cells[chosen]]
 
     def bypassed(self, earlier: "Packed") -> "Packed":
         """After a step that was taken without gradients: they will pass from these rows to the earlier ones."""
@@ -100,7 +100,9 @@ class Packed:
         rotation = None if self.rotation is None else self.rotation.index_select(0, kept)
         exits = (*self.exits, (self.cells[gone], self.rows.index_select(0, beside(gone, self.rows))))
         rows = self.rows.index_select(0, kept)
-        return Packed(rows, rotation, self.cells[stays], self.ranks[stays], self.layout, self.turns, self.memory, exits)
+        return Packed(
+            rows, rotation, self.cells[stays], self.ranks[stays], self.layout, self.rotations, self.memory, exits
+        )
 
     def dense(self) -> Float[Tensor, "batch token dim"]:
         """Every token's latest state, back in its place. Padding holds a copy of some token."""

@@ -14,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block
+from haltwise.model.cache import Cached
 from haltwise.model.context import Layout
 from haltwise.model.exits import Exits
+from haltwise.model.fillers import fillers_staying, with_fillers, without_fillers
 from haltwise.model.masking import Masked
 from haltwise.model.mixing import Mixture
 from haltwise.model.packing import Packed
@@ -27,7 +29,7 @@ from haltwise.model.tokens import Readout, Tokens
 from haltwise.model.transformer import TransformerBlock
 
 Execution = Literal["packed", "masked"]
-_Work = Any  # A `Packed` or a `Masked`, which stays what it is.
+_Work = Any  # A `Packed`, a `Masked` or a `Cached`, which stays what it is.
 _EXECUTIONS: dict[str, type[Packed] | type[Masked]] = {"packed": Packed, "masked": Masked}
 
 
@@ -41,6 +43,14 @@ class _Job:
     step_embeddings: Float[Tensor, "step dim"]
     thresholds: NDArray[np.float32]
     caps: Indices
+    fillers: int
+    injected: Float[Tensor, "cell dim"] | None
+
+    def added(self, step: int, cells: Indices) -> Tensor:
+        embedding = self.step_embeddings[step - 1]
+        if self.injected is None or step == 1:
+            return embedding
+        return embedding + self.injected.index_select(0, beside(cells, embedding))
 
 
 class _Notes(NamedTuple):
@@ -59,7 +69,7 @@ class State:
 
     step: int
     _job: _Job
-    _work: Packed | Masked
+    _work: Packed | Masked | Cached
     _roster: Roster
     _depths: Indices
     _notes: _Notes
@@ -85,6 +95,7 @@ class Core(nn.Module):
         self.options = options
         self.block, self.other_blocks = blocks[0], nn.ModuleList(blocks[1:])
         self.step_embedding = StepEmbedding(options.dim)
+        self.fillers = nn.Parameter(0.1 * torch.randn(options.fillers, options.dim)) if options.fillers else None
         self.read_out = nn.LayerNorm(options.dim, options.norm_eps) if options.norm == "before" else nn.Identity()
         self._has_token_exits = options.exits in ("token", "auto")
         width = options.dim if self._has_token_exits else options.pooled_dim
@@ -127,16 +138,20 @@ class Core(nn.Module):
         if rule is not None and np.count_nonzero(halts) < len(halts):
             halts, notes = self._ask(rule, state, work, halts)
         if count := np.count_nonzero(halts):
-            work = work if count == len(halts) else work.keep((~halts).repeat(roster.sizes))
+            if count < len(halts):
+                work = work.keep(fillers_staying((~halts).repeat(roster.sizes), work.cells, work.layout, job.fillers))
             roster = roster.keep(~halts)
             if notes.memory is not None:
                 notes = notes._replace(memory=notes.memory[beside(~halts, notes.memory)])
         return State(step, job, work, roster, depths, notes)
 
+    def _block_at(self, step: int) -> Any:
+        index = self.options.block_at(step)
+        return self.other_blocks[index - 1] if index else self.block
+
     def _advance(self, work: _Work, job: _Job, step: int) -> _Work:
-        options, index = self.options, self.options.block_at(step)
-        block = self.other_blocks[index - 1] if index else self.block
-        given = (block, job.step_embeddings[step - 1], step > 1 and index != options.block_at(step - 1))
+        options = self.options
+        given = (self._block_at(step), partial(job.added, step), options.changes_block(step))
         if not torch.is_grad_enabled():
             return work.advance(*given)
         if options.backprop_steps is not None and step <= job.caps.max() - options.backprop_steps:
@@ -147,7 +162,7 @@ class Core(nn.Module):
             return checkpoint(work.advance, *given, use_reentrant=False)
         return work.advance(*given)
 
-    def _ask(self, rule: Scorer, state: State, work: Packed | Masked, at_cap: Flags) -> tuple[Flags, _Notes]:
+    def _ask(self, rule: Scorer, state: State, work: _Work, at_cap: Flags) -> tuple[Flags, _Notes]:
         """Which segments halt."""
         if torch.is_grad_enabled():  # A hard decision has no gradient.
             with torch.no_grad():
@@ -155,11 +170,14 @@ class Core(nn.Module):
         roster, step, (settled, memory, mixture, leading) = state._roster, state.step + 1, state._notes
         if step < self.options.min_steps and not at_cap.any():
             return at_cap, state._notes
-        tokens, halts, batch = self.read_out(work.rows), at_cap, len(state._depths)
+        given, halts, batch = state._job.tokens, at_cap, len(state._depths)
+        rows, cells = without_fillers(work.rows, work.cells, work.layout.width, state._job.fillers)
+        tokens = self.read_out(rows)
         tokens = (self.exits.at(step)(tokens) if self._has_token_exits else tokens).float()
-        means, leading = roster.means(tokens), self._leading(tokens, work, leading)
+        means, leading = roster.means(tokens), self._leading(tokens, cells, given, leading)
         if step >= self.options.min_steps:
-            pooled = self._pool(np.array([step]), leading, settled + roster.pool(means, np.arange(len(halts)), batch))
+            mean = settled if given.written else settled + roster.pool(means, np.arange(len(halts)), batch)
+            pooled = self._pool(given, np.array([step]), leading, mean)
             inputs, segments, sizes = (beside(each, tokens) for each in (roster.inputs, roster.segments, roster.sizes))
             scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, sizes, memory))
             scores, thresholds = scores if isinstance(scores, Scores) else Scores(scores), state._job.thresholds
@@ -167,27 +185,29 @@ class Core(nn.Module):
             memory = scores.memory
             if scores.shares is not None:  # An input that may not halt is plain full depth, and mixes nothing.
                 shares = scores.shares * beside(~halts & np.isfinite(thresholds)[roster.inputs], tokens)
-                mixture = (mixture or Mixture.empty(state._job.tokens.values)).added(
-                    beside(work.cells, tokens), tokens, shares.repeat_interleave(sizes, output_size=len(tokens))
+                mixture = (mixture or Mixture.empty(given.values)).added(
+                    beside(cells, tokens), tokens, shares.repeat_interleave(sizes, output_size=len(tokens))
                 )
         halted = halts.nonzero()[0]
-        if 0 < len(halted) < len(halts):
+        if 0 < len(halted) < len(halts) and not given.written:
             settled = settled + roster.pool(means, halted, batch)
         return halts, _Notes(settled, memory, mixture, leading)
 
-    def _leading(self, rows: Tensor, work: Packed | Masked, earlier: Tensor | None) -> Tensor | None:
+    def _leading(self, rows: Tensor, cells: Indices, given: Tokens, earlier: Tensor | None) -> Tensor | None:
         """The latest read-out of each input's leading tokens, whether they still run or not."""
         if not (count := self.options.leading_tokens):
             return None
-        inputs, places = np.divmod(work.cells, work.layout.width)
+        inputs, places = np.divmod(cells, given.values.shape[1])
         (chosen,) = (places < count).nonzero()
-        leading = rows.new_zeros(len(work.layout.lengths), count, rows.shape[1]) if earlier is None else earlier.clone()
+        leading = rows.new_zeros(len(given.values), count, rows.shape[1]) if earlier is None else earlier.clone()
         leading[beside(inputs[chosen], rows), beside(places[chosen], rows)] = rows[beside(chosen, rows)]
         return leading
 
-    def _pool(self, depths: Indices, tokens: Tensor | None, mean: Tensor) -> Tensor:
+    def _pool(self, given: Tokens, depths: Indices, tokens: Tensor | None, mean: Tensor) -> Tensor:
         """`depths` has each input's deepest step, or one for all. `tokens` begins with the leading ones."""
         options, pooled = self.options, mean
+        if given.written:
+            return mean.new_zeros(len(mean), options.pooled_dim)
         if tokens is not None and options.leading_tokens:
             pooled = tokens[:, : options.leading_tokens].flatten(1)
             pooled = torch.cat([pooled, mean], dim=1) if options.pooling.endswith("mean") else pooled
@@ -203,32 +223,49 @@ class Core(nn.Module):
     ) -> State:
         """The state before the first step. `threshold` and `max_steps` are one value, or one for each input.
 
-        A threshold of 1 never halts early, even where a score rounds to 1.
+        A threshold of 1 never halts early, even where a score rounds to 1. A growing cap may lower `max_steps`.
         """
-        values = tokens.values.to(self.zeros().dtype)  # Under autocast, the residual stream stays float32.
-        batch, _, dim = values.shape
-        caps = _for_each(self.options.max_steps if max_steps is None else max_steps, batch).astype(np.int64)
+        (batch, _, dim), options = tokens.values.shape, self.options
+        caps = _for_each(options.max_steps if max_steps is None else max_steps, batch).astype(np.int64)
         thresholds = _for_each(threshold, batch).astype(np.float32)
         thresholds[thresholds >= 1] = np.inf
-        if dim != self.options.dim:
-            raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {self.options.dim}.")
-        if self.options.schedule and caps.max() > self.options.max_steps:
+        if dim != options.dim:
+            raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {options.dim}.")
+        if options.schedule and caps.max() > options.max_steps:
             raise HaltwiseError(
-                f"this core has no block for step {caps.max()}: it is a stack of {self.options.max_steps} layers."
+                f"this core has no block for step {caps.max()}: it is a stack of {options.max_steps} layers."
             )
         if execution not in _EXECUTIONS:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
-        roster, cells, sizes = Roster.of(tokens)
+        if options.cap != "constant" or options.fillers:
+            if not all(lengths := tokens.prefix_lengths.tolist()):
+                raise HaltwiseError(
+                    "core.cap and core.fillers need an input before the written tokens. Leave them out."
+                )
+            caps = caps if options.cap == "constant" else np.minimum(caps, list(map(options.cap_for, lengths)))
+        steps = max(int(caps.max()), 0)
+        embeddings = self.step_embedding(steps) if options.step_embedding else self.zeros(steps, dim)
+        return self._begin(tokens, thresholds, caps, embeddings, options.fillers, execution)
+
+    def _begin(
+        self, given: Tokens, thresholds: Any, caps: Indices, embeddings: Tensor, fillers: int, execution: Execution
+    ) -> State:
+        (roster, cells, sizes), tokens = Roster.of(given), given
         if not (sizes.any(axis=1) & (caps >= 1)).all():
             raise HaltwiseError("every input needs at least one real token and at least one step.")
-        turn = rotation(tokens.positions.flatten(0, 1), dim // self.options.heads) if self.options.rotary else None
-        job = _Job(tokens, beside(sizes, values), self.step_embedding(int(caps.max())), thresholds, caps)
+        if fillers and self.fillers is not None:
+            _, cells, _ = Roster.of(tokens := with_fillers(given, self.fillers))
+        values = tokens.values.to(self.zeros().dtype)  # Under autocast, the residual stream stays float32.
+        (batch, _, dim), options = values.shape, self.options
+        turn = rotation(tokens.positions.flatten(0, 1), dim // options.heads) if options.rotary else None
+        injected = values.masked_fill(tokens.is_padding[..., None], 0).flatten(0, 1) if options.injection else None
+        job = _Job(given, beside(sizes, values), embeddings, thresholds, caps, fillers, injected)
         work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens), turn)
         return State(0, job, work, roster, np.zeros_like(sizes), _Notes(torch.zeros(batch, dim, device=values.device)))
 
     def finish(self, state: State) -> Readout:
         """The result if everything stopped now. It may be taken after any step."""
-        tokens, values = state._job.tokens, self.read_out(state._work.dense())
+        tokens, values = state._job.tokens, self.read_out(state._work.dense()[:, state._job.fillers :])
         segment, mixture = tokens.segment.long(), state._notes.mixture
         has_padding = bool(tokens.is_padding.any())
         segment = segment * ~tokens.is_padding if has_padding else segment
@@ -237,10 +274,9 @@ class Core(nn.Module):
             values = self.exits(values.flatten(0, 1), by_token.ravel()).view(values.shape)
         values = values if mixture is None else mixture.ended(values)
         values = values * ~tokens.is_padding[..., None] if has_padding else values
-        depths, pool = beside(state._depths, values), partial(self._pool, state._depths.max(axis=1))
-        return Readout(
-            values, tokens.is_padding, segment, tokens.positions, state._job.sizes, depths, tokens.stride, pool
-        )
+        depths, pool = beside(state._depths, values), partial(self._pool, tokens, state._depths.max(axis=1))
+        placing = (tokens.is_padding, segment, tokens.positions, state._job.sizes)
+        return Readout(values, *placing, depths, tokens.stride, pool, tokens.written)
 
     def trajectory(self, tokens: Tokens, starts: Sequence[Tensor] = ()) -> list[Float[Tensor, "row dim"]]:
         """The real tokens' states after each step, at full depth. With `starts`, steps 2 and on begin from those."""

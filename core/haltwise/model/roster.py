@@ -4,6 +4,7 @@ This bookkeeping is NumPy on the host. It is dozens of tiny operations a step, a
 than a late step's arithmetic on a CPU, and a kernel launch or a wait each on an accelerator.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
@@ -17,6 +18,8 @@ from haltwise.model.tokens import Tokens
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Added = Callable[[Indices], Tensor]
+"""What is added to the states in these cells before a step."""
 
 
 def beside(array: NDArray[np.generic], tensor: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """The core's settings. Apart from the core, so that a config can be checked without importing torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, final
 
 from haltwise.errors import HaltwiseError
+
+_MOST_FILLERS = 4096
 
 
 @final
@@ -23,6 +26,20 @@ class CoreOptions:
     """Multiply each layer's output by a learned weight for each channel."""
     min_steps: int = 1
     max_steps: int = 4
+    cap: Literal["constant", "log", "linear"] = "constant"
+    """How an input's own cap grows with its number of tokens. It never passes `max_steps`."""
+    cap_rate: float = 1.0
+    """A growing cap's steps for each token, or for each doubling."""
+    step_embedding: bool = True
+    """Tell the block which step it is on. Without it, steps beyond those of training are like any other."""
+    injection: bool = False
+    """Add a token's input to its state again at every step, so that it is not worn away in a long loop."""
+    fillers: int = 0
+    """Learned tokens that hold nothing of the input, and give it room to compute. They run for as long as it does."""
+    attention: Literal["softmax", "average_hard"] = "softmax"
+    """Average-hard attention takes the mean of the values with the top score. It learns by softmax's gradient."""
+    bits: int | None = None
+    """Round a block's activations to this many significant bits. float32 has 24, and bfloat16 has 8."""
     schedule: str | None = None
     """The block that each step uses, as letters: "ABCD" shares nothing. By default one block serves every step."""
     own_norms: bool = False
@@ -62,6 +79,12 @@ class CoreOptions:
             raise HaltwiseError(f"core.mlp_ratio is {self.mlp_ratio}; it must give the feed-forward layer a width.")
         if not (1 <= self.dim * self.exit_ratio < float("inf") and 0 < self.norm_eps < 1):
             raise HaltwiseError("core.exit_ratio must give an exit a width, and core.norm_eps must lie from 0 to 1.")
+        if not 0 < self.cap_rate < float("inf"):
+            raise HaltwiseError(f"core.cap_rate is {self.cap_rate}; it must be above 0.")
+        if not 0 <= self.fillers <= _MOST_FILLERS:
+            raise HaltwiseError(f"core.fillers is {self.fillers}; it must be from 0 to {_MOST_FILLERS}.")
+        if self.bits is not None and not 1 <= self.bits <= 23:
+            raise HaltwiseError(f"core.bits is {self.bits}; it must be from 1 to 23, or null for full precision.")
         if self.own_norms and self.schedule is None:
             raise HaltwiseError("core.own_norms needs a core.schedule, such as AAAA.")
 
@@ -77,6 +100,16 @@ class CoreOptions:
     @property
     def block_count(self) -> int:
         return self.max_steps if self.own_norms else len(set(self.schedule or "A"))
+
+    def cap_for(self, length: int) -> int:
+        """The most steps for an input of `length` tokens."""
+        if self.cap == "constant":
+            return self.max_steps
+        steps = math.ceil(round(self.cap_rate * (length if self.cap == "linear" else math.log2(length)), 6))
+        return min(max(steps, self.min_steps), self.max_steps)
+
+    def changes_block(self, step: int) -> bool:
+        return step > 1 and self.block_at(step) != self.block_at(step - 1)
 
     def block_at(self, step: int) -> int:
         """The index of the block that takes a step, in order of first use. Steps count from 1."""

@@ -40,5 +40,8 @@ Scorer = Callable[[Running], Tensor | Scores]
 
 
 def forced_depths(depths: Int[Tensor, "batch segment"]) -> Scorer:
-    """A rule that stops each segment at a given depth, under any threshold between 0 and 1."""
-    return lambda running: depths[running.inputs, running.segments] <= running.step
+    """A rule that stops each segment at a given depth, under any threshold between 0 and 1.
+
+    Where more tokens are written than there are depths, those start again.
+    """
+    return lambda running: depths[running.inputs, running.segments % depths.shape[1]] <= running.step

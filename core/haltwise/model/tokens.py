@@ -1,7 +1,7 @@
 """What goes into the core, and what comes out of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import torch
@@ -26,6 +26,10 @@ class Tokens:
     """The places of a sample, such as pixels or frames, from one position to the next."""
     part: Int[Tensor, "batch token"] | None = None
     """In a fused input, each token's modality. Positions are compared only within a part."""
+    written: int = 0
+    """How many of the last columns are causal. Each sees the prefix and those before it, and the prefix sees none."""
+    reach: int | None = None
+    """How many tokens a written one sees, itself included. The prefix counts as one."""
 
     @classmethod
     def from_sequences(
@@ -41,6 +45,32 @@ class Tokens:
         is_padding = place >= (length if lengths is None else lengths[:, None])
         return cls(values, is_padding, place // (segment_size or length), place[..., None].float())
 
+    def followed_by(
+        self, values: Float[Tensor, "batch written dim"], lengths: Int[Tensor, " batch"], reach: int | None = None
+    ) -> "Tokens":
+        """With right-padded tokens written after each input. Each is a segment, and its position follows on every axis.
+
+        The parts of a fused prefix lose their `part`, since written tokens belong to none of them.
+        """
+        place = torch.arange(values.shape[1], device=values.device)
+        first = self.segment.masked_fill(self.is_padding, -1).amax(dim=1, keepdim=True) + 1
+        start = self.positions.masked_fill(self.is_padding[..., None], -1).amax(dim=1, keepdim=True) + 1
+        return replace(
+            self,
+            values=torch.cat([self.values.to(values.dtype), values], dim=1),
+            is_padding=torch.cat([self.is_padding, place >= lengths.to(values.device)[:, None]], dim=1),
+            segment=torch.cat([self.segment, first + place], dim=1),
+            positions=torch.cat([self.positions, start + place[:, None]], dim=1),
+            part=None,
+            written=values.shape[1],
+            reach=reach,
+        )
+
+    @property
+    def prefix_lengths(self) -> Int[Tensor, " batch"]:
+        """How many real tokens each input has that are not written."""
+        return (~self.is_padding[:, : self.is_padding.shape[1] - self.written]).sum(dim=1)
+
 
 @final
 @dataclass(frozen=True)
@@ -55,9 +85,14 @@ class Readout:
     depths: Int[Tensor, "batch segment"]
     stride: int = 1
     _pool: Callable[..., Tensor] | None = None
+    written: int = 0
+    """How many of the last columns hold written tokens."""
 
     def pooled(self) -> Float[Tensor, "batch pooled"]:
-        """What stands for each whole input: the mean over its real tokens, unless `core.pooling` says otherwise."""
+        """What stands for each whole input: the mean over its real tokens, unless `core.pooling` says otherwise.
+
+        With written tokens it is zero, because it would tell each of them about those that follow.
+        """
         mean = self.values.sum(dim=1) / self.sizes.sum(dim=1, keepdim=True)
         return mean if self._pool is None else self._pool(self.values, mean)
 

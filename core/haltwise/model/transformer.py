@@ -1,5 +1,6 @@
 """The Transformer block that every step shares."""
 
+from functools import partial
 from typing import final
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from haltwise.model.arithmetic import attention_weights, rounded
 from haltwise.model.block import Block
 from haltwise.model.context import Context
 from haltwise.model.positions import rotate_
@@ -21,7 +23,8 @@ class TransformerBlock(Block):
         super().__init__()
         dim, hidden = core.dim, round(core.dim * core.mlp_ratio)
         self.dim, self.heads, self.dropout, self.rotary = dim, core.heads, core.dropout, core.rotary
-        self.is_pre_norm = core.norm == "before"
+        self.is_pre_norm, self.bits, is_hard = core.norm == "before", core.bits, core.attention == "average_hard"
+        self._weigh = partial(attention_weights, is_hard=is_hard, bits=core.bits) if is_hard or core.bits else None
         self.attention_norm = nn.LayerNorm(dim, core.norm_eps)
         self.attention_in = _linear(dim, 3 * dim)
         self.attention_out = _linear(dim, dim)
@@ -53,22 +56,23 @@ class TransformerBlock(Block):
         projected = self.attention_in(self.attention_norm(rows) if self.is_pre_norm else rows)
         if rotation is not None:
             rotate_(projected[:, : 2 * self.dim], rotation)
+        projected = rounded(projected, self.bits)
         return projected[:, : self.dim], projected[:, self.dim :]
 
     def update(
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
     ) -> Float[Tensor, "row dim"]:
-        attended = self.attention_out(context.attend(queries, self.heads, is_rotated=self.rotary))
-        rows = self._add(rows, attended, self.attention_scale)
-        if self.is_pre_norm:
-            return self._add(rows, self.feed_forward(rows), self.feed_forward_scale)
-        (norm, widen, activate, narrow), rows = self.feed_forward, self.attention_norm(rows)
-        normed: Tensor = norm(self._add(rows, narrow(activate(widen(rows))), self.feed_forward_scale))
-        return normed
+        attended = context.attend(queries, self.heads, is_rotated=self.rotary, weigh=self._weigh)
+        rows = self._add(rows, self.attention_out(rounded(attended, self.bits)), self.attention_scale)
+        norm, widen, activate, narrow = self.feed_forward
+        rows = rows if self.is_pre_norm else self.attention_norm(rows)
+        hidden = rounded(activate(widen(norm(rows) if self.is_pre_norm else rows)), self.bits)
+        rows = self._add(rows, narrow(hidden), self.feed_forward_scale)
+        return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
 
     def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None) -> Tensor:
         change = F.dropout(change, self.dropout) if self.training and self.dropout else change
-        return rows + change if scale is None else rows.addcmul(change, scale)
+        return rounded(rows + change if scale is None else rows.addcmul(change, scale), self.bits)
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

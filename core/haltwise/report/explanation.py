@@ -8,7 +8,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.examples import Example
 from haltwise.data.store import read_input
 from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.errors import HaltwiseError
 from haltwise.outputs import check_output, write_outputs
 from haltwise.report.page import render

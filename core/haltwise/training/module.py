@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from haltwise.data.loading import Course, Feed, Share
 from haltwise.data.seeding import derive_seed, reseed
-from haltwise.deploy.inference import Outcome, chunks, infer, mean_steps
+from haltwise.deploy.depths import Outcome, mean_steps
+from haltwise.deploy.inference import chunks, infer
 from haltwise.errors import HaltwiseError
 from haltwise.halting.fixed import at_depths
 from haltwise.halting.steering import Steering
@@ -93,7 +94,7 @@ class HaltingModule(LightningModule):
             network.get_submodule(part).eval()
         if stream.folding is not None and self.progress < stream.folding.options.fit_share:
             return {"loss": stream.folding.fit_loss(network.core, batch)}
-        tokens, core, halting = network.encoder(batch), self.config.core, stream.bundle.config.halting
+        tokens, core, halting = network.tokens(batch, targets), self.config.core, stream.bundle.config.halting
         if halting.sampled_depth and torch.rand(()) < halting.sampled_depth:
             depths = torch.randint(core.min_steps, core.max_steps + 1, (len(targets),))
             losses = at_depths(network, tokens, targets, depths)

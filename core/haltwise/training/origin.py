@@ -30,6 +30,8 @@ SHAPE = (
     "layer_scale",
     "schedule",
     "own_norms",
+    "fillers",
+    "step_embedding",
 )
 
 

@@ -16,8 +16,8 @@ from haltwise.data.samples import Batch, Sample
 from haltwise.data.splits import Record, make_splits, seen_in
 from haltwise.data.store import SampleStore
 from haltwise.deploy.bundle import Bundle, build, build_modality, with_names
+from haltwise.deploy.depths import Depth
 from haltwise.deploy.folder import read_record
-from haltwise.deploy.inference import Depth
 from haltwise.errors import HaltwiseError, describe
 from haltwise.extension.objective import Objective
 from haltwise.extension.options import parse_options

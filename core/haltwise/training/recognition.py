@@ -23,7 +23,10 @@ _PROBED_EXAMPLES = 50
 def recognise(layers: Layers, data: DataSource, registry: Registry) -> tuple[Config, list[Example]]:
     """Also the config, which may depend on the modality that the examples turn out to have."""
     config = layers.resolve()
-    task = type(build(registry, "task", config.task))
+    if config.modality.name is None and layers.may_swap_task and config.task.name:  # Its options may be another's.
+        task = registry.find("task", config.task.name).load()
+    else:
+        task = type(build(registry, "task", config.task))
     if config.parts:
         return _recognise_parts(config, task, data, registry)
     named = config.modality.name

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from haltwise.analysis.palette import depths_in_training
 from haltwise.analysis.scoring import score
 from haltwise.data.store import SampleStore
-from haltwise.deploy.inference import Outcome
+from haltwise.deploy.depths import Outcome
 from haltwise.progress import progress_bar, say
 from haltwise.training.module import HaltingModule
 from haltwise.training.tracking import Tracker
@@ -115,10 +115,9 @@ class Reporter(Callback):
             self.shares[name][updates] = scores["depth_shares"]
             if has_line:
                 self._log_samples(name, store, outcomes, epoch)
-            lines.append(
-                f"{name or 'validation'} {metric} {scores['metrics'][metric]:.4f}, "
-                f"loss {scores['metrics'].get('loss', math.nan):.3f}, {scores['mean_steps']:.2f} steps"
-            )
+            loss = "" if metric == "loss" else f"loss {scores['metrics'].get('loss', math.nan):.3f}, "
+            quality = f"{name or 'validation'} {metric} {scores['metrics'][metric]:.4f}"
+            lines.append(f"{quality}, {loss}{scores['mean_steps']:.2f} steps")
         if has_line:
             self.next_line = module.progress + 1 / _LINES
             say(f"epoch {epoch:>3} {module.progress:>4.0%} {seconds:>5.0f} s   " + f"\n{'':25}".join(lines))

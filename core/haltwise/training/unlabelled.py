@@ -9,9 +9,9 @@ from haltwise.config.schema import Config
 from haltwise.data.discovery import DataSource
 from haltwise.data.examples import Example
 from haltwise.data.store import SampleStore
+from haltwise.deploy.depths import Depth
 from haltwise.deploy.devices import choose_device
 from haltwise.deploy.folder import check_stream
-from haltwise.deploy.inference import Depth
 from haltwise.deploy.predictor import Model, unlabelled_examples
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Registry

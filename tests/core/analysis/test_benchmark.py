@@ -13,7 +13,7 @@ from haltwise.analysis.scoring import paired_interval, score
 from haltwise.analysis.selection import pick_steps, pick_threshold
 from haltwise.analysis.timing import LiveTensors, Times
 from haltwise.benchmark.verdict import verdict
-from haltwise.deploy.inference import Outcome, shuffle_depths
+from haltwise.deploy.depths import Outcome, shuffle_depths
 from haltwise.deploy.predictor import split_store
 from haltwise_classification.task import Classification
 

@@ -2,7 +2,7 @@ import pytest
 
 from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.sweep import Sweep
-from haltwise.deploy.inference import Depth, shuffle_depths
+from haltwise.deploy.depths import Depth, shuffle_depths
 from haltwise.deploy.predictor import split_store
 
 

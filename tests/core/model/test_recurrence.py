@@ -13,6 +13,7 @@ from haltwise.model.stopping import forced_depths
 DIM = 16
 EXECUTIONS = ["packed", "masked"]
 FOLDED = {"schedule": "AABB", "own_norms": True, "norm": "after", "layer_scale": True, "exits": "token"}
+PADDED = {"fillers": 2, "injection": True, "schedule": "AABB", "cap": "linear"}
 DEVICES = ["cpu", *([torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else [])]
 
 
@@ -57,7 +58,7 @@ def alone(tokens, index):
 
 def rows_through_feed_forward(core, *arguments, **options):
     rows = []
-    hook = core.block.feed_forward.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    hook = core.block.feed_forward[1].register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     core(*arguments, **options)
     hook.remove()
     return sum(rows)
@@ -65,7 +66,7 @@ def rows_through_feed_forward(core, *arguments, **options):
 
 @settings(max_examples=40)
 @given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
-@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED])
+@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED, PADDED])
 def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, threshold, rotary, gates):
     core, rule = make_core(rotary=rotary, **options), make_gate().rule(gates=gates)
     tokens.values.requires_grad_()
@@ -277,7 +278,7 @@ def test_truncation_differentiates_the_last_steps_and_still_reaches_the_encoder(
 def test_a_schedule_gives_each_letter_a_block_and_has_an_end():
     core, used = make_core(schedule="BABC"), []
     for index, block in enumerate([core.block, *core.other_blocks]):
-        block.feed_forward.register_forward_hook(lambda *_, index=index: used.append(index))
+        block.feed_forward[1].register_forward_hook(lambda *_, index=index: used.append(index))
     core(tokens := Tokens.from_sequences(torch.randn(1, 3, DIM).double()))
     assert used == [0, 1, 0, 2]
     with pytest.raises(HaltwiseError, match="no block for step 5"):

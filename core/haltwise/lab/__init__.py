@@ -1,0 +1,1 @@
+"""Probes: grids of small experiments on generated problems."""

@@ -1,0 +1,70 @@
+"""Cuts plain text into passages for a language model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import final
+
+from pydantic import Field
+
+import haltwise
+from haltwise_generation.prompt import LONGEST_PROMPT
+
+_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
+_NOTES = ("readme", "license", "licence")
+_MOST_BYTES = 200_000_000
+_MOST_HELD_OUT = 2000
+_FEWEST_PASSAGES = 5
+
+
+@final
+class Passages(haltwise.Reader):
+    """Plain text, in a .txt or .md file or a folder of them. Its end is the test split, and validation lies before."""
+
+    target_kind = "text"
+
+    class Options(haltwise.Options):
+        characters: int = Field(default=256, ge=2, le=LONGEST_PROMPT)
+        """In a passage."""
+        validation_share: float = Field(default=0.05, gt=0, lt=0.5)
+        """Of the passages, up to 2,000 of them."""
+        test_share: float = Field(default=0.1, gt=0, lt=0.5)
+        """Likewise."""
+
+    options: Options
+
+    def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
+        return bool(_files(path))
+
+    def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
+        files, options = _files(path), self.options
+        if sum(each.stat().st_size for each in files) > _MOST_BYTES:
+            raise haltwise.HaltwiseError(f"{path}: this is over the limit of {_MOST_BYTES // 10**6} MB of text.")
+        passages = [each for file in files for each in self._cut(file)]
+        tested, validated = (
+            min(max(1, round(share * len(passages))), _MOST_HELD_OUT)
+            for share in (options.test_share, options.validation_share)
+        )
+        trained = len(passages) - tested - validated
+        has_splits = request.is_training and len(passages) >= _FEWEST_PASSAGES and trained > 0
+        for index, (text, where) in enumerate(passages):
+            split = "train" if index < trained else "validation" if index < trained + validated else "test"
+            # Later, the model's own record finds the splits, so that a new text is scored whole.
+            yield haltwise.Example(text.encode(), text, where, split if has_splits else None)
+
+    def _cut(self, file: Path) -> Iterator[tuple[str, str]]:
+        text, size, line = haltwise.read_text(file), self.options.characters, 1
+        for start in range(0, len(text), size):
+            if (passage := text[start : start + size]).strip():
+                yield passage, f"{file}:{line}"
+            line += passage.count("\n")
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() in _SUFFIXES else []
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file() and file.suffix.lower() in _SUFFIXES and file.stem.lower() not in _NOTES
+        if not any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(path).parts)
+    ]
