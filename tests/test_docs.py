@@ -15,6 +15,8 @@ from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
+from haltwise.extension.registry import Registry
+from haltwise.lab.plan import plan
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +63,22 @@ def test_the_classification_pages_commands_run(monkeypatch):
     Path("names.conll").write_text("".join(f"Ada B-PER\nsaw{number} O\n\n" for number in range(20)))
     commands = [shlex.split(line)[1:] for line in toys.blocks("docs/classification.md", "sh")[0].splitlines()]
     assert [main(command) for command in commands] == [0] * 4
+
+
+def test_the_generation_and_lab_pages_commands_run(monkeypatch):
+    def with_overrides(real, more):
+        return lambda *each, overrides, **named: real(*each, overrides=[*overrides, *more], **named)
+
+    quick = ["trainer.max_epochs=1", "core.dim=16", "core.max_steps=2", "trace.curves=false"]
+    few = [f"probe.{split}_examples=20" for split in ("train", "validation", "test")]
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, quick))
+    monkeypatch.setattr(haltwise, "probe", with_overrides(haltwise.probe, quick + few))
+    toys.write_csv(Path("pairs.csv"), [("source", "target"), *toys.texts(10)])
+    Path("book.txt").write_text("".join(f"It was {text}. " for text, _ in toys.texts(30)))
+    blocks = [toys.blocks(f"docs/{page}.md", "sh")[0] for page in ("generation", "lab")]
+    assert [main(shlex.split(line)[1:]) for block in blocks for line in block.splitlines()] == [0] * 6
+    Path("mine.yaml").write_text(toys.blocks("docs/lab.md", "yaml")[0])
+    assert len(plan(read_layers("mine.yaml"), Registry())) == 12
 
 
 def test_the_page_of_options_is_current(capsys, monkeypatch):

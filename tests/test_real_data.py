@@ -22,11 +22,12 @@ def test_classify_learns(real_data, tmp_path, name, epochs, examples, floor, has
     ("preset", "name", "splits", "notices"),
     [
         ("detect", "bccd", [205, 87, 72], 2),
+        ("tinyshakespeare", "tinyshakespeare", [3813, 109, 436], 0),
         ("transcribe", "an4", [948, 130], 0),
         ("transcribe", "librispeech", [876, 100], 0),
     ],
 )
-def test_speech_and_boxes_are_read_as_they_lie(real_data, preset, name, splits, notices):
+def test_speech_boxes_and_plain_text_are_read_as_they_lie(real_data, preset, name, splits, notices):
     report = haltwise.check_data(preset, real_data / name)
     train, validation, test = report["splits"].values()
     assert ([train, validation, test] if len(splits) == 3 else [train + validation, test]) == splits

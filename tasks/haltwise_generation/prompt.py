@@ -73,4 +73,4 @@ class NoPrefix(haltwise.Encoder):
 
 def text_of(values: Tensor) -> str:
     points = values.numpy(force=True)
-    return (points[points > 0] - 1).astype("<i4").tobytes().decode("utf-32-le")
+    return str((points[points > 0] - 1).astype("<i4").tobytes(), "utf-32-le")

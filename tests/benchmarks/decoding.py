@@ -11,9 +11,8 @@ import time
 import haltwise
 
 TOKENS, ROUNDS = 256, 5
-PROMPTS = [
-    f"{name}:\n{word}" for name in ("KING", "QUEEN", "ROMEO", "Nurse") for word in "O I A My No Why How The".split()
-]
+NAMES, WORDS = ("KING", "QUEEN", "ROMEO", "Nurse"), ("O", "I", "A", "My", "No", "Why", "How", "The")
+PROMPTS = [f"{name}:\n{word}" for name in NAMES for word in WORDS]
 
 model = haltwise.load(sys.argv[1], overrides={"task.max_tokens": TOKENS, "task.seed": 0})
 for batch in (1, 32, 256):

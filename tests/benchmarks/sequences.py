@@ -40,6 +40,4 @@ data = toys.write_csv(out / "pairs.csv", [("source", "target"), *rows.items()])
 model = haltwise.train("generate", data, out / "model", overrides=[*SETTINGS, *sys.argv[3:]])
 for steps in (None, model.max_steps):
     report = haltwise.evaluate(model, data, steps=steps)
-    print(
-        f"exact match {report['metrics']['exact_match']:.4f} of {report['examples']} at {report['mean_steps']:.2f} steps"
-    )
+    print(f"exact match {report['metrics']['exact_match']:.4f} at {report['mean_steps']:.2f} steps")

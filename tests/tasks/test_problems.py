@@ -75,13 +75,15 @@ def test_recall(form, length, seed):
 @draws
 def test_pointers(length, seed):
     def path(node, symbols):
-        following = next(each[1] for each in symbols if each[0] == node)
-        return node + (f"={following}" if following.isdigit() else path(following, symbols))
+        following, sign = next(each[1:3] for each in symbols if each[0] == node)
+        rest = f"={following}" if following.isdigit() else path(following, symbols)
+        return f"{node}{rest[:-1]}{int(rest[-1]) ^ (sign == '-')}"
 
     case, symbols = drawn(Pointers, length, seed)
     paths = [path(each[0], symbols) for each in symbols]
     assert (len(symbols), case.target) == (length, [each[-1] for each in paths])
-    assert len({each[-1] for each in paths if len(each) - 3 == case.difficulty == max(map(len, paths)) - 3}) == 2
+    assert max(map(len, paths)) - 3 == case.difficulty
+    assert len({each[-3] for each in paths if len(each) - 3 == case.difficulty}) == 2
     case, symbols = drawn(Pointers, length, seed, form="steps")
     assert case.target == path(next(each[0] for each in symbols if each[-1] == "?"), symbols)
 

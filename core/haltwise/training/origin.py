@@ -32,6 +32,7 @@ SHAPE = (
     "own_norms",
     "fillers",
     "step_embedding",
+    "injection",
 )
 
 

@@ -66,7 +66,9 @@ def rows_through_feed_forward(core, *arguments, **options):
 
 @settings(max_examples=40)
 @given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
-@pytest.mark.parametrize("options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED, PADDED])
+@pytest.mark.parametrize(
+    "options", [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED, PADDED]
+)
 def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, threshold, rotary, gates):
     core, rule = make_core(rotary=rotary, **options), make_gate().rule(gates=gates)
     tokens.values.requires_grad_()

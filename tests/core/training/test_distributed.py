@@ -71,6 +71,7 @@ def test_under_torchrun_every_task_and_objective_ends_with_equal_weights(tmp_pat
     several = [("text", "labels"), *((text, f"{label};any") for text, label in toys.texts())]
     joint = {"streams": {"words": "classify", "speech": "demo-speech", "objects": "demo-objects"}}
     (tmp_path / "joint.yaml").write_text(json.dumps(joint))
+    (tmp_path / "plain.txt").write_text(" ".join(text for text, _ in toys.texts(15)))
 
     def case(overrides=(), config="classify", data=texts, **more):
         return {"config": config, "data": data, "overrides": quick | dict(overrides), **more}
@@ -91,6 +92,10 @@ def test_under_torchrun_every_task_and_objective_ends_with_equal_weights(tmp_pat
             "init": str(converted("bert")[1]),
             "overrides": {"fold.blocks": 1, "trainer.max_steps": 6},
         },
+        "written": case({"core.fillers": 2}, config="generate"),
+        "read": case(
+            {"data.reader": "passages", "data.options.characters": 40}, "generate", str(tmp_path / "plain.txt")
+        ),
         "tags": case(config="tag", data=str(tagged)),
         "labels": case(config="multilabel", data=str(toys.write_csv(tmp_path / "several.csv", several))),
         "joint": case(
