@@ -1,8 +1,7 @@
 # Depth against width, with about as many weights in the blocks: one look-up among many, against a chain of look-ups.
 extends: probe
-core: {rotary: false, norm: before, injection: false}
+core: {rotary: false}
 halting: {threshold: 1}
-optimizer: {matrix_lr: 0.008}
 probe:
   train_examples: 16000
   validation_examples: 100

@@ -9,6 +9,9 @@ probe:
   test_lengths: [12, 24]
   grid:
     kind:
-      parity: {problem: parity}
+      parity:
+        problem: parity
+        core: {max_steps: 2, locality: 1.0}
+        probe: {shortest: 6, train_length: 10, test_lengths: [10, 20], test_examples: 200, train_examples: 24000}
       connectivity: {problem: connectivity, core.rotary: false}
     core.fillers: [0, 24]

@@ -9,6 +9,9 @@ probe:
   test_lengths: [12, 24]
   grid:
     kind:
-      parity: {problem: parity}
+      parity:
+        problem: parity
+        core: {max_steps: 3, locality: 1.0}
+        probe: {shortest: 6, train_length: 10, test_lengths: [10, 20], test_examples: 200, train_examples: 24000}
       recall: {problem: recall, core.rotary: false}
     core.bits: [1, 3, null]

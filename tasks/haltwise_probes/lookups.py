@@ -67,7 +67,8 @@ class Pointers(Named):
             sign = (":-" if is_flipped else ":+") * self.options.flips
             mark = _ASKED * (node == path[0] and self.options.form != "tags")
             tagged[f"{node}:{parent or bits[node] ^ is_flipped}{sign}{mark}"] = bits[node]
-        return Worked(*self._shuffled(tagged, generator), "".join(path), bits[path[0]], hops)
+        steps = "".join(f"{node}{bits[node] ^ bits[path[0]]}" for node in path)  # With whether it has flipped so far.
+        return Worked(*self._shuffled(tagged, generator), steps, bits[path[0]], hops)
 
 
 @final

@@ -77,8 +77,9 @@ class SymbolEmbedding(haltwise.Encoder):
 
     class Options(haltwise.Options):
         names: int = Field(default=2, ge=1)
-        """Filled in by the modality, as is `fields`."""
+        """Filled in by the modality."""
         fields: int = Field(default=1, ge=1)
+        """Likewise."""
         width: int = Field(default=32, ge=1)
         """Of a name's code."""
 

@@ -13,7 +13,8 @@ import haltwise
 import toys
 
 ROWS = 50_000
-SETTINGS = ["core.dim=96", "trainer.max_epochs=2", "data.validation_share=0.01", "data.test_share=0.04"]
+SETTINGS = ["core.dim=96", "data.batch_size=64", "data.validation_share=0.01", "data.test_share=0.04"]
+EPOCHS = {"reversal": 4, "addition": 6}
 
 
 def reversal(generator):
@@ -37,7 +38,9 @@ make, out, generator, rows = (
 while len(rows) < ROWS:  # No source comes twice, so none that is tested was trained on.
     rows.update([make(generator)])
 data = toys.write_csv(out / "pairs.csv", [("source", "target"), *rows.items()])
-model = haltwise.train("generate", data, out / "model", overrides=[*SETTINGS, *sys.argv[3:]])
+model = haltwise.train(
+    "generate", data, out / "model", overrides=[*SETTINGS, f"trainer.max_epochs={EPOCHS[sys.argv[1]]}", *sys.argv[3:]]
+)
 for steps in (None, model.max_steps):
     report = haltwise.evaluate(model, data, steps=steps)
     print(f"exact match {report['metrics']['exact_match']:.4f} at {report['mean_steps']:.2f} steps")

@@ -13,9 +13,14 @@ from haltwise.lab import cells
 from haltwise.lab.plan import plan
 from haltwise.lab.results import summarise, table
 
-SMALL = {"problem": "recall", "problem.names": 6, "core.dim": 32, "core.max_steps": 2, "core.rotary": False}
-SMALL |= {"probe.train_length": 6, "probe.test_lengths": [6, 8], "probe.seeds": 0, "probe.train_examples": 3000}
-SMALL |= {"probe.test_examples": 40, "probe.validation_examples": 20}
+SMALL = {"problem": "recall", "problem.names": 8, "core.dim": 32, "core.max_steps": 1, "core.rotary": False}
+SMALL |= {"probe.train_length": 6, "probe.test_lengths": [6, 8], "probe.seeds": 0, "probe.train_examples": 4000}
+SMALL |= {
+    "data.batch_size": 16,
+    "optimizer.matrix_lr": 0.01,
+    "probe.test_examples": 40,
+    "probe.validation_examples": 20,
+}
 TINY = SMALL | {"probe.train_examples": 40}
 
 
@@ -71,7 +76,7 @@ def test_training_is_short_and_never_meets_a_test_input():
     seen = {text for split in data.values() for text, _ in split}
     assert max(len(each.split()) for each in seen) == 6
     assert not seen & {case.input for each in tests.values() for case in each}
-    assert len(data["train"]) < 3000
+    assert len(data["train"]) < 4000
 
 
 def test_results_by_hand():

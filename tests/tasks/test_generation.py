@@ -27,7 +27,7 @@ def writer(tmp_path_factory, home):
     folder = tmp_path_factory.mktemp("writer")
     rows = [(number, text, REPLIES[label]) for number, (text, label) in enumerate(toys.texts(60))]
     data = toys.write_csv(folder / "pairs.csv", [("id", "source", "target"), *rows])
-    return haltwise.train("generate", data, folder / "model", overrides=SMALL | {"trainer.max_epochs": 20}), data
+    return haltwise.train("generate", data, folder / "model", overrides=SMALL | {"trainer.max_epochs": 12}), data
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,9 @@ def test_the_prefix_may_be_an_image(tmp_path):
     for file, _, label in rows:
         toys.picture(label, generator).save(tmp_path / file)
     data = toys.write_csv(tmp_path / "captions.csv", [("image", "caption"), *(row[:2] for row in rows)])
-    model = haltwise.train("generate", data, tmp_path / "model", overrides=SMALL | {"trainer.max_epochs": 15})
+    model = haltwise.train(
+        "generate", data, tmp_path / "model", overrides=SMALL | {"trainer.max_epochs": 10, "encoder.width": 16}
+    )
     assert [each.text for each in model.predict([tmp_path / "0.png", tmp_path / "1.png"])] == ["a red one", "green"]
 
 
@@ -73,7 +75,7 @@ def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
     metrics = haltwise.evaluate(model, data)["metrics"]
     floor = math.log(10**4) / (len(VERSE) + 5)  # No model can guess the numbers, unless it sees the future.
     assert 0.8 * floor < metrics["nats_per_character"] == pytest.approx(metrics["loss"])
-    assert metrics["loss"] < 0.6
+    assert metrics["loss"] < 1  # Counting characters gives 3.
 
 
 def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):

@@ -85,7 +85,13 @@ def test_pointers(length, seed):
     assert max(map(len, paths)) - 3 == case.difficulty
     assert len({each[-3] for each in paths if len(each) - 3 == case.difficulty}) == 2
     case, symbols = drawn(Pointers, length, seed, form="steps")
-    assert case.target == path(next(each[0] for each in symbols if each[-1] == "?"), symbols)
+    walked, (steps, answer) = (
+        path(next(each[0] for each in symbols if each[-1] == "?"), symbols),
+        case.target.split("="),
+    )
+    assert f"{steps[::2]}={answer}" == walked
+    flips = [each[2] == "-" for node in steps[:-2:2] for each in symbols if each[0] == node]
+    assert list(map(int, steps[1::2])) == (np.cumsum([0, *flips]) % 2).tolist()
 
 
 @draws

@@ -114,7 +114,8 @@ def test_plugins_are_switched_off_by_name_without_being_imported(install, monkey
     assert "rival" not in sys.modules
     assert main(["plugins", "list", "--disable-plugin", "audio", "--kind", "modality"]) == 0
     assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()[1:]] == [
-        *(["modality", name, name] for name in ("array", "image", "text")),
+        *(["modality", name, name] for name in ("array", "image")),
+        *(["modality", *each] for each in (("prompt", "generation"), ("symbols", "probes"), ("text", "text"))),
         ["switched", "off:", "audio"],
     ]
     with pytest.raises(HaltwiseError, match=r"no plugin 'rivl' to switch off\. Did you mean 'rival'"):

@@ -1,0 +1,83 @@
+"""Writes a tiny model of each task that has no folder here yet, with inputs and with what it predicts for them.
+
+python tests/released/make.py FORMAT
+
+What is here stands for what users have stored. It is never written again: every later release must open it.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent))
+import haltwise  # noqa: E402
+import originals  # noqa: E402
+import toys  # noqa: E402
+from haltwise.demo import files  # noqa: E402
+
+TINY = {"core.dim": 16, "core.heads": 2, "core.max_steps": 3, "trainer.max_epochs": 6, "trainer.max_time": None}
+TINY |= {"trace.examples": 0, "trace.curves": False, "halting.target_steps": 2, "data.batch_size": 16}
+WORDS = ["the spy", "very salt", "a kitten of some"]
+
+folder = HERE / f"format-{sys.argv[1]}"
+(folder / "inputs").mkdir(parents=True, exist_ok=True)
+with tempfile.TemporaryDirectory() as scratch:
+    os.chdir(scratch)
+    os.environ["HALTWISE_HOME"] = scratch
+    files.write_speech(Path("speech"), 200)
+    files.write_scenes(Path("objects"), 100)
+    texts = toys.write_csv(Path("texts.csv"), [("text", "label"), *toys.texts(15)])
+    Path("poem.txt").write_text("".join(f"{text}.\n" for text, _ in toys.texts(200)))
+    Path("joint.yaml").write_text("streams: {words: classify, pictures: classify}")
+    questions, pictures = toys.write_questions(Path("questions"), 60), toys.write_pictures(Path("pictures"))
+    for file in ("texts.csv", "speech/clips/0.wav", "objects/images/0.png", "pictures/red/1.png"):
+        if not (folder / "inputs" / Path(file).name).exists():
+            shutil.copy(file, folder / "inputs")
+    several = [(text, f"{label};any") for text, label in toys.texts(15)]
+    tagged = [(text, " ".join("B-X" if word.isascii() else "O" for word in text.split())) for text, _ in toys.texts(15)]
+    cases = {
+        "classification": ("classify", texts, {}, WORDS),
+        "multilabel": ("multilabel", several, {"halting.objective": "act"}, WORDS),
+        "tagging": ("tag", tagged, {"halting.objective": "ponder"}, WORDS),
+        "transcription": (
+            "demo-speech",
+            "speech",
+            {"core.dim": 32, "encoder.width": 32, "trainer.max_epochs": 30},
+            ["0.wav"],
+        ),
+        "detection": (
+            "demo-objects",
+            "objects",
+            {"encoder.width": 16, "trainer.max_epochs": 20, "task.max_boxes": 2},
+            ["0.png"],
+        ),
+        "generation": ("generate", toys.texts(30), {"trainer.max_epochs": 20}, WORDS),
+        "language_model": ("generate", "poem.txt", {"task.temperature": 0, "task.max_tokens": 12}, ["the s"]),
+        "fused": ("classify", questions, {"parts": "picture,question"}, [{"picture": "1.png", "question": "the left"}]),
+        "joint": ("joint.yaml", {"words": texts, "pictures": pictures}, {}, WORDS),
+        "embedding": (None, None, {}, WORDS),
+    }
+    for name, (config, data, overrides, inputs) in cases.items():
+        if (out := folder / name).exists():
+            continue
+        if config is None:
+            haltwise.convert(originals.write("minilm", Path("original")), out)
+            (out / "model.json").write_text((out / "model.json").read_text().replace(f"{scratch}/", ""))
+        else:
+            haltwise.train(config, data, out, overrides=TINY | overrides, device="cpu")
+        for file in out.iterdir():
+            if name != "classification" and file.name.startswith(("checkpoint", "validation-trace")):
+                file.unlink()
+        stream = "words" if name == "joint" else None
+        os.chdir(folder / "inputs")
+        model = haltwise.load(out, stream=stream, device="cpu")
+        results = [vars(each) for each in model.predict(inputs)]
+        for nudge in (-2e-5, 2e-5) if model.threshold else ():  # Another machine's rounding must not change a depth.
+            nudged = model.predict(inputs, threshold=model.threshold + nudge)
+            assert [each.steps for each in nudged] == [each["steps"] for each in results]
+        (out / "expected.json").write_text(json.dumps({"stream": stream, "overrides": TINY, "predictions": results}))
+        os.chdir(scratch)

@@ -1,0 +1,50 @@
+"""What earlier releases stored still opens, and gives the same answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import haltwise
+from haltwise.deploy.folder import FORMAT
+from haltwise.extension.registry import Registry
+
+HERE = Path(__file__).parent
+MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))
+
+
+def approximately(value):
+    if isinstance(value, dict):
+        return {key: approximately(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(approximately, value))
+    return pytest.approx(value, abs=2e-3, rel=2e-3) if isinstance(value, float) else value
+
+
+@pytest.mark.parametrize("folder", MODELS, ids=lambda each: f"{each.parent.name}-{each.name}")
+def test_a_stored_model_predicts_what_it_did(folder, monkeypatch):
+    expected = json.loads((folder / "expected.json").read_text())
+    monkeypatch.chdir(folder.parent / "inputs")
+    model = haltwise.load(folder, stream=expected["stream"], device="cpu")
+    for result, wanted in zip(
+        model.predict(each["input"] for each in expected["predictions"]), expected["predictions"], strict=True
+    ):
+        assert {key: getattr(result, key) for key in wanted} == approximately(wanted)
+
+
+def test_every_built_in_task_has_a_model_of_the_current_format():
+    stored = [json.loads(each.read_text()) for each in HERE.glob(f"format-{FORMAT}/*/model.json")]
+    tasks = {each.name for each in Registry().entries if each.kind == "task" and each.plugin.is_built_in}
+    assert tasks <= {each["config"]["task"]["name"] for each in stored if "config" in each}
+
+
+@pytest.mark.parametrize("folder", [each for each in MODELS if each.name == "classification"])
+def test_a_stored_run_resumes_and_its_splits_and_trace_open(folder, tmp_path):
+    out, data = shutil.copytree(folder, tmp_path / "model"), folder.parent / "inputs/texts.csv"
+    stored = json.loads((out / "model.json").read_text())["validation"]["chosen"]["metrics"]
+    assert haltwise.evaluate(out, data, split="validation")["metrics"] == approximately(stored)
+    assert haltwise.compare(out, tmp_path / "report.html", track=False)["sources"][0]["modality"] == "text"
+    overrides = json.loads((out / "expected.json").read_text())["overrides"] | {"trainer.max_epochs": 7}
+    model = haltwise.train("classify", data, out, overrides=overrides, resume=True)
+    assert haltwise.evaluate(model, data, split="validation")["metrics"]["loss"] < 1.5 * stored["loss"]
