@@ -8,6 +8,7 @@ from pydantic import Field
 
 import haltwise
 from haltwise_generation.prompt import LONGEST_PROMPT
+from haltwise_generation.vocabulary import as_text
 
 _SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
 _NOTES = ("readme", "license", "licence")
@@ -33,7 +34,8 @@ class Passages(haltwise.Reader):
     options: Options
 
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
-        return bool(_files(path))
+        may_be_prompt = request.is_inline is None or (request.is_inline and not request.input_columns)
+        return may_be_prompt and bool(_files(path))
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
         files, options = _files(path), self.options
@@ -52,7 +54,7 @@ class Passages(haltwise.Reader):
             yield haltwise.Example(text.encode(), text, where, split if has_splits else None)
 
     def _cut(self, file: Path) -> Iterator[tuple[str, str]]:
-        text, size, line = haltwise.read_text(file), self.options.characters, 1
+        text, size, line = as_text(haltwise.read_text(file)), self.options.characters, 1
         for start in range(0, len(text), size):
             if (passage := text[start : start + size]).strip():
                 yield passage, f"{file}:{line}"

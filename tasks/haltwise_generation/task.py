@@ -97,7 +97,7 @@ class Generation(TextTask):
         return {"bleu": BLEU(force=True), "chrf": CHRF()}
 
     def is_correct(self, answer: Answer, target: str) -> bool:
-        return bool(answer["text"].strip() == target.strip())
+        return bool(as_text(answer["text"]).strip() == target.strip())
 
     def sample_row(self, answer: Answer, target: str) -> Mapping[str, str]:
         return {"target": target, "written": answer["text"]}

@@ -1,6 +1,7 @@
 """The tokens that can be written: characters, and perhaps subwords. Text comes back from them exactly as it was."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, final
 
@@ -39,8 +40,8 @@ class Vocabulary:
 
 
 def as_text(value: object) -> str:
-    """Also replaces lone surrogates, which the tokenizer refuses."""
-    return str(value).encode(errors="replace").decode()
+    """In Unicode's composed form, and without lone surrogates, which the tokenizer refuses."""
+    return unicodedata.normalize("NFC", str(value).encode(errors="replace").decode())
 
 
 def _tokenizer(model: models.BPE) -> Tokenizer:

@@ -45,6 +45,14 @@ def test_a_grid_is_the_product_of_its_axes_and_seeds():
     assert len({cell.folder_name.lower() for cell in found if "/" not in cell.folder_name}) == 8
 
 
+def test_an_override_replaces_or_removes_a_dotted_axis():
+    def points(*overrides):
+        return [cell.point for cell in plan(read_layers("probe-padding", ["probe.seeds=0", *overrides]), Registry())]
+
+    assert points("probe.grid.kind=null", "problem=s5", "probe.grid.core.fillers=[3]") == [{"core.fillers": 3}]
+    assert points("probe.grid.core.fillers=null") == [{"kind": "parity"}, {"kind": "connectivity"}]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -143,6 +151,11 @@ def test_the_labs_options_serve_the_other_forms(form, tmp_path):
         (6, form == "steps"),
         (8, form == "steps"),
     ]
+
+
+def test_too_few_cases_for_the_labels_is_named(tmp_path):
+    with pytest.raises(haltwise.HaltwiseError, match=r"Raise probe\.train_examples"):
+        haltwise.probe("probe", tmp_path, overrides=TINY | {"problem.names": 200})
 
 
 def test_a_users_files_are_not_overwritten(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -76,6 +77,12 @@ def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
     floor = math.log(10**4) / (len(VERSE) + 5)  # No model can guess the numbers, unless it sees the future.
     assert 0.8 * floor < metrics["nats_per_character"] == pytest.approx(metrics["loss"])
     assert metrics["loss"] < 1  # Counting characters gives 3.
+
+
+def test_calibration_leaves_a_texts_test_split_alone(poet, tmp_path):
+    model, data = poet
+    report = haltwise.calibrate(shutil.copytree(model._folder, tmp_path / "copy"), data, mean_steps=1.5)
+    assert report["examples"] == haltwise.evaluate(model, data, split="validation")["examples"]
 
 
 def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):

@@ -45,7 +45,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
 
 def _print_contents(report: Mapping[str, Any]) -> None:
     sizes, classes = dict(report["sizes"]), list(report["classes"].items())
-    print(f"{report['modality']} {report['task']}, {len(classes):,} {report['counted']}\n")
+    print(f"{report['modality']} {report['task']}" + f", {len(classes):,} {report['counted']}" * bool(classes) + "\n")
     rows = [("(examples)", report["splits"])]
     if any(report["groups"].values()):
         rows.append(("(speakers or subjects)", report["groups"]))

@@ -1,6 +1,7 @@
 """Answer for each input, with the steps that each of its segments took."""
 
 import json
+import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -10,7 +11,7 @@ from pathlib import Path
 import haltwise
 from haltwise.cli.arguments import add_depth, add_model, load_model
 from haltwise.cli.output import one_line, print_json
-from haltwise.errors import HaltwiseError, suggest
+from haltwise.errors import HaltwiseError, notice, suggest
 
 _LISTED_SEGMENTS = 20
 
@@ -92,6 +93,8 @@ def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[obje
                 parts = " and ".join(modality.parts)
                 raise HaltwiseError(f"an input here is a JSON object of {parts}. Or use --from FILE.jsonl.") from error
         elif modality.is_inline:
+            if os.path.isfile(each):  # noqa: PTH113  # Unlike pathlib's, this takes a text of any length.
+                notice(f"{each!r} is taken as the input itself, not as the file of that name. For a file, use --from.")
             yield each
         elif Path(each).is_dir():
             if not (found := files_in(Path(each), modality)):

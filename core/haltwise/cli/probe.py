@@ -10,10 +10,14 @@ from haltwise.cli.output import one_line, print_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file or a preset: probe, probe-lengths, ...")
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a YAML file, probe-lengths and the like, or probe with problem=NAME"
+    )
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as probe.seeds=[0]")
-    parser.add_argument("--out", required=True, metavar="DIR", help="for the results; give it again to resume")
-    parser.add_argument("--overwrite", action="store_true", help="run the cells that are already there again")
+    parser.add_argument("--out", required=True, metavar="DIR", help="for the results")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--resume", action="store_true", help="keep the cells that are already there (the default)")
+    earlier.add_argument("--overwrite", action="store_true", help="run them again")
     add_json(parser)
 
 

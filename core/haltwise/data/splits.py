@@ -13,8 +13,7 @@ from haltwise.data.seeding import derive_seed
 from haltwise.errors import HaltwiseError, notice
 
 Record = Mapping[str, Sequence[str]]
-"""The fingerprints of the train and validation splits, of the test split if it was cut, and as "inherited"
-of what the model that training started from had seen."""
+"""The fingerprints of each split, and as "inherited" of what the model that training started from had seen."""
 
 _LARGEST_CUT = 5_000  # Enough to tell half a point; beyond it, examples are worth more in training.
 CHANCE_OVERLAP = 0.1  # Independent data may repeat a few training inputs, and is still evaluated whole.
@@ -31,7 +30,6 @@ def make_splits(
     if not members["train"]:
         found = " and ".join(name for name in members if members[name])
         raise HaltwiseError(f"the data has a {found} split, but no train split.")
-    recorded = ["train", "validation", *([] if members["test"] else ["test"])]
 
     has_groups = _keeps_groups(examples, options)
     # Copies of one input stay together too, or the model would be tested on what it was trained on.
@@ -49,7 +47,7 @@ def make_splits(
         members[name] = sorted(cut)
         members["train"] = [index for index in members["train"] if index not in cut]
     splits = {name: [examples[index] for index in indices] for name, indices in members.items()}
-    return splits, {name: [prints[index] for index in members[name]] for name in recorded}
+    return splits, {name: [prints[index] for index in indices] for name, indices in members.items()}
 
 
 def select_split(examples: Sequence[Example], record: Record, name: str | None) -> list[Example]:
@@ -71,7 +69,7 @@ def select_split(examples: Sequence[Example], record: Record, name: str | None) 
             notice(f"{overlap:,} of these {len(pool):,} inputs were also in the model's training data.")
         return pool
 
-    members = set(record.get(wanted, ()))
+    members = set(record.get(wanted, ())) - (seen if wanted == "test" else set())
     new = {key for _, key in pairs} - seen - members if wanted == "test" else set()
     chosen = [example for example, key in pairs if key in members or key in new]
     if not chosen:

@@ -14,7 +14,7 @@ from haltwise.data.fingerprints import fingerprint
 from haltwise.data.seeding import derive_seed
 from haltwise.deploy.folder import CHECKPOINT
 from haltwise.deploy.predictor import BATCH_SIZE, Model, input_examples, outcomes
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.extension.problem import Case
 from haltwise.extension.registry import Registry
 from haltwise.extension.writing import WritingTask
@@ -27,6 +27,7 @@ from haltwise.training.run import Job
 
 FORMAT = 1
 RECORD = "cell.json"
+_USUAL_LOSS = 0.1
 Record = dict[str, Any]
 
 
@@ -58,8 +59,13 @@ def run_cell(cell: Cell, folder: Path, registry: Registry, device: torch.device 
         write_outputs({folder / RECORD: json.dumps(record).encode()})
     resume = (folder / CHECKPOINT).exists()
     job = Job(cell.layers, data, folder, registry, device, resume=resume, overwrite=not resume)
-    model, checkpoint = launch(job.run, cell.layers.trainer(), device), read_checkpoint(folder)
-    network = model._bundle.network
+    try:
+        model = launch(job.run, cell.layers.trainer(), device)
+    except HaltwiseError as error:
+        if "not in the training split" not in str(error):
+            raise
+        raise HaltwiseError("the training cases lack some of the labels. Raise probe.train_examples.") from error
+    network, checkpoint = model._bundle.network, read_checkpoint(folder)
     record |= {
         "weights": sum(each.numel() for each in network.parameters()),
         "block_weights": sum(each.numel() for each in torch.nn.ModuleList(network.core.blocks).parameters()),
@@ -87,6 +93,10 @@ def draw_cases(cell: Cell) -> tuple[dict[str, list[tuple[Any, Any]]], dict[int, 
         data[split] = [(each.input, each.target) for each in drawn if fingerprint(each.input) not in held]
         if not data[split]:
             raise HaltwiseError("the test cases leave no other input to train on. Raise probe.train_length.")
+    if (lost := 1 - len(data["train"]) / probe.train_examples) > _USUAL_LOSS:
+        notice(
+            f"{lost:.0%} of the training cases are test inputs, and are left out: a short length may have none left."
+        )
     return data, tests
 
 

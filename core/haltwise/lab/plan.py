@@ -24,7 +24,7 @@ _MOST_CELLS = 1000
 _SECTIONS = ("probe", "problem")
 _Length = Annotated[int, Field(ge=1, le=2048)]
 _Seed = Annotated[int, Field(ge=0, lt=2**32)]
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
+_Listed = BeforeValidator(lambda value: str(value).split(",") if isinstance(value, int | str) else value)
 _Choices = dict[str, Mapping[str, Any]]  # The settings for each point of an axis, by its label.
 
 
@@ -47,7 +47,8 @@ class Probe(Options):
 @final
 @dataclass(frozen=True)
 class Cell:
-    point: Mapping[str, str]  # Its label on each axis.
+    labels: tuple[str, ...]
+    point: Mapping[str, Any]  # Its value, or the name of its group, on each axis.
     seed: int
     probe: Probe
     problem_name: str
@@ -57,7 +58,7 @@ class Cell:
     @property
     def name(self) -> str:
         """The same for every seed."""
-        return " ".join(self.point.values()) or self.problem_name
+        return " ".join(self.labels) or self.problem_name
 
     @property
     def folder_name(self) -> str:
@@ -84,15 +85,17 @@ class Cell:
 def plan(layers: Layers, registry: Registry) -> list[Cell]:
     """Seed by seed, so that a probe that is cut short has whole grids. Every cell's config is checked."""
     probe = _probe(layers)
-    axes = dict(axis for name, values in (probe.grid or {}).items() for axis in _axes(name, values))
+    latest = dict(axis for name, values in (probe.grid or {}).items() for axis in _axes(name, values))
+    axes = {name: choices for name, choices in latest.items() if choices}
     if (count := len(probe.seeds) * math.prod(map(len, axes.values()))) > _MOST_CELLS:
         raise HaltwiseError(f"this probe has {count:,} cells, and the limit is {_MOST_CELLS:,}. Split its grid.")
     cells = []
     for seed, labels in product(dict.fromkeys(probe.seeds), product(*axes.values())):
-        point = dict(zip(axes, labels, strict=True))
-        own = [parse_overrides(axes[axis][label]) for axis, label in point.items()]
+        chosen = list(zip(axes, labels, strict=True))
+        point = {axis: axes[axis][label].get(axis, label) for axis, label in chosen}
+        own = [parse_overrides(axes[axis][label]) for axis, label in chosen]
         with located(" ".join(labels) or "the probe"):
-            cells.append(_cell(point, seed, Layers((*layers.layers, *own, {"seed": seed})), registry))
+            cells.append(_cell(labels, point, seed, Layers((*layers.layers, *own, {"seed": seed})), registry))
     return cells
 
 
@@ -115,11 +118,13 @@ def _axes(name: str, values: Any) -> Iterator[tuple[str, _Choices]]:
         if wrong := next((key for key, each in kept.items() if not isinstance(each, Mapping)), None):
             raise HaltwiseError(f"probe.grid.{name}.{wrong} must hold settings, such as {{core.dim: 64}}.")
         yield name, kept
-    elif values is not None:
+    elif values is None:
+        yield name, {}
+    else:
         raise HaltwiseError(f"probe.grid.{name} is {values!r}; it must list values, or name groups of settings.")
 
 
-def _cell(point: Mapping[str, str], seed: int, layers: Layers, registry: Registry) -> Cell:
+def _cell(labels: tuple[str, ...], point: Mapping[str, Any], seed: int, layers: Layers, registry: Registry) -> Cell:
     probe, named = _probe(layers), parse_options(Component, layers.given("problem") or {}, "problem")
     if named.name is None:
         names = ", ".join(sorted(each.name for each in registry.entries if each.kind == "problem"))
@@ -127,9 +132,11 @@ def _cell(point: Mapping[str, str], seed: int, layers: Layers, registry: Registr
     if layers.given("streams"):
         raise HaltwiseError("a probe trains on one problem at a time, so it takes no streams.")
     problem: Problem = build(registry, "problem", named)
-    if (least := max(problem.shortest, probe.shortest)) > probe.train_length or problem.shortest > probe.lengths[0]:
-        raise HaltwiseError(f"the shortest {named.name} case has length {least}. Raise the probe's lengths.")
+    if probe.shortest > probe.train_length:
+        raise HaltwiseError(f"probe.shortest is {probe.shortest}, above probe.train_length.")
+    if problem.shortest > min(probe.train_length, *probe.lengths):
+        raise HaltwiseError(f"the shortest {named.name} case has length {problem.shortest}. Raise the probe's lengths.")
     below = parse_overrides(problem.settings(max(probe.train_length, *probe.lengths)))
     layers = Layers(({"data": {"test_share": 0}}, below, *layers.without(*_SECTIONS).layers))
     build(registry, "task", choose_objective(layers.resolve(), registry)[0].task)
-    return Cell(point, seed, probe, named.name, problem, layers)
+    return Cell(labels, point, seed, probe, named.name, problem, layers)
