@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,6 +24,10 @@ def reviews(tmp_path, monkeypatch, hasty):
     toys.write_csv(tmp_path / "reviews.csv", [("text", "label"), *toys.texts(10)])
 
 
+def with_overrides(real, more):
+    return lambda *each, overrides, **named: real(*each, overrides=[*overrides, *more], **named)
+
+
 def test_the_readmes_commands_run():
     lines = [line for block in toys.blocks("README.md", "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("haltwise ")]
@@ -38,7 +41,7 @@ def test_the_readmes_python_runs():
 
 
 def test_the_speech_and_detection_pages_commands_run(monkeypatch):
-    monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["trainer.max_epochs=1", "core.dim=32"]))
     files.write_speech(Path(), 20)
     Path("manifest.jsonl").rename("clips.jsonl")
     shutil.copy("clips/0.wav", "interview.mp3")
@@ -51,12 +54,7 @@ def test_the_speech_and_detection_pages_commands_run(monkeypatch):
 
 
 def test_the_classification_pages_commands_run(monkeypatch):
-    real = haltwise.train
-    monkeypatch.setattr(
-        haltwise,
-        "train",
-        lambda *each, overrides, **named: real(*each, overrides=[*overrides, "trainer.max_epochs=1"], **named),
-    )
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["trainer.max_epochs=1"]))
     toys.write_csv(
         Path("topics.csv"), [("text", "labels"), *((text, f"{label};all") for text, label in toys.texts(10))]
     )
@@ -66,9 +64,6 @@ def test_the_classification_pages_commands_run(monkeypatch):
 
 
 def test_the_generation_and_lab_pages_commands_run(monkeypatch):
-    def with_overrides(real, more):
-        return lambda *each, overrides, **named: real(*each, overrides=[*overrides, *more], **named)
-
     quick = ["trainer.max_epochs=1", "core.dim=16", "core.max_steps=2", "trace.curves=false"]
     few = [f"probe.{split}_examples=20" for split in ("train", "validation", "test")]
     monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, quick))

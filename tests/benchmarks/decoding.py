@@ -15,8 +15,8 @@ NAMES, WORDS = ("KING", "QUEEN", "ROMEO", "Nurse"), ("O", "I", "A", "My", "No", 
 PROMPTS = [f"{name}:\n{word}" for name in NAMES for word in WORDS]
 
 model = haltwise.load(sys.argv[1], overrides={"task.max_tokens": TOKENS, "task.seed": 0})
-for batch in (1, 32, 256):
-    prompts = [PROMPTS[index % len(PROMPTS)] + " " * (index // len(PROMPTS)) for index in range(max(batch, 4))]
+for batch in (1, 32):
+    prompts = PROMPTS[: max(batch, 4)]
     seconds, depths = {steps: [] for steps in (None, *range(1, model.max_steps + 1))}, {}
     for turn in range(ROUNDS + 1):  # Each round has a new order, and the first is a warm-up.
         for steps in random.Random(turn).sample(list(seconds), len(seconds)):

@@ -4,9 +4,11 @@ python tests/benchmarks/scaling.py
 """
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -19,7 +21,10 @@ from processes import HALTWISE
 
 
 def write_texts(folder, count):
-    return toys.write_csv(folder / "texts.csv", [("text", "label"), *toys.texts(count // 3)])
+    """From one list of words, so that more texts are not also longer ones, with a larger vocabulary."""
+    generator, words = random.Random(0), ["".join(each) for each in product("bdgkmp", "aeiou", "lnst")]
+    rows = [(" ".join(chosen := generator.choices(words, k=6)), chosen[0][0]) for _ in range(count)]
+    return toys.write_csv(folder / "texts.csv", [("text", "label"), *rows])
 
 
 def write_pictures(folder, count):
@@ -42,7 +47,7 @@ def measure(write, count):
     return position["seconds"], usage.ru_maxrss / 1024
 
 
-for name, write, count in (("text", write_texts, 6000), ("JPEG files", write_pictures, 2000)):
+for name, write, count in (("text", write_texts, 5000), ("JPEG files", write_pictures, 2000)):
     (seconds, memory), (more_seconds, more_memory) = (measure(write, each) for each in (count, 10 * count))
     print(
         f"{name}, {count:,} to {10 * count:,}: "

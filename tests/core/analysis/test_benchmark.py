@@ -106,7 +106,9 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
             for sample in samples:
                 tokens = network.encoder(haltwise.Batch.of([sample]))
                 network.head(network.core(tokens, None if steps else network.rule, threshold=0.9, max_steps=steps))
-        assert rows[name]["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
+        # The steps' embeddings are made once a batch, so they are no input's cost.
+        per_batch = 2 * network.core.step_embedding.project.weight.numel() * (steps or 3)
+        assert rows[name]["flops"] == pytest.approx(counter.get_total_flops() - len(samples) * per_batch, rel=0.02)
 
 
 def test_the_verdict_names_a_baseline_that_beats_the_choice():

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,7 +65,8 @@ def test_a_model_is_overwritten_only_when_asked_and_only_by_a_finished_one(tmp_p
     with pytest.raises(HaltwiseError, match=r"already holds a model.*--overwrite"):
         toys.train(toys.texts(), tmp_path, BRIEF)
     with monkeypatch.context() as patch, pytest.raises(HaltwiseError, match="the loss is nan at update 1"):
-        patch.setattr(Fixed, "losses", lambda *_: haltwise.Losses(torch.tensor(math.nan), torch.zeros(()), None))
+        real = Fixed.losses
+        patch.setattr(Fixed, "losses", lambda *given: replace(real(*given), task=torch.tensor(math.nan)))
         toys.train(toys.texts(), tmp_path, {"halting.objective": "fixed"}, overwrite=True)
     assert (tmp_path / "model.safetensors").read_bytes() == before
     toys.train(toys.texts(), tmp_path, {"seed": 1, **BRIEF}, overwrite=True)
