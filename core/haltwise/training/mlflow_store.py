@@ -43,7 +43,7 @@ class Store:
         self._client = MlflowClient(uri)
         self._artifacts = None if database is None else (database.parent / "artifacts").as_uri()
         self._ids: dict[str, tuple[str, str]] = {}
-        self._held: dict[str, dict[str, dict[int, float] | None]] = {}  # Of runs that were found: their metrics.
+        self._held: dict[str, dict[str, dict[int, float] | None]] = {}  # Each run's metrics; None until fetched.
 
     def ids(self, run: Run) -> tuple[str, str]:
         """Its experiment's and its own. It is created if need be."""
@@ -78,7 +78,7 @@ class Store:
                 for each in records
                 for name, value in each.payload["values"].items()
             ]
-            client.log_batch(run_id, metrics=[each for each in metrics if not self._has(first.run, each)])
+            self._log_metrics(first.run, metrics)
         elif first.kind == "params":
             self._log_params(run_id, payload)
         elif first.kind == "table":
@@ -90,13 +90,27 @@ class Store:
         else:
             self._log_file(run_id, first, folder)
 
-    def _has(self, run: Run, metric: Metric) -> bool:
-        """A resumed run repeats the updates since its checkpoint, and MLflow would keep both values."""
+    def _log_metrics(self, run: Run, metrics: Sequence[Metric]) -> None:
+        """A resumed run repeats the updates since its checkpoint, and MLflow would keep both values.
+
+        The first of the two may be in the store, or may have waited in the outbox and come with the second.
+        """
+        latest = {(each.key, each.step): each for each in metrics}.values()
+        new = [
+            each
+            for each in latest
+            if not math.isclose(self._history(run, each.key).get(each.step, math.nan), each.value)
+        ]
+        self._client.log_batch(self.ids(run)[1], metrics=new)
+        for each in new:
+            self._history(run, each.key)[each.step] = each.value
+
+    def _history(self, run: Run, name: str) -> dict[int, float]:
         held = self._held[run.key]
-        if metric.key in held and held[metric.key] is None:
-            history = self._client.get_metric_history(self.ids(run)[1], metric.key)
-            held[metric.key] = {each.step: each.value for each in history}
-        return math.isclose((held.get(metric.key) or {}).get(metric.step, math.nan), metric.value)
+        if (history := held.setdefault(name, {})) is None:
+            stored = self._client.get_metric_history(self.ids(run)[1], name)
+            history = held[name] = {each.step: each.value for each in stored}
+        return history
 
     def _log_params(self, run_id: str, params: Mapping[str, str]) -> None:
         """MLflow refuses a whole batch in which one has changed, so a resumed run's changes become tags."""
