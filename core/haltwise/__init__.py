@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from haltwise.deploy.conversion import convert
     from haltwise.deploy.predictor import Model, Prediction, load
     from haltwise.errors import HaltwiseError, Notice, notice
+    from haltwise.exporting.run import export
     from haltwise.extension.family import Conversion, Family, Outputs
     from haltwise.extension.hooks import Register, hookimpl
     from haltwise.extension.modality import Encoder, Modality
@@ -35,8 +36,7 @@ if TYPE_CHECKING:
     from haltwise.halting.network import Network
     from haltwise.kit.conformance import check_plugin
     from haltwise.lab.running import probe
-    from haltwise.model.block import Block
-    from haltwise.model.context import Context
+    from haltwise.model.block import Block, Context
     from haltwise.model.continuation import Continuation
     from haltwise.model.gate import Gate
     from haltwise.model.recurrence import Core
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from haltwise.model.transformer import TransformerBlock
     from haltwise.report.comparison import compare
     from haltwise.training.checkup import check_data
+    from haltwise.training.publishing import log_model
     from haltwise.training.run import train
 
 _HOMES = {
@@ -62,6 +63,7 @@ _HOMES = {
     "deploy.conversion": "convert",
     "deploy.predictor": "Model Prediction load",
     "errors": "HaltwiseError Notice notice",
+    "exporting.run": "export",
     "extension.family": "Conversion Family Outputs",
     "extension.hooks": "Register hookimpl",
     "extension.modality": "Encoder Modality",
@@ -77,8 +79,7 @@ _HOMES = {
     "halting.network": "Network",
     "kit.conformance": "check_plugin",
     "lab.running": "probe",
-    "model.block": "Block",
-    "model.context": "Context",
+    "model.block": "Block Context",
     "model.continuation": "Continuation",
     "model.gate": "Gate",
     "model.recurrence": "Core",
@@ -87,6 +88,7 @@ _HOMES = {
     "model.tokens": "Readout Tokens",
     "model.transformer": "TransformerBlock",
     "report.comparison": "compare",
+    "training.publishing": "log_model",
     "training.checkup": "check_data",
     "training.run": "train",
 }
@@ -97,8 +99,8 @@ __all__ = [
     "Notice", "Objective", "Options", "Outputs", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
     "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens",
     "TransformerBlock", "WritingTask", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare",
-    "convert", "evaluate", "hookimpl", "load", "notice", "probe", "read_array", "read_list", "read_text", "register",
-    "stretches", "tiles", "trace", "train", "windows",
+    "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list",
+    "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """How haltwise tells its user that something is wrong, or worth knowing."""
 
 import difflib
+import importlib
 import sysconfig
 import traceback
 import warnings
@@ -8,7 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
+_EXTRAS = {
+    "onnx": "onnx onnxruntime onnxscript",
+    "serve": "fastapi uvicorn httptools python-multipart prometheus-client",
+}
 _Listener = Callable[[str, str | None], object]
 _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 
@@ -56,6 +62,13 @@ def _may_be_users(file: Path) -> bool:
         return False
     is_library = "site-packages" in file.parts or file.is_relative_to(sysconfig.get_path("stdlib"))
     return not is_library or any(part.startswith("haltwise_") for part in file.parts)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise HaltwiseError(f"this needs the `{extra}` extra: pip install {_EXTRAS[extra]}") from error
 
 
 def suggest(name: str, known: Iterable[str], *, listed_as: str = "Known") -> str:

@@ -34,6 +34,7 @@ class Array(haltwise.Modality):
         """A longer input is refused."""
 
     options: Options
+    _axis, _mean = 1, np.zeros(2)
 
     @classmethod
     def recognises(cls, source: object) -> bool:
@@ -41,7 +42,8 @@ class Array(haltwise.Modality):
         return is_numbers or super().recognises(source)
 
     def toy_sources(self) -> list[NDArray[Any]]:
-        return [np.random.default_rng(index).normal(size=(9 + 3 * index, 2)) for index in range(8)]
+        series = (np.random.default_rng(index).normal(size=(9 + 3 * index, len(self._mean))) for index in range(8))
+        return [each if self._axis else each.T for each in series]
 
     def fit(self, sources: Sequence[Any]) -> dict[str, Any]:
         arrays = [self.decode(source) for source in sources[:: 1 + len(sources) // _FITTED_ARRAYS]]

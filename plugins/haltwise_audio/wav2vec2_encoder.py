@@ -59,16 +59,19 @@ class WaveConv(haltwise.Encoder):
         """Clip by clip: the first norm spans a whole clip, and would count its padding."""
         if batch.values.dim() != 2:
             raise haltwise.HaltwiseError("audio_wav2vec2 reads a waveform. Set modality.features=waveform.")
-        clips = [self._encode(wave[: len(each.ids)]) for wave, each in zip(batch.values, batch.segments, strict=True)]
+        clips = [
+            self._encode(wave[: each.ids.shape[0]]) for wave, each in zip(batch.values, batch.segments, strict=True)
+        ]
         width = batch.is_padding(self.stride).shape[1]
         tokens = batch.tokens(
-            torch.stack([F.pad(each, (0, 0, 0, width - len(each))) for each in clips]), stride=self.stride
+            torch.stack([F.pad(each, (0, 0, 0, width - each.shape[0])) for each in clips]), stride=self.stride
         )
-        lengths = tokens.segment.new_tensor([len(each) for each in clips])
+        lengths = torch.stack([tokens.segment.new_full((), each.shape[0]) for each in clips])
         return replace(tokens, is_padding=tokens.positions[..., 0] >= lengths[:, None])
 
     def _encode(self, wave: Tensor) -> Tensor:
-        features = F.pad(wave, (0, max(0, self._reach - len(wave))))[None, None]
+        lacking: Any = torch.sym_max(0, self._reach - wave.shape[0])
+        features = F.pad(wave, (0, lacking))[None, None]
         for index, convolution in enumerate(self.convolutions):
             features = convolution(features)
             if index < len(self.norms):

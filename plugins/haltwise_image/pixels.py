@@ -46,7 +46,7 @@ class PixelGrid(nn.Module):
 
 def without_padding(features: Tensor, batch: haltwise.Batch, stride: int) -> Tensor:
     """Zero beyond each image's edge, which is what a convolution sees there when the image is alone."""
-    if len({each.ids.shape for each in batch.segments}) == 1:
+    if _is_uniform(batch):
         return features
     return features * ~batch.is_padding(stride)[:, None]
 
@@ -59,13 +59,17 @@ def standardised(values: Tensor, mean: Sequence[float], std: Sequence[float]) ->
 
 def by_shape(batch: haltwise.Batch, stride: int, encode: Callable[[Tensor], Tensor]) -> Tensor:
     """Encode the images of each shape apart, without their padding. Channels are last, before and after."""
+    if _is_uniform(batch):
+        return encode(batch.values)
     groups = defaultdict(list)
     for index, each in enumerate(batch.segments):
         groups[each.ids.shape].append(index)
-    if len(groups) == 1:
-        return encode(batch.values)
     found = [encode(batch.values[chosen, :height, :width]) for (height, width), chosen in groups.items()]
     whole = found[0].new_zeros(*batch.is_padding(stride).shape, found[0].shape[3])
     for chosen, features in zip(groups.values(), found, strict=True):
         whole[chosen, : features.shape[1], : features.shape[2]] = features
     return whole
+
+
+def _is_uniform(batch: haltwise.Batch) -> bool:
+    return all(each.ids.shape == batch.segments[0].ids.shape for each in batch.segments)

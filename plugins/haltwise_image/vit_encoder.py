@@ -42,15 +42,17 @@ class VitEmbedding(haltwise.Encoder):
         self.leading = nn.Parameter(0.2 * torch.randn(options.leading, dim))
 
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
-        stride, count = self.options.patch_px, (len(batch.values), self.options.leading)
+        stride, count = self.options.patch_px, (batch.values.shape[0], self.options.leading)
         patches = batch.tokens(by_shape(batch, stride, self._patches), stride=stride)
-        cells = ([side // 2 // stride * stride for side in each.ids.shape] for each in batch.segments)
-        rows, columns = zip(*cells, strict=True)
-        middles = batch.segment_ids[list(range(count[0])), list(rows), list(columns)].long()
+        ids = batch.segment_ids
+        rows, columns = (
+            (edge >= 0).sum(dim=1, keepdim=True) // (2 * stride) * stride for edge in (ids[..., 0], ids[:, 0])
+        )
+        middles = ids.flatten(1).gather(1, rows * ids.shape[2] + columns).long()
         return haltwise.Tokens(
             torch.cat([self.leading.expand(*count, -1), patches.values], dim=1),
             F.pad(patches.is_padding, (count[1], 0)),
-            torch.cat([middles[:, None].expand(count), patches.segment], dim=1),
+            torch.cat([middles.expand(count), patches.segment], dim=1),
             torch.cat([patches.positions.new_tensor(_NOWHERE).expand(*count, 2), patches.positions], dim=1),
             stride,
         )

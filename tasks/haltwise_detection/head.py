@@ -34,7 +34,7 @@ class DenseHead(haltwise.Head):
         self.register_buffer("within", torch.cartesian_prod(within, within).flip(1), persistent=False)
 
     def forward(self, readout: haltwise.Readout) -> Proposals:
-        batch, stride = len(readout.values), readout.stride
+        batch, stride = readout.values.shape[0], readout.stride
         centres = (readout.positions.flip(2)[:, :, None] + self.within).flatten(1, 2) * stride  # x, y
         offsets, logs = self.shapes(readout.values).float().view(batch, -1, 2, 2).unbind(dim=2)
         middles, halves = centres + offsets * stride, logs.clamp(max=_LARGEST_LOG).exp() * stride

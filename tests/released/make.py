@@ -60,11 +60,14 @@ with tempfile.TemporaryDirectory() as scratch:
         "fused": ("classify", questions, {"parts": "picture,question"}, [{"picture": "1.png", "question": "the left"}]),
         "joint": ("joint.yaml", {"words": texts, "pictures": pictures}, {}, WORDS),
         "embedding": (None, None, {}, WORDS),
+        "export": (None, None, {}, WORDS),
     }
     for name, (config, data, overrides, inputs) in cases.items():
         if (out := folder / name).exists():
             continue
-        if config is None:
+        if name == "export":
+            haltwise.export(folder / "classification", out)
+        elif config is None:
             haltwise.convert(originals.write("minilm", Path("original")), out)
             (out / "model.json").write_text((out / "model.json").read_text().replace(f"{scratch}/", ""))
         else:

@@ -7,19 +7,12 @@ from pathlib import Path
 import pytest
 
 import haltwise
+from approximate import approximately
 from haltwise.deploy.folder import FORMAT
 from haltwise.extension.registry import Registry
 
 HERE = Path(__file__).parent
 MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))
-
-
-def approximately(value):
-    if isinstance(value, dict):
-        return {key: approximately(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(approximately, value))
-    return pytest.approx(value, abs=2e-3, rel=2e-3) if isinstance(value, float) else value
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda each: f"{each.parent.name}-{each.name}")

@@ -141,6 +141,10 @@ def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
 def _with_rule(bundle: Bundle, name: str | None) -> Bundle:
     """A copy that shares the weights."""
     config, network = bundle.config, copy(bundle.network)
+    if bundle.driver and (name not in (None, config.stop_rule.name) or bundle.threshold is None):
+        raise HaltwiseError(
+            "an export holds only the stop rule that it was made with. Calibrate the model, and export again."
+        )
     if name not in (None, config.stop_rule.name):
         network.stop_rule = rule = build(bundle.registry, "stop_rule", Component(name=name))
         config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})

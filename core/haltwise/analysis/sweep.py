@@ -35,7 +35,7 @@ class Sweep:
 
     def __init__(self, bundle: Bundle, store: SampleStore, batch_size: int | None = None) -> None:
         self.bundle, self.store, self.cap = bundle, store, bundle.config.core.max_steps
-        self.rival = _confidence_rule(bundle.network)
+        self.rival = None if bundle.driver else _confidence_rule(bundle.network)  # An export holds one rule.
         self._batch_size = batch_size or bundle.config.data.batch_size
         self._rules = [bundle.network.stop_rule, *filter(None, [self.rival])]
         self._known: dict[Depth, list[Outcome]] = {}
@@ -82,10 +82,11 @@ class Sweep:
 
     @cached_property
     def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges]:
-        """The outcome by input and step, and the scores. An input in windows is left out, as is any written answer."""
+        """The outcome by input and step, and the scores. Windows, written answers and exports are left out."""
         store, outcomes = self.store, dict[tuple[int, int], Outcome]()
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
-        batches = [] if isinstance(store.task, WritingTask) else length_batches(store.lengths, self._batch_size)
+        is_left_out = isinstance(store.task, WritingTask) or self.bundle.driver
+        batches = [] if is_left_out else length_batches(store.lengths, self._batch_size)
         for batch in tracked(batches, "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}
             if samples:

@@ -107,7 +107,7 @@ def _bench(
         curve.append(_fixed_seconds(by_steps, times, store, size, repeats))
         for name, run in runs.items():
             speed = _speed(times[run], times[full], figures[full]["flops"] / figures[run]["flops"], len(store))
-            memory = peak_bytes(run.bundle, run.depth, store, size)
+            memory = None if run.bundle.driver else peak_bytes(run.bundle, run.depth, store, size)
             rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
         if of_source:
             speed = _speed(times["source"], times[full], 1, len(store))
@@ -121,6 +121,7 @@ def _bench(
         "fixed_steps": runs["fixed"].depth.steps,
         "max_drop": bundle.validation["max_drop"],
         "device": str(bundle.device),
+        "runtime": "onnxruntime" if bundle.driver else "torch",
         "threads": torch.get_num_threads(),
         "read_seconds": read_seconds,
         "rows": rows,

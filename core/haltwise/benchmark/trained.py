@@ -19,6 +19,8 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
     For a pretrained model there is one: the original's first layers, fine-tuned.
     """
     bundle, record = model._bundle, read_record(model._folder, model._stream)
+    if bundle.driver:
+        raise HaltwiseError("these baselines run in torch, so they are no fair match for an export. Use its model.")
     if model.streams or "inherited" in record or bundle.config.data.labels == "model":
         raise HaltwiseError("this model was trained jointly or from --init, so one trained alone is no fair baseline.")
     schedules = {"trained fixed": None, **({"unshared": letters(steps)} if steps > 1 and not bundle.source else {})}

@@ -32,7 +32,8 @@ def run(arguments: Namespace) -> None:
 
 def print_report(report: Mapping[str, Any]) -> None:
     metric, count, rows = report["metric"], report["examples"], report["rows"]
-    print(f"{count:,} examples on {report['device']}, {report['threads']} threads. FLOPs and ms are for one input.")
+    place = f"{report['device']} in {report['runtime']}, {report['threads']} threads"
+    print(f"{count:,} examples on {place}. FLOPs and ms are for one input.")
     print_table(
         ["row", f"{metric} (95%)", "against full (95%)", "steps", "MFLOPs"],
         (

@@ -145,7 +145,7 @@ class Batch:
         axes = [torch.arange(length, device=ids.device, dtype=torch.float32) for length in ids.shape[1:]]
         positions = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
         ids = ids.flatten(1).long()
-        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(len(ids), -1, -1), stride)
+        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(ids.shape[0], -1, -1), stride)
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]

@@ -7,6 +7,7 @@ from typing import Any, final
 import torch
 
 from haltwise.config.schema import Component, Config, Part
+from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, suggest
 from haltwise.extension.fusion import FUSED, Fused, FusedEncoder
 from haltwise.extension.kinds import Kind
@@ -40,10 +41,11 @@ class Bundle:
     validation: Mapping[str, Any] = field(default_factory=dict)
     source: Mapping[str, Any] | None = None  # The pretrained `model` that it began as, and whether it `has_head`.
     autocast: torch.dtype | None = None
+    driver: Driver | None = None  # Of an export, whose network then has no weights in its encoder and its blocks.
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
+        return self.network.gate.from_step.device
 
 
 def configure(registry: Registry, kind: Kind, component: Component, facts: Mapping[str, Any] = {}) -> tuple[Any, Any]:

@@ -19,6 +19,8 @@ from haltwise.config.schema import Config
 from haltwise.data.examples import located
 from haltwise.data.splits import Record
 from haltwise.deploy.bundle import Bundle, adjust, assemble, components, share
+from haltwise.deploy.graphs import hollow, manifest_of, open_graphs, stored_weights
+from haltwise.engine.sessions import Manifest
 from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.extension.kinds import spoken
 from haltwise.extension.options import parse_options
@@ -68,7 +70,7 @@ def write_folder(
     weights = {
         _stored_name(stream, name): tensor.cpu().contiguous().clone()
         for stream, bundle in bundles.items()
-        for name, tensor in bundle.network.distinct_weights().items()
+        for name, tensor in stored_weights(bundle).items()
     }
     described = {stream: _describe(bundle) for stream, bundle in bundles.items()}
     stored = save(weights)
@@ -126,6 +128,7 @@ def _describe(bundle: Bundle) -> dict[str, Any]:
         "validation": bundle.validation,
         "task": bundle.states["task"],
         "modality": bundle.states["modality"],
+        **manifest_of(bundle),
     }
 
 
@@ -206,8 +209,12 @@ def read_folder(
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
             bundle = _assemble(folder, config, registry, description)
             vars(bundle).update(_Facts.model_validate(description | description["stop_rule"]))
-        if not fill(bundle.network.eval(), read_weights(folder, name)):
+            manifest = Manifest.model_validate(description["onnx"]) if "onnx" in description else None
+        if not fill(bundle.network.eval(), read_weights(folder, name), hollow(bundle.network) if manifest else ()):
             raise _bad_weights(folder)
+        if manifest:
+            with _intact(folder):
+                bundle.driver = open_graphs(folder, manifest, bundle)
         bundles[name] = bundle
     share(bundles.values())
     return bundles
@@ -224,9 +231,9 @@ def _assemble(folder: Path, config: Config, registry: Registry, description: Map
         ) from error
 
 
-def fill(network: Network, weights: Mapping[str, Tensor]) -> bool:
+def fill(network: Network, weights: Mapping[str, Tensor], absent: Collection[str] = ()) -> bool:
     """Whether these were all of a network's weights, in their shapes. If so, it now has them."""
-    own = network.distinct_weights()
+    own = {name: each for name, each in network.distinct_weights().items() if name not in absent}
     if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in weights.items()}:
         return False
     network.load_state_dict(weights, strict=False)

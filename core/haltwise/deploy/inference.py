@@ -1,6 +1,6 @@
 """The one path from samples to answers, which prediction, evaluation and timing all take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,8 @@ from haltwise.data.samples import Batch, Sample
 from haltwise.data.store import Input, Windows
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.depths import Depth, Outcome
+from haltwise.engine.cohort import Job
+from haltwise.engine.driver import Finished
 from haltwise.errors import HaltwiseError
 from haltwise.extension.writing import WritingTask
 from haltwise.model.continuation import Continuation
@@ -53,13 +55,23 @@ def infer(
 
 def _infer_windows(bundle: Bundle, windows: Windows, depth: Depth, batch_size: int) -> Outcome:
     """Holds one batch of windows at a time."""
-    parts, spans, waiting = [], [], iter(windows)
+    parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
     forced = None if depth.forced is None else iter(depth.forced[0])
     while samples := list(islice(waiting, batch_size)):
         if forced is not None:
             depth = replace(depth, forced=[list(islice(forced, len(each.segments.places))) for each in samples])
         parts += _infer_samples(bundle, samples, depth, batch_size, None)
-        spans += [(start, end) for (start,), (end,) in (each.segments.bounds for each in samples)]
+        spans += map(span_of, samples)
+    return joined(bundle, parts, spans)
+
+
+def span_of(window: Sample) -> tuple[float, float]:
+    (start,), (end,) = window.segments.bounds
+    return start, end
+
+
+def joined(bundle: Bundle, parts: Sequence[Outcome], spans: Sequence[tuple[float, float]]) -> Outcome:
+    """A long input's outcome, from those of its windows."""
     answer = bundle.task.join([part.answer for part in parts], spans)
     depths, sizes = [each for part in parts for each in part.depths], [each for part in parts for each in part.sizes]
     return Outcome(answer, depths, sizes, None, tuple(replace(part, answer={}) for part in parts))
@@ -72,10 +84,10 @@ def infer_each_step(
     """One batch at full depth, with the outcomes of stopping after each step. `watcher` is asked, but halts nothing."""
     network, batch = bundle.network, Batch.of(samples)
     encoded = None if targets is None else list(map(bundle.task.encode, targets, samples))
-    with _precision(bundle):
+    with precision(bundle):
         state = network.core.start(network.encoder(batch.to(bundle.device)), threshold=1)
     while not state.is_done:
-        with _precision(bundle):
+        with precision(bundle):
             readout = network.core.finish(state := network.core.step(state, watcher))
         yield _outcomes(bundle, readout, batch, encoded)
 
@@ -86,20 +98,46 @@ def _infer_samples(
 ) -> list[Outcome]:
     outcomes: dict[int, Outcome] = {}
     for indices in length_batches([each.segments.ids.numel() for each in samples], batch_size):
-        batch, its_depth = Batch.of(chosen := [samples[index] for index in indices]), depth.of(indices)
         encoded = None if targets is None else [bundle.task.encode(targets[index], samples[index]) for index in indices]
-        with _precision(bundle):
-            tokens = bundle.network.encoder(batch.to(bundle.device))
-        if isinstance(bundle.task, WritingTask):
-            found = _written(bundle, bundle.task, tokens, batch, chosen, its_depth, encoded)
-        else:
-            found = _outcomes(bundle, _run_core(bundle, tokens, its_depth), batch, encoded)
+        found = _infer_batch(bundle, [samples[index] for index in indices], depth.of(indices), encoded)
         outcomes.update(zip(indices, found, strict=True))
     return [outcomes[index] for index in range(len(samples))]
 
 
+def _infer_batch(
+    bundle: Bundle, samples: Sequence[Sample], depth: Depth, encoded: Sequence[Any] | None
+) -> list[Outcome]:
+    if bundle.driver is not None:
+        jobs, found = jobs_of(samples, depth), dict[Job, Outcome]()
+        targets = None if encoded is None else dict(zip(jobs, encoded, strict=True))
+        for finished in bundle.driver.run(jobs):
+            found.update(zip(finished.jobs, outcomes_of(bundle, finished, targets), strict=True))
+        return [found[job] for job in jobs]
+    with precision(bundle):
+        tokens = bundle.network.encoder((batch := Batch.of(samples)).to(bundle.device))
+    if isinstance(bundle.task, WritingTask):
+        return _written(bundle, bundle.task, tokens, batch, samples, depth, encoded)
+    return _outcomes(bundle, run_core(bundle, tokens, depth), batch, encoded)
+
+
+def jobs_of(samples: Sequence[Sample], depth: Depth) -> list[Job]:
+    forced: Sequence[Sequence[int] | None] = depth.forced or [None] * len(samples)
+    return [Job(sample, depth.steps, depth.threshold, each) for sample, each in zip(samples, forced, strict=True)]
+
+
+def outcomes_of(bundle: Bundle, finished: Finished, targets: Mapping[Job, Any] | None = None) -> list[Outcome]:
+    jobs, output, depths, sizes = finished
+    answers = bundle.task.decode(output, Batch.of([job.sample for job in jobs]))
+    losses = (
+        [None] * len(jobs)
+        if targets is None
+        else bundle.network.head.loss(output, [targets[job] for job in jobs]).tolist()
+    )
+    return list(map(Outcome, answers, depths, sizes, losses))
+
+
 def _outcomes(bundle: Bundle, readout: Readout, batch: Batch, encoded: Sequence[Any] | None) -> list[Outcome]:
-    with _precision(bundle):
+    with precision(bundle):
         output = bundle.network.head(readout)
         losses = [None] * len(readout.values) if encoded is None else bundle.network.head.loss(output, encoded).tolist()
     answers, counts = bundle.task.decode(output, batch), [each.places.shape[0] for each in batch.segments]
@@ -120,25 +158,28 @@ def _written(
     """A loss comes from a pass with the target in view; an answer and its depths come from writing."""
     network, read = bundle.network, []
     if encoded is not None:
-        read = _outcomes(bundle, _run_core(bundle, network.head.extend(tokens, encoded), depth), batch, encoded)
-    found = read
-    if encoded is None or task.is_scored_by_writing:
-        rule, threshold = _rule(bundle, depth)
-        continuation = Continuation(network.core, tokens, rule, threshold=threshold, max_steps=depth.steps)
-        with _precision(bundle):
-            answers = task.compose(network.head, continuation, samples)
-        found = [Outcome(*each, None) for each in zip(answers, continuation.depths, continuation.sizes, strict=True)]
-    losses = zip(found, (each.loss for each in read), strict=False)
-    return [replace(each, answer={**each.answer, "_loss": loss}, loss=loss) for each, loss in losses] or found
+        read = _outcomes(bundle, run_core(bundle, network.head.extend(tokens, encoded), depth), batch, encoded)
+        if not task.is_scored_by_writing:
+            return list(map(_with_loss, read, read))
+    rule, threshold = _rule(bundle, depth)
+    continuation = Continuation(network.core, tokens, rule, threshold=threshold, max_steps=depth.steps)
+    with precision(bundle):
+        answers = task.compose(network.head, continuation, samples)
+    found = [Outcome(*each, None) for each in zip(answers, continuation.depths, continuation.sizes, strict=True)]
+    return found if encoded is None else list(map(_with_loss, found, read))
 
 
-def _precision(bundle: Bundle) -> AbstractContextManager[object]:
+def _with_loss(outcome: Outcome, read: Outcome) -> Outcome:
+    return replace(outcome, answer={**outcome.answer, "_loss": read.loss}, loss=read.loss)
+
+
+def precision(bundle: Bundle) -> AbstractContextManager[object]:
     return nullcontext() if bundle.autocast is None else torch.autocast(bundle.device.type, bundle.autocast)
 
 
-def _run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:
+def run_core(bundle: Bundle, tokens: Tokens, depth: Depth) -> Readout:
     rule, threshold = _rule(bundle, depth)
-    with _precision(bundle):
+    with precision(bundle):
         return bundle.network.core.forward(tokens, rule, threshold=threshold, max_steps=depth.steps)
 
 

@@ -118,8 +118,13 @@ def load(
     path = Path(folder).expanduser()
     bundles = read_folder(path, Registry(plugins), parse_overrides(overrides), stream)
     for bundle in bundles.values():
-        bundle.network.to(place)
-        bundle.autocast = dtype
+        if bundle.driver is None:
+            bundle.network.to(place)
+            bundle.autocast = dtype
+        elif dtype is not None or (device not in (None, "auto") and place.type != "cpu"):
+            raise HaltwiseError(
+                f"{path} is an export, which runs on the CPU in float32. Use the model that it came from."
+            )
     return Model(bundles, path)
 
 
@@ -210,9 +215,12 @@ def outcomes(
                 if isinstance(samples[-1], Sample):
                     check_values(samples[-1], bundle.channels)
         for (index, example), outcome in zip(chunk, infer(bundle, samples, depth, batch_size), strict=True):
-            answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
-            steps_taken = [each for each in outcome.depths if each]
-            yield Prediction(input=input_name(example.source, index), **answer, steps=steps_taken), outcome
+            yield prediction_of(input_name(example.source, index), outcome), outcome
+
+
+def prediction_of(name: Any, outcome: Outcome) -> Prediction:
+    answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
+    return Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])
 
 
 def input_name(source: Any, index: int) -> Any:

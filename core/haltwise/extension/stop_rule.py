@@ -19,6 +19,7 @@ class StopRule(ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     needs_gate: ClassVar[bool] = False
     """Whether it reads the learned gate, and so is of no use after an objective that trains none."""
+    _takes_mixed_steps: ClassVar[bool] = False  # Whether it never reads `running.step`.
 
     def __init__(self, options: Any) -> None:
         self.options = options

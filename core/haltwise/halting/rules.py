@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Gated(StopRule):
     """The learned gate's own probability."""
 
-    needs_gate = True
+    needs_gate = _takes_mixed_steps = True
 
     def score(self, network: "Network", running: Running) -> Tensor:
         return network.gate_logits(running).sigmoid()
@@ -26,7 +26,7 @@ class Gated(StopRule):
 class Cumulative(StopRule):
     """The chance of having halted by now, were each step's gate a coin. For `ponder` and `reinforce`."""
 
-    needs_gate = True
+    needs_gate = _takes_mixed_steps = True
 
     def score(self, network: "Network", running: Running) -> Scores:
         going_on = F.logsigmoid(-network.gate_logits(running)) + (0 if running.memory is None else running.memory)
@@ -37,7 +37,7 @@ class Cumulative(StopRule):
 class Summed(StopRule):
     """The sum of the gates so far, which also weight the steps' read-outs. For `act`."""
 
-    needs_gate = True
+    needs_gate = _takes_mixed_steps = True
 
     def score(self, network: "Network", running: Running) -> Scores:
         gates = network.gate_logits(running).sigmoid()

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Confidence(StopRule):
     """The lead of the head's best option over its second, in the least sure of the choices that a segment bears on."""
 
+    _takes_mixed_steps = True
+
     def score(self, network: "Network", running: Running) -> Tensor:
         beliefs = _beliefs(network, running)
         if beliefs.shape[2] == 2:
@@ -25,12 +27,16 @@ class Confidence(StopRule):
             leads = beliefs.topk(2, dim=2).values.diff(dim=2)[..., 0].neg().amin(dim=1)
         if network.head.is_pooled:
             return leads.index_select(0, running.inputs)
-        return torch.segment_reduce(leads, "min", lengths=running.sizes, unsafe=True)
+        sizes = running.sizes  # ONNX has nothing like `segment_reduce`.
+        owners = torch.zeros_like(leads, dtype=torch.long).scatter(0, sizes.cumsum(0) - sizes, 1).cumsum(0) - 1
+        return torch.ones_like(sizes, dtype=leads.dtype).scatter_reduce(0, owners, leads, "amin")
 
 
 @final
 class Patience(StopRule):
     """1 - 2^-n, once the head's choices have stood for n further steps: 0.5 waits for one, and 0.75 for two."""
+
+    _takes_mixed_steps = True
 
     def score(self, network: "Network", running: Running) -> Scores:
         choices = _beliefs(network, running).argmax(dim=2)
@@ -46,6 +52,8 @@ class Patience(StopRule):
 @final
 class Change(StopRule):
     """1 less the distance that a segment's mean read-out moved in the last step, over its length."""
+
+    _takes_mixed_steps = True
 
     def score(self, network: "Network", running: Running) -> Scores:
         before = torch.zeros_like(running.means) if running.memory is None else running.memory

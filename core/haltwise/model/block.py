@@ -1,12 +1,42 @@
-"""What the core repeats."""
+"""What the core repeats, and how it sees an input's other tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from haltwise.model.context import Context
+Weigh = Callable[[Tensor], Tensor]
+
+
+class Context(ABC):
+    """What the tokens offer at this step, for attention, a convolution or a recurrent layer to read."""
+
+    @abstractmethod
+    def attend(
+        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None
+    ) -> Float[Tensor, "row dim"]:
+        """Attention over all that each row may see. What is offered must begin with a key and a value, side by side.
+
+        If queries and keys are turned by rotary positions, that is undone between the parts of a fused input.
+        `weigh` takes softmax's place.
+        """
+
+    @abstractmethod
+    def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
+        """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
+
+    @abstractmethod
+    def sequences(self) -> tuple[Float[Tensor, "input token channel"], Int[Tensor, " input"]]:
+        """All that each running input offers, in order and with zeros after its end, and those inputs' lengths.
+
+        The lengths are on the CPU. Work on these saves time only when a whole input halts.
+        """
+
+    @abstractmethod
+    def rows(self, sequences: Float[Tensor, "input token channel"]) -> Float[Tensor, "row channel"]:
+        """The rows' own entries in a result that is laid out as `sequences()` is."""
 
 
 class Block(nn.Module, ABC):

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.block import Block
-from haltwise.model.context import NEVER, Context, Grid, Layout
+from haltwise.model.context import NEVER, Grid, GridContext, Layout
 from haltwise.model.packing import Packed
 from haltwise.model.roster import Added, Flags, Indices, beside
 
@@ -85,7 +85,7 @@ class Cached:
         self._write(step, packed.cells, offered)
         (inputs,) = counts.nonzero()
         offers, turns = self.cache.read(step, self.lines[inputs], self.since)
-        context = Context(offers, None, Grid.of(counts[inputs], rows), packed.layout, packed.cells, inputs, turns)
+        context = GridContext(offers, None, Grid.of(counts[inputs], rows), packed.layout, packed.cells, inputs, turns)
         return replace(self, packed=replace(packed, rows=block.update(rows, queries, context)), step=step)
 
     def renew(self, block: Block, added: Added, step: int) -> None:

@@ -1,6 +1,6 @@
 """How a block's rows see the other tokens of their inputs, halted or not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import final
@@ -12,12 +12,12 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError
+from haltwise.model.block import Context, Weigh
 from haltwise.model.positions import rotate_, rotation
 from haltwise.model.roster import Flags, Indices, beside
 from haltwise.model.tokens import Tokens
 
 NEVER = 2**62  # The turn of a key that is not there.
-_Weigh = Callable[[Tensor], Tensor]
 
 
 @final
@@ -73,8 +73,8 @@ class Layout:
 
 @final
 @dataclass(frozen=True)
-class Context:
-    """What the tokens offer at this step, for attention, a convolution or a recurrent layer to read."""
+class GridContext(Context):
+    """Over offers that are laid out with a line for each input."""
 
     _offered: Float[Tensor, "line width channel"]
     _is_key: Bool[Tensor, "line width"] | None
@@ -85,17 +85,12 @@ class Context:
     _key_turns: Indices | None = None  # Given where the lines are a cache, which the layout does not describe.
 
     def attend(
-        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: _Weigh | None = None
+        self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None
     ) -> Float[Tensor, "row dim"]:
-        """Attention over all that each row may see. What is offered must begin with a key and a value, side by side.
-
-        If queries and keys are turned by rotary positions, that is undone between the parts of a fused input.
-        `weigh` takes softmax's place.
-        """
         (lines, _, channels), dim, visible = self._offered.shape, queries.shape[1], self._visible
         memory = self._offered if channels == 2 * dim else self._offered[..., : 2 * dim]
         keys, values = memory.view(lines, -1, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
-        asked, parts = _by_head(self._grid.spread(queries), heads), self._layout.tokens.part if is_rotated else None
+        asked, parts = by_head(self._grid.spread(queries), heads), self._layout.tokens.part if is_rotated else None
         if parts is None and weigh is None:
             attended = F.scaled_dot_product_attention(asked, keys, values, visible)
         else:
@@ -130,12 +125,11 @@ class Context:
         queries, keys = queries.clone(), keys.reshape(-1, dim).clone()
         rotate_(queries, back[at_rows])
         rotate_(keys, back[at_keys])
-        across = _by_head(self._grid.spread(queries), heads) @ _by_head(keys.view(lines, width, dim), heads).mT
+        across = by_head(self._grid.spread(queries), heads) @ by_head(keys.view(lines, width, dim), heads).mT
         is_same = self._grid.spread(parts[at_rows, None])[:, None] == parts[at_keys].view(lines, 1, 1, width)
         return torch.where(is_same, within, across)
 
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
-        """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
         self._refuse_writing()
         (cells, slots), tokens = self._tokens, self._layout.tokens
         places = tokens.positions.flatten(0, 1).round().long().numpy(force=True)
@@ -157,10 +151,6 @@ class Context:
         return self._take(slots[order][found], known[found] == wanted)
 
     def sequences(self) -> tuple[Float[Tensor, "input token channel"], Int[Tensor, " input"]]:
-        """All that each running input offers, in order and with zeros after its end, and those inputs' lengths.
-
-        The lengths are on the CPU. Work on these saves time only when a whole input halts.
-        """
         self._refuse_writing()
         lengths, (_, slots) = self._lengths, self._tokens
         columns = np.arange(lengths.max())
@@ -168,7 +158,6 @@ class Context:
         return self._take(slots[sources], columns < lengths[:, None]), torch.from_numpy(lengths)
 
     def rows(self, sequences: Float[Tensor, "input token channel"]) -> Float[Tensor, "row channel"]:
-        """The rows' own entries in a result that is laid out as `sequences()` is."""
         lengths, (cells, _) = self._lengths, self._tokens
         shifts = (np.arange(len(lengths)) * sequences.shape[1] - (lengths.cumsum() - lengths)).repeat(lengths)
         found = cells.searchsorted(self._rows).clip(max=len(cells) - 1)
@@ -202,5 +191,5 @@ class Context:
         return taken.masked_fill(beside(~is_there, offered)[..., None], 0)
 
 
-def _by_head(lines: Tensor, heads: int) -> Tensor:
+def by_head(lines: Tensor, heads: int) -> Tensor:
     return lines.view(*lines.shape[:2], heads, -1).transpose(1, 2)

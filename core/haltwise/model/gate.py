@@ -45,12 +45,15 @@ class Gate(nn.Module):
         means: Float[Tensor, "segment dim"],
         inputs: Int[Tensor, " segment"],
         pooled: Float[Tensor, "batch pooled"],
-        step: int,
+        step: int | Tensor,
         signals: Float[Tensor, "batch signal"] | None = None,
         doubts: Float[Tensor, "segment doubt"] | None = None,
     ) -> tuple[Float[Tensor, " segment"], Float[Tensor, " batch"]]:
         """The logits of the segments, which belong to `inputs`, and those of the inputs."""
-        context = _apply(self.from_input, pooled).add(self.from_step, alpha=1 / step)
+        context = _apply(self.from_input, pooled)
+        context = (
+            context.add(self.from_step, alpha=1 / step) if isinstance(step, int) else context + self.from_step / step
+        )
         if signals is not None and self.from_signals is not None:
             context = context + _apply(self.from_signals, signals)
         hidden = _apply(self.from_segment, means) + context.index_select(0, inputs)
@@ -73,7 +76,8 @@ class Gate(nn.Module):
     ) -> Float[Tensor, " running"]:
         told = None if signals is None else signals(running.pooled)
         unsure = None if doubts is None or gates == "input" else running.average(doubts(running.tokens))
-        own, inputs = self.forward(running.means, running.inputs, running.pooled, running.step, told, unsure)
+        step = running.step if running._steps is None else running._steps
+        own, inputs = self.forward(running.means, running.inputs, running.pooled, step, told, unsure)
         return either(own, inputs.index_select(0, running.inputs), gates)
 
 

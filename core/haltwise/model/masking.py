@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from haltwise.model.block import Block
-from haltwise.model.context import Context, Grid, Layout
+from haltwise.model.context import Grid, GridContext, Layout
 from haltwise.model.roster import Added, Flags, Indices, beside
 
 
@@ -41,7 +41,7 @@ class Masked:
         memory = offered.unflatten(0, self.is_real.shape)
         if self.memory is not None and not is_new_block:
             memory = torch.where(is_running, memory, self.memory)
-        context = Context(memory, self.is_real, Grid(self.layout.width), self.layout, cells, None)
+        context = GridContext(memory, self.is_real, Grid(self.layout.width), self.layout, cells, None)
         updated = block.update(rows, queries, context).reshape(self.states.shape)
         return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
 

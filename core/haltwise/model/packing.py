@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.block import Block
-from haltwise.model.context import Context, Grid, Layout
+from haltwise.model.context import Grid, GridContext, Layout
 from haltwise.model.roster import Added, Flags, Indices, beside
 
 
@@ -77,7 +77,9 @@ class Packed:
         else:  # No running input has a halted token, so the rows are all the keys.
             is_key = None if grid.is_filled is None else beside(grid.is_filled, rows)
             memory = _Memory(grid.spread(offered), is_key, inputs)
-        rows = block.update(rows, queries, Context(memory.grid, memory.is_key, grid, self.layout, self.cells, inputs))
+        rows = block.update(
+            rows, queries, GridContext(memory.grid, memory.is_key, grid, self.layout, self.cells, inputs)
+        )
         return Packed(rows, self.rotation, self.cells, self.ranks, self.layout, self.rotations, memory, self.exits)
 
     def _halted_offers(self, block: Block, added: Added, inputs: Indices) -> tuple[Tensor, Indices, Indices]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Complex, Float
+from jaxtyping import Complex, Float, Inexact
 from torch import Tensor, nn
 
 from haltwise.model.roster import beside
@@ -19,10 +19,25 @@ def _angles(positions: Float[Tensor, "row axis"], count: int) -> Float[Tensor, "
     return positions.float() * beside(frequencies, positions)
 
 
-def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Complex[Tensor, "row 1 pair"]:
-    """Rotary positions, in any number of axes: a turn for each pair of a head's channels."""
+def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Inexact[Tensor, "row 1 pair"]:
+    """Rotary positions, in any number of axes: a complex turn for each pair of a head's channels.
+
+    ONNX has no complex numbers, so in an export these are the angles.
+    """
     angles = _angles(positions, head_dim // 2)[:, None]
-    return torch.complex(angles.cos(), angles.sin())
+    return angles if torch.compiler.is_exporting() else torch.complex(angles.cos(), angles.sin())
+
+
+def rotated(rows: Float[Tensor, "row channel"], width: int, by: Tensor) -> Float[Tensor, "row channel"]:
+    """With the heads in the first `width` channels turned. `rows` may be changed."""
+    if by.is_complex():
+        rotate_(rows[:, :width], by)
+        return rows
+    heads, angles = width // (2 * by.shape[2]), by.transpose(0, 1)
+    turned = torch.onnx.ops.rotary_embedding(
+        rows[None, :, :width], angles.cos(), angles.sin(), interleaved=True, num_heads=heads
+    )
+    return torch.cat([turned[0], rows[:, width:]], dim=1)
 
 
 def rotate_(heads: Float[Tensor, "row channel"], by: Complex[Tensor, "row 1 pair"]) -> None:

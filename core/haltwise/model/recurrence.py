@@ -231,10 +231,7 @@ class Core(nn.Module):
         thresholds[thresholds >= 1] = np.inf
         if dim != options.dim:
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {options.dim}.")
-        if options.schedule and caps.max() > options.max_steps:
-            raise HaltwiseError(
-                f"this core has no block for step {caps.max()}: it is a stack of {options.max_steps} layers."
-            )
+        options.check_steps(int(caps.max()))
         if execution not in _EXECUTIONS:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
         if options.cap != "constant" or options.fillers:

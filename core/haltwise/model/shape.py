@@ -108,6 +108,10 @@ class CoreOptions:
         steps = math.ceil(round(self.cap_rate * (length if self.cap == "linear" else math.log2(length)), 6))
         return min(max(steps, self.min_steps), self.max_steps)
 
+    def check_steps(self, steps: int) -> None:
+        if self.schedule and steps > self.max_steps:
+            raise HaltwiseError(f"this core has no block for step {steps}: it is a stack of {self.max_steps} layers.")
+
     def changes_block(self, step: int) -> bool:
         return step > 1 and self.block_at(step) != self.block_at(step - 1)
 

@@ -22,6 +22,7 @@ class Running:
     average: Callable[[Tensor], Tensor]  # From a row for each of those tokens to a mean for each segment.
     sizes: Int[Tensor, " running"]  # How many of those tokens each has.
     memory: Tensor | None = None  # Their rows of what the rule kept in its last `Scores`.
+    _steps: Float[Tensor, "batch 1"] | None = None  # In place of `step`, for a rule that takes mixed steps.
 
 
 @final

@@ -9,9 +9,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltwise.model.arithmetic import attention_weights, rounded
-from haltwise.model.block import Block
-from haltwise.model.context import Context
-from haltwise.model.positions import rotate_
+from haltwise.model.block import Block, Context
+from haltwise.model.positions import rotated
 from haltwise.model.shape import CoreOptions
 
 
@@ -54,9 +53,7 @@ class TransformerBlock(Block):
     ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
         """Each row's query, and what it offers to others: its key and its value, side by side."""
         projected = self.attention_in(self.attention_norm(rows) if self.is_pre_norm else rows)
-        if rotation is not None:
-            rotate_(projected[:, : 2 * self.dim], rotation)
-        projected = rounded(projected, self.bits)
+        projected = rounded(projected if rotation is None else rotated(projected, 2 * self.dim, rotation), self.bits)
         return projected[:, : self.dim], projected[:, self.dim :]
 
     def update(

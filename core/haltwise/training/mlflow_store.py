@@ -5,6 +5,7 @@ import math
 import os
 import re
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
+import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
@@ -89,6 +91,31 @@ class Store:
             client.set_terminated(run_id, payload["status"], payload["time"])
         else:
             self._log_file(run_id, first, folder)
+
+    def log_pyfunc(self, run: Run, folder: Path, packages: Sequence[str], name: str | None) -> dict[str, str | None]:
+        """Nothing is pickled. MLflow logs a model only to its global store, which is put back afterwards."""
+        from mlflow.models import ModelSignature
+        from mlflow.types import ParamSchema, ParamSpec
+
+        unset = [("threshold", "double", -1.0), ("steps", "long", -1), ("stream", "string", "")]
+        signature = ModelSignature(params=ParamSchema([ParamSpec(*each) for each in unset]))
+        earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        mlflow.set_tracking_uri(self._client.tracking_uri)
+        try:
+            with mlflow.start_run(self.ids(run)[1], nested=True), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be the user's data.
+                logged = mlflow.pyfunc.log_model(
+                    name="model",
+                    loader_module="haltwise.deploy.pyfunc",
+                    data_path=str(folder),
+                    pip_requirements=list(packages),
+                    signature=signature,
+                    registered_model_name=name,
+                )
+        finally:
+            mlflow.set_tracking_uri(earlier)  # type: ignore[arg-type]
+        registered = name and f"models:/{name}/{logged.registered_model_version}"
+        return {"run_id": self.ids(run)[1], "model_uri": registered or logged.model_uri}
 
     def _log_metrics(self, run: Run, metrics: Sequence[Metric]) -> None:
         """A resumed run repeats the updates since its checkpoint, and MLflow would keep both values.

@@ -65,6 +65,9 @@ def donors_of(init: object, registry: Registry) -> Iterator[list[Donor]]:
         if not (folder / DESCRIPTION).exists() and (not folder.is_dir() or (folder / "config.json").exists()):
             say(f"Converting {name}")
             convert_with(name, folder := Path(scratch), registry)
+        described = read_descriptions(folder)
+        if any("onnx" in each for each in described.values()):
+            raise HaltwiseError(f"{name} is an export, which cannot be trained. Give the model that it came from.")
         yield [
             Donor(
                 name,
@@ -76,7 +79,7 @@ def donors_of(init: object, registry: Registry) -> Iterator[list[Donor]]:
                 each["stop_rule"].get("has_gate", True),
                 each.get("source"),
             )
-            for stream, each in read_descriptions(folder).items()
+            for stream, each in described.items()
         ]
 
 

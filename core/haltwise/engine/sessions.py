@@ -1,0 +1,131 @@
+"""The stages in ONNX Runtime."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any, final
+
+import numpy as np
+import torch
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from haltwise.data.samples import Sample
+from haltwise.engine.backend import Array, Backend, Encoded
+from haltwise.engine.stages import Route
+from haltwise.errors import HaltwiseError, import_extra
+from haltwise.halting.network import Network
+from haltwise.model.tokens import Readout
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # By default it reports usage. It reads this as it starts.
+
+VARIANT = "variant"
+"""The input by which a graph is told which block, or which step's exit, to use."""
+
+
+class Manifest(BaseModel):
+    """What a model's description says of its graphs."""
+
+    crc32: dict[str, int]
+    """By stage."""
+    routes: list[Route]
+    stride: PositiveInt
+    axes: PositiveInt
+    offered: NonNegativeInt
+    """The channels that a token offers."""
+
+
+@final
+class _Graph:
+    def __init__(self, content: bytes) -> None:
+        runtime = import_extra("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        # Each graph has threads of its own, which would otherwise go on spinning while the next graph works.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self.shapes = {each.name: each.shape for each in self._session.get_inputs()}
+        self._inputs = [name for name in self.shapes if name != VARIANT]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def __call__(self, feed: object, variant: int = 0) -> dict[str, Array]:
+        given = {name: getattr(feed, name) for name in self._inputs}
+        if given.get("memory", ()) is None:  # A graph needs every input, also one that this variant does not read.
+            given["memory"] = np.zeros(
+                [side if isinstance(side, int) else 0 for side in self.shapes["memory"]], np.float32
+            )
+        if VARIANT in self.shapes:
+            given[VARIANT] = np.array(variant)
+        return dict(zip(self._outputs, self._session.run(self._outputs, given), strict=True))
+
+
+@final
+class Sessions(Backend):
+    def __init__(self, graphs: Mapping[str, bytes], manifest: Manifest, network: Network) -> None:
+        self._graphs, self._network = {name: _Graph(content) for name, content in graphs.items()}, network
+        self.manifest, self.routes = manifest, manifest.routes
+        self.nothing_kept = np.zeros((0, manifest.offered), np.float32)
+        self._sides = [each if isinstance(each, int) else None for each in self._graphs["encoder"].shapes["values"]]
+
+    def encode(self, samples: Sequence[Sample]) -> Encoded:
+        """The graph takes no padding, so each run of inputs of one shape goes through it together."""
+        found = [self._graphs["encoder"](batch) for batch in self._batches(samples)]
+        states, segment, positions, is_real, lengths = (
+            found[0][name] if len(found) == 1 else np.concatenate([each[name] for each in found])
+            for name in ("states", "segment", "positions", "is_real", "lengths")
+        )
+        if np.count_nonzero(is_real) < len(is_real):
+            states, segment, positions = states[is_real], segment[is_real], positions[is_real]
+        return Encoded(states, segment, positions, lengths)
+
+    def _batches(self, samples: Sequence[Sample]) -> Iterator[object]:
+        for shape, group in groupby(samples, lambda each: each.values.shape):
+            if any(side not in (None, given) for side, given in zip(self._sides[1:], shape, strict=True)):
+                sides = tuple(side or "any" for side in self._sides[1:])
+                raise HaltwiseError(f"this input has the shape {tuple(shape)}, but the export takes only {sides}.")
+            alike = list(group)
+            for batch in [[each] for each in alike] if self._sides[0] == 1 else [alike]:
+                values, ids = ([each.values.numpy() for each in batch], [each.segments.ids.numpy() for each in batch])
+                yield SimpleNamespace(values=np.array(values), segment_ids=np.array(ids))
+
+    def run(self, stage: str, variant: int, feed: object) -> Mapping[str, Array]:
+        return self._graphs[stage](feed, variant)
+
+    def answer(self, variant: int, feed: object) -> Any:
+        arrays = iter(self.run("head", variant, feed).values())
+        return with_tensors(self._output, lambda _: torch.from_numpy(next(arrays)))
+
+    @cached_property
+    def _output(self) -> Any:
+        """A head's output may be a class of its plugin's. One is made here, so that the folder need name no class."""
+        options, ids = self._network.core.options, torch.zeros(1, 2, dtype=torch.long)
+        placing = ids.bool(), ids, torch.zeros(1, 2, self.manifest.axes), ids + 2, ids + 1, self.manifest.stride
+        pooled = torch.zeros(1, options.pooled_dim)
+        return self._network.head(Readout(torch.zeros(1, 2, options.dim), *placing, lambda *_: pooled))
+
+    def own(self, values: Any) -> Array:
+        return values.numpy(force=True) if isinstance(values, Tensor) else values
+
+
+def with_tensors(output: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A head's output, with each of its tensors changed in turn."""
+    if isinstance(output, Tensor):
+        return change(output)
+    if is_dataclass(output) and not isinstance(output, type):
+        return replace(
+            output, **{each.name: with_tensors(getattr(output, each.name), change) for each in fields(output)}
+        )
+    if isinstance(output, dict):
+        return {key: with_tensors(each, change) for key, each in output.items()}
+    if isinstance(output, list | tuple):
+        return getattr(output, "_make", type(output))([with_tensors(each, change) for each in output])
+    return output
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    with_tensors(output, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
+    return found

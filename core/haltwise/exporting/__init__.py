@@ -1,0 +1,1 @@
+"""From a model to ONNX graphs that stay adaptive."""

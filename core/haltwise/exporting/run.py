@@ -1,0 +1,102 @@
+"""Writes a model folder that runs in ONNX Runtime."""
+
+import os
+import zlib
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from haltwise.config.layers import ALONE
+from haltwise.data.discovery import DataSource
+from haltwise.data.problems import reporting
+from haltwise.data.samples import Batch, Sample
+from haltwise.data.store import SampleStore, windows_of
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.folder import SPLITS, check_destination, read_record, write_folder
+from haltwise.deploy.predictor import Model, open_model, unlabelled_examples
+from haltwise.deploy.stepping import eager_backend
+from haltwise.engine.driver import Driver
+from haltwise.engine.sessions import Manifest, Sessions
+from haltwise.errors import HaltwiseError, import_extra
+from haltwise.exporting.parity import check_parity, harder, made_up
+from haltwise.extension.registry import Plugins
+from haltwise.progress import tracked
+
+_CHECKED_EXAMPLES = 16
+_LARGEST_GRAPH = 2**31 - 2**24  # Bytes. Protocol buffers end at 2 GiB.
+
+
+def export(
+    model: Model | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    data: DataSource | None = None,
+    stream: str | None = None,
+    overwrite: bool = False,
+    plugins: Plugins = (),
+) -> dict[str, Any]:
+    """Save a model as ONNX graphs, in a folder that `load` opens, and return what `export --json` prints.
+
+    The graphs are first held against the model, on made-up inputs and on some of `data`, and refused if they differ.
+    """
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+    model = open_model(model, stream, None if isinstance(model, Model) else "cpu", plugins)
+    bundle, folder = replace(model._bundle, autocast=None), Path(out).expanduser()
+    if bundle.driver is not None:
+        raise HaltwiseError(f"{model._folder} is already an export.")
+    if folder.exists() and folder.resolve() == model._folder.resolve():
+        raise HaltwiseError(f"{folder} holds the model, whose weights would be overwritten. Choose another --out.")
+    check_destination(folder, overwrite=overwrite)
+    if bundle.device.type != "cpu":
+        bundle.network = deepcopy(bundle.network).cpu()
+    has_record = (model._folder / SPLITS).exists()
+    record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
+    own = [] if data is None else _samples(model, data)
+    try:
+        graphs, bundle.driver, parity = _checked_graphs(bundle, own)
+    except HaltwiseError as error:
+        raise HaltwiseError(f"this model cannot be exported: {error}") from error
+    files = {f"{name}.onnx": content for name, content in graphs.items()}
+    write_folder(folder, {ALONE: bundle}, {ALONE: record}, files)
+    return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
+
+
+def _samples(model: Model, data: DataSource) -> list[Sample]:
+    bundle = model._bundle
+    with reporting():
+        examples = unlabelled_examples(model, data)
+        some = examples[:: -(-len(examples) // _CHECKED_EXAMPLES)]
+        store = SampleStore(some, bundle.modality, bundle.task, channels=bundle.channels, is_labelled=False)
+    return [next(iter(windows_of(store[index]))) for index in range(len(store))]
+
+
+def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
+    from haltwise.exporting.tracing import encoder_graph, stage_graph
+
+    network, eager, toys = bundle.network, eager_backend(bundle), made_up(bundle)
+    if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
+        raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
+    if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
+        raise HaltwiseError("its modality offers no toy inputs that it can read. Give some of your own, with --data.")
+    is_fixed = len(toys) > 1 and len({each.values.shape for each in samples}) == 1
+    example = samples.pop()
+    with torch.no_grad():
+        tokens = network.encoder(Batch.of([example]))
+        eager.encode([example])  # Which tells the head its stride.
+    fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": eager.nothing_kept.shape[1]}
+    graphs = {}
+    for name in tracked(["encoder", *eager.stages], "Tracing"):
+        if name == "encoder":
+            graphs[name] = encoder_graph(network.encoder, example, is_fixed=is_fixed).SerializeToString()
+        else:
+            graphs[name] = stage_graph(name, eager.stages[name], fixed).SerializeToString()
+    sums = {name: zlib.crc32(content) for name, content in graphs.items()}
+    manifest = Manifest(
+        crc32=sums, routes=list(eager.routes), stride=tokens.stride, axes=fixed["axis"], offered=fixed["channel"]
+    )
+    driver = Driver(Sessions(graphs, manifest, network), network.core)
+    return graphs, driver, check_parity(bundle, driver, [*samples, *harder(bundle, samples, is_fixed=is_fixed)])

@@ -1,0 +1,76 @@
+"""The routes."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from haltwise.errors import HaltwiseError, describe
+from haltwise.progress import say
+from haltwise.serving.batching import DepthWise
+from haltwise.serving.service import Service
+from haltwise.serving.worker import Worker
+
+_GONE = 499  # Nobody hears it, but it is counted.
+
+
+def make_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.worker = Worker(service.batcher)
+        yield
+        service.worker.close()
+        service.threads.shutdown(cancel_futures=True)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    async def predict(request: Request) -> Response:
+        try:
+            reply = _reply(await service.answer(request))
+        except ClientDisconnect:
+            reply = _reply({"error": "the client has gone."}, _GONE)
+        except HTTPException as error:
+            reply = await refuse(request, error)
+        except HaltwiseError as error:
+            reply = _reply({"error": str(error)}, 422)
+        except Exception as error:
+            say(f"error: {describe(error)}")
+            reply = _reply({"error": "the server failed on this request. Its log has the cause."}, 500)
+        service.metrics.requests.labels(reply.status_code).inc()
+        return reply
+
+    app.add_route("/predict", predict, ["POST"])  # It reads its own body, so FastAPI's solver would only cost time.
+
+    @app.get("/health")
+    async def health() -> Response:
+        config, depth, is_well = service.bundle.config, service.depth(), service.worker.is_alive
+        facts = {
+            "status": "ok" if is_well else "failed",
+            "modality": config.modality.name,
+            "task": config.task.name,
+            "threshold": depth.threshold,
+            "max_steps": depth.steps,
+            "batching": "depth" if isinstance(service.batcher, DepthWise) else "whole",
+            "queue": service.held,
+        }
+        return _reply(facts, 200 if is_well else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        return _reply({"error": error.detail}, error.status_code, error.headers)
+
+    return app
+
+
+def _reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, which can also carry text that is not valid Unicode."""
+    return Response(json.dumps(content), status, headers, "application/json")

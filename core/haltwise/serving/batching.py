@@ -1,0 +1,134 @@
+"""Which inputs go through the model next."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import cast, final
+
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.depths import Depth, Outcome
+from haltwise.deploy.inference import infer, outcomes_of, precision
+from haltwise.engine.cohort import Cohort, Job
+from haltwise.engine.driver import Driver, Finished
+
+
+@final
+@dataclass(eq=False, kw_only=True)
+class Ticket(Job):
+    on_result: Callable[[Outcome | Exception], None]
+    arrived: float = field(default_factory=time.monotonic)
+    is_dropped: bool = False
+
+
+Results = list[tuple[Ticket, Outcome | Exception]]
+
+
+class Batcher(ABC):
+    """One thread may add to `waiting`, while another calls `turn`."""
+
+    def __init__(self, bundle: Bundle, driver: Driver | None, batch_size: int) -> None:
+        self.waiting: deque[Ticket] = deque()
+        self._bundle, self._driver, self._batch_size = bundle, driver, batch_size
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting)
+
+    @abstractmethod
+    def turn(self) -> Results:
+        """Do a piece of work, and return the inputs that it ended."""
+
+    def _admitted(self, count: int) -> list[Ticket]:
+        """The oldest, in order of length."""
+        tickets = list[Ticket]()
+        while self.waiting and len(tickets) < count:
+            tickets += [] if (ticket := self.waiting.popleft()).is_dropped else [ticket]
+        return sorted(tickets, key=lambda each: each.sample.values.shape)
+
+    def _results(self, finished: Sequence[Finished]) -> Results:
+        tickets = cast("list[Ticket]", [job for each in finished for job in each.jobs])
+        return list(
+            zip(tickets, [outcome for each in finished for outcome in outcomes_of(self._bundle, each)], strict=True)
+        )
+
+    def _to_end(self, tickets: Sequence[Ticket]) -> Results:
+        """An input that fails takes no other with it."""
+        try:
+            if self._driver is not None:
+                with precision(self._bundle):
+                    finished = list(self._driver.run(tickets))
+                return self._results(finished)
+            alike, results = defaultdict[Depth, list[Ticket]](list), Results()
+            for each in tickets:
+                alike[Depth(each.cap, each.threshold)].append(each)
+            for depth, group in alike.items():
+                results += zip(
+                    group, infer(self._bundle, [each.sample for each in group], depth, len(group)), strict=True
+                )
+            return results
+        except Exception as error:
+            return [(tickets[0], error)] if len(tickets) == 1 else self._one_by_one(tickets)
+
+    def _one_by_one(self, tickets: Sequence[Ticket]) -> Results:
+        return [result for each in tickets for result in self._to_end([each])]
+
+
+@final
+class WholeBatches(Batcher):
+    """A batch sheds its halted work, but takes no new inputs, and all are answered at its end."""
+
+    def turn(self) -> Results:
+        tickets = self._admitted(self._batch_size)
+        return self._to_end(tickets) if tickets else []
+
+
+@final
+class DepthWise(Batcher):
+    """A turn is one step of one block, for running and new inputs together. An input is answered when it halts."""
+
+    _driver: Driver
+
+    def __init__(self, bundle: Bundle, driver: Driver, batch_size: int) -> None:
+        super().__init__(bundle, driver, batch_size)
+        self._running: dict[int, list[Cohort]] = {}  # By the block that they need next.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self._running)
+
+    def turn(self) -> Results:
+        driver, block = self._driver, self._most_awaited()
+        cohorts = self._running.pop(block, [])
+        tickets = cast("list[Ticket]", [job for each in cohorts for job in each.jobs])
+        new = self._admitted(self._room(len(tickets))) if block == driver.blocks[1] else []
+        if not (tickets or new):
+            return []
+        try:
+            with precision(self._bundle):
+                finished, left = driver.advance(Cohort.joined([*cohorts, driver.start(new)] if new else cohorts))
+            results = self._results(finished)
+        except Exception:
+            return self._one_by_one([*tickets, *new])
+        for cohort in left:
+            for part in cohort.split(driver.blocks[cohort.inputs["steps"] + 1]):
+                self._running.setdefault(int(driver.blocks[part.inputs["steps"][0] + 1]), []).append(part)
+        return results
+
+    def _room(self, taken: int) -> int:
+        """For new inputs. No more than two batches are ever under way, which bounds both memory and any one step."""
+        elsewhere = sum(len(each.jobs) for cohorts in self._running.values() for each in cohorts)
+        return self._batch_size - taken - max(0, elsewhere - self._batch_size)
+
+    def _most_awaited(self) -> int:
+        now, first, power = time.monotonic(), int(self._driver.blocks[1]), float(os.environ.get("POWER", 4))
+        waits = {
+            block: sum((now - cast("Ticket", job).arrived) ** power for each in cohorts for job in each.jobs)
+            for block, cohorts in self._running.items()
+        }
+        count = min(len(self.waiting), self._room(0))
+        if count > 0:
+            waits[first] = waits.get(first, 0) + sum((now - self.waiting[n].arrived) ** power for n in range(count))
+        return max(waits, key=waits.__getitem__)

@@ -1,0 +1,171 @@
+"""Answers one request: admits it, reads its inputs, and chooses their depth."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, final
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from haltwise.data.samples import Sample, check_values
+from haltwise.data.store import Input, Windows, read_input
+from haltwise.deploy.bundle import Bundle
+from haltwise.deploy.depths import Depth, Outcome, choose_depth
+from haltwise.deploy.inference import joined, span_of
+from haltwise.deploy.predictor import prediction_of
+from haltwise.deploy.stepping import eager_backend
+from haltwise.engine.driver import Driver
+from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
+from haltwise.serving.metrics import Metrics
+from haltwise.serving.pacing import pacer_for
+from haltwise.serving.requests import Budget, Given, Reader
+from haltwise.serving.settings import Settings
+from haltwise.serving.worker import Worker
+
+_QUICK_CHARACTERS = 4000  # So little text is read sooner than a thread is woken.
+_WINDOWS_AT_ONCE = 4
+_READING_THREADS = 2
+
+
+@final
+class Service:
+    """Everything here runs in the event loop, but for the reading of files."""
+
+    worker: Worker
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        self.bundle, self.settings, self.held = bundle, settings, 0
+        self.batcher, self._usual = _batcher(bundle, settings), choose_depth(bundle, None, None)
+        self._pacer = pacer_for(self._usual.threshold, settings)
+        self._reader = Reader(bundle.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
+        self.threads = ThreadPoolExecutor(_READING_THREADS, "haltwise-reading")
+        self.metrics = Metrics(bundle.config.core.max_steps)
+        self.metrics.queue.set_function(lambda: self.held)
+        self.metrics.threshold.set_function(lambda: math.nan if (now := self.depth().threshold) is None else now)
+
+    def depth(self, *, own: int = 0) -> Depth:
+        """For a request that asks for none. `own` of the inputs that are held are its own."""
+        if self._pacer is None:
+            return self._usual
+        return Depth(self._usual.steps, self._pacer.threshold(time.monotonic(), is_busy=self.held > own))
+
+    async def answer(self, request: Request) -> dict[str, Any]:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._holding(1))
+            inputs, budget = await self._reader.read(request, stack)
+            stack.enter_context(self._holding(len(inputs) - 1))
+            arrived, depth, notices = time.monotonic(), self._depth_for(budget, len(inputs)), dict[str, None]()
+            work = asyncio.ensure_future(self._outcomes(inputs, depth, notices))
+            leaving = asyncio.ensure_future(request.receive())  # After the body, the only news is a disconnection.
+            try:
+                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+                if not work.done():
+                    raise ClientDisconnect
+                outcomes = work.result()
+            finally:
+                work.cancel()
+                leaving.cancel()
+        self.metrics.seconds.observe(seconds := time.monotonic() - arrived)
+        if self._pacer is not None:
+            self._pacer.note(seconds, arrived + seconds)
+        for each in outcomes:
+            self.metrics.steps.observe(each.mean_steps)
+        predictions = [vars(prediction_of(given.name, each)) for given, each in zip(inputs, outcomes, strict=True)]
+        return {
+            "predictions": predictions,
+            "threshold": depth.threshold,
+            "max_steps": depth.steps,
+            "notices": [*notices],
+        }
+
+    @contextmanager
+    def _holding(self, count: int) -> Iterator[None]:
+        if self.held + count > self.settings.max_queue:
+            raise HTTPException(503, "the queue is full. Try again shortly.", {"Retry-After": "1"})
+        self.held += count
+        try:
+            yield
+        finally:
+            self.held -= count
+
+    def _depth_for(self, budget: Budget, count: int) -> Depth:
+        cap = max(self.bundle.config.core.max_steps, self._usual.steps)
+        if budget.steps is not None and budget.max_steps is not None:
+            raise HaltwiseError("give either steps, which are exact, or max_steps, not both.")
+        if (budget.steps or 0) > cap:
+            raise HaltwiseError(f"steps is {budget.steps}; this server takes at most {cap}.")
+        is_own = budget.threshold is not None or budget.steps is not None
+        depth = choose_depth(self.bundle, budget.threshold, budget.steps) if is_own else self.depth(own=count)
+        return Depth(min(depth.steps, budget.max_steps or cap), depth.threshold)
+
+    async def _outcomes(self, inputs: Sequence[Given], depth: Depth, notices: dict[str, None]) -> list[Outcome]:
+        if (
+            all(isinstance(each.source, str) for each in inputs)
+            and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS
+        ):
+            items = self._read(inputs, notices)
+        else:
+            items = await asyncio.get_running_loop().run_in_executor(self.threads, self._read, inputs, notices)
+        short = iter(await self.worker.outcomes([each for each in items if isinstance(each, Sample)], depth))
+        return [
+            next(short) if isinstance(item, Sample) else await self._windows(given, index, item, depth)
+            for index, (given, item) in enumerate(zip(inputs, items, strict=True))
+        ]
+
+    def _read(self, inputs: Sequence[Given], notices: dict[str, None]) -> list[Input]:
+        bundle, items = self.bundle, list[Input]()
+        for index, given in enumerate(inputs):
+            with _named(given, index, notices):
+                items.append(item := read_input(bundle.modality, bundle.task, given.source))
+                if isinstance(item, Sample):
+                    check_values(item, bundle.channels)
+        return items
+
+    async def _windows(self, given: Given, index: int, windows: Windows, depth: Depth) -> Outcome:
+        """A few at a time, so that a long recording shares the model with other requests."""
+        parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
+
+        def more() -> list[Sample]:
+            with _named(given, index, {}):
+                return list(islice(waiting, _WINDOWS_AT_ONCE))
+
+        while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
+            parts += await self.worker.outcomes(samples, depth)
+            spans += map(span_of, samples)
+        return joined(self.bundle, parts, spans)
+
+
+@contextmanager
+def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]:
+    """Messages name an upload as its sender did, and never by where the server put it."""
+
+    def plain(message: str) -> str:
+        is_fused = isinstance(given.source, dict)
+        for name, source in (
+            zip(given.name.values(), given.source.values(), strict=True) if is_fused else [(given.name, given.source)]
+        ):
+            message = message.replace(str(source), name) if isinstance(source, Path) else message
+        return message
+
+    try:
+        with diverted_notices(lambda message, _: notices.setdefault(plain(message))):
+            yield
+    except HaltwiseError as error:
+        raise HaltwiseError(f"input {index}: {plain(str(error))}") from error
+
+
+def _batcher(bundle: Bundle, settings: Settings) -> Batcher:
+    try:
+        driver = bundle.driver or Driver(eager_backend(bundle), bundle.network.core)
+    except HaltwiseError as error:
+        if settings.batching == "depth":
+            notice(f"this model is served in whole batches: {error}")
+        return WholeBatches(bundle, None, settings.batch_size)
+    return (DepthWise if settings.batching == "depth" else WholeBatches)(bundle, driver, settings.batch_size)

@@ -1,0 +1,11 @@
+"""Compares JSON whose numbers may differ by rounding."""
+
+import pytest
+
+
+def approximately(value, tolerance=2e-3):
+    if isinstance(value, dict):
+        return {key: approximately(each, tolerance) for key, each in value.items()}
+    if isinstance(value, list):
+        return [approximately(each, tolerance) for each in value]
+    return pytest.approx(value, abs=tolerance, rel=2e-3) if isinstance(value, float) else value

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+import haltwise
+import toys
+from haltwise.deploy.stepping import eager_backend
+from haltwise.engine.driver import Driver
+from haltwise.serving.batching import DepthWise, Ticket, WholeBatches
+from haltwise.serving.pacing import Pacer
+
+STORED = toys.ROOT / "tests/released/format-1"
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.inference_mode():
+        yield
+
+
+def make(kind, name, batch_size):
+    """A batcher, and the number of inputs in each step that it takes."""
+    bundle, sizes = haltwise.load(STORED / name, device="cpu")._bundle, []
+    driver = Driver(eager_backend(bundle), bundle.network.core)
+    advance = driver.advance
+    driver.advance = lambda cohort: sizes.append(len(cohort.jobs)) or advance(cohort)
+    batcher = kind(bundle, driver, batch_size)
+
+    def add(*caps):
+        tickets = [Ticket(bundle.modality.read("the spy"), cap, on_result=print) for cap in caps]
+        batcher.waiting.extend(tickets)
+        return tickets
+
+    return batcher, add, sizes
+
+
+def ends(batcher):
+    """The caps of the inputs that each turn ends."""
+    turns = []
+    while batcher.has_work:
+        turns.append([ticket.cap for ticket, _ in batcher.turn()])
+    return turns
+
+
+def test_an_input_leaves_when_it_halts_and_a_new_one_takes_its_place():
+    batcher, add, sizes = make(DepthWise, "classification", 2)
+    add(3, 1, 1, 1)
+    assert (ends(batcher), sizes) == ([[1], [1], [3, 1]], [2, 2, 2])
+    batcher, add, sizes = make(WholeBatches, "classification", 2)
+    add(3, 1, 1, 1)
+    assert (ends(batcher), sizes) == ([[1, 3], [1, 1]], [2, 1, 1, 2])
+
+
+def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
+    batcher, add, sizes = make(DepthWise, "embedding", 2)
+    (deep,) = add(3)
+    batcher.turn()
+    for each in add(3):
+        each.arrived -= 100
+    assert (ends(batcher), sizes) == ([[], [], [3, 3]], [1, 1, 2, 2])
+    (deep,), ended = add(3), []
+    deep.arrived -= 100
+    for _ in range(3):
+        add(1, 1)
+        ended += [ticket for ticket, _ in batcher.turn()]
+    assert deep in ended
+
+
+@pytest.mark.parametrize("kind", [DepthWise, WholeBatches])
+def test_a_dropped_input_is_not_run_and_one_that_fails_takes_no_other_with_it(kind):
+    batcher, add, _ = make(kind, "classification", 8)
+    good, bad, dropped = add(1, 1, 1)
+    bad.sample.values[0], dropped.is_dropped = 10**6, True
+    results = dict(batcher.turn())
+    assert (results.keys(), results[good].depths, type(results[bad])) == ({good, bad}, [1, 1], IndexError)
+
+
+def test_the_pacer_moves_in_logits_holds_near_the_target_and_recovers():
+    pacer = Pacer(0.9, 0.1, target_s=0.5)
+
+    def after(now, latency):
+        pacer.note(latency, now - 0.5)
+        return pacer.threshold(now, is_busy=True)
+
+    assert pacer.threshold(100, is_busy=False) == 0.9
+    assert [after(now, 2) for now in range(101, 106)] == [0.75, 0.5, 0.25, 0.1, 0.1]
+    assert after(106, 0.45) == pacer.threshold(150, is_busy=True) == 0.1
+    assert [after(now, 0.1) for now in range(151, 156)][-1] == 0.25
+    assert pacer.threshold(200, is_busy=False) == 0.9
