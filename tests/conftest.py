@@ -1,9 +1,13 @@
 import functools
+import gc
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import jaxtyping
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from jaxtyping import install_import_hook
 
@@ -12,8 +16,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("haltwise", derandomize=True, deadline=None, database=None)
 settings.load_profile("haltwise")
-# Shapes are enforced here, and cost users nothing.
 install_import_hook("haltwise.model", "shapes.check")
+jaxtyping.config.update("jaxtyping_disable", True)
+gc.set_threshold(50_000, 20, 100)  # The libraries' millions of objects make each full collection slow.
+
+
+@pytest.fixture(autouse=True)
+def shapes_enforced(request):
+    """The core's annotated shapes are enforced in its own tests. Elsewhere that would slow training too much."""
+    jaxtyping.config.update("jaxtyping_disable", request.path.parent.name not in ("model", "engine"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,6 +69,8 @@ def trained(tmp_path_factory, home):
     def written(write, count):
         return lambda folder: write(folder, count) or folder
 
+    common = tmp_path_factory.getbasetemp()
+    common = common.parent if "PYTEST_XDIST_WORKER" in os.environ else common
     presets = {"speech": "demo-speech", "objects": "demo-objects"}
     writers = {
         "speech": written(files.write_speech, 400),
@@ -70,12 +83,22 @@ def trained(tmp_path_factory, home):
     @functools.cache
     def get(modality):
         folder = tmp_path_factory.mktemp(modality)
-        data = writers[modality](folder / "data")
         if modality in presets:
-            model = haltwise.train(presets[modality], data, folder / modality, overrides={"trainer.max_time": None})
-        else:
-            model = toys.train(data, folder / modality, {"trace.examples": 3, "trace.curves": True})
+            shutil.copytree(shared(modality), folder / modality)
+            return SimpleNamespace(
+                model=haltwise.load(folder / modality), folder=folder / modality, data=common / modality
+            )
+        data = writers[modality](folder / "data")
+        model = toys.train(data, folder / modality, {"trace.examples": 3, "trace.curves": True})
         return SimpleNamespace(model=model, folder=folder / modality, data=data)
+
+    def shared(modality):
+        """These take long, so one of the processes that run the tests trains them for all."""
+        with FileLock(common / f"{modality}.lock"):
+            if not (out := common / f"{modality}-model").exists():
+                data = writers[modality](common / modality)
+                haltwise.train(presets[modality], data, out, overrides={"trainer.max_time": None})
+        return out
 
     return get
 

@@ -9,8 +9,13 @@ _AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixe
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device, tried out; by default the machine's accelerator, or else the CPU."""
+    return named_device(name) or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def named_device(name: str | torch.device | None) -> torch.device | None:
+    """`None` if the choice is left to us."""
     if name in (None, "auto"):
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return None
     try:
         device = torch.device(name or "")
         torch.zeros(1, device=device).item()

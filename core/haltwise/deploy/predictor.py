@@ -21,7 +21,7 @@ from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.depths import Outcome, choose_depth
-from haltwise.deploy.devices import autocast_dtype, choose_device
+from haltwise.deploy.devices import autocast_dtype, choose_device, named_device
 from haltwise.deploy.folder import check_stream, read_folder, read_record
 from haltwise.deploy.inference import chunks, infer
 from haltwise.errors import HaltwiseError
@@ -121,7 +121,7 @@ def load(
         if bundle.driver is None:
             bundle.network.to(place)
             bundle.autocast = dtype
-        elif dtype is not None or (device not in (None, "auto") and place.type != "cpu"):
+        elif dtype is not None or (named_device(device) and place.type != "cpu"):
             raise HaltwiseError(
                 f"{path} is an export, which runs on the CPU in float32. Use the model that it came from."
             )

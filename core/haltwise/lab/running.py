@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.config.layers import ConfigSource, Overrides, read_layers
-from haltwise.deploy.devices import choose_device
+from haltwise.deploy.devices import named_device
 from haltwise.errors import HaltwiseError
 from haltwise.extension.registry import Plugins, Registry
 from haltwise.lab.cells import RECORD, read_record, run_cell
@@ -33,7 +33,7 @@ def probe(
 
     Cells that `out` already has are kept, and one that was cut short is resumed, unless `overwrite` is set.
     """
-    place = None if device in (None, "auto") else choose_device(device)
+    place = named_device(device)
     folder, registry = Path(out).expanduser(), Registry(plugins)
     cells = plan(read_layers(config, overrides), registry)
     check_writable(folder, folder)

@@ -13,7 +13,7 @@ import torch
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
-from haltwise.deploy.devices import choose_device
+from haltwise.deploy.devices import named_device
 from haltwise.deploy.folder import FILES, TRACE, came_from, plugins_needed, read_folder
 from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError
@@ -52,7 +52,7 @@ def train(
     """
     if resume and overwrite:
         raise HaltwiseError("give either resume or overwrite, not both.")
-    place = None if device in (None, "auto") else choose_device(device)
+    place = named_device(device)
     layers = read_layers(config, overrides)
     if init is not None:
         layers = Layers((*layers.layers[:-1], {**layers.layers[-1], "init": os.fspath(init)}))

@@ -16,6 +16,7 @@ from haltwise import Notice
 from haltwise.cli import main
 from haltwise.config.schema import Tracking
 from haltwise.training.module import HaltingModule
+from haltwise.training.outbox import Outbox, Run
 from haltwise.training.tracking import Tracker
 from processes import finished, free_port, running, wait_for
 from servers import history, only_run, serving
@@ -123,6 +124,19 @@ def test_a_refused_record_holds_no_other_up(tmp_path, home):
     client = MlflowClient(f"sqlite:///{home}/mlflow.db")
     run = only_run(client, "refusal")
     assert (run.info.status, history(client, run, "good")) == ("FINISHED", [(0, 1), (2, 1)])
+
+
+@pytest.mark.parametrize("records_between", [0, 30])
+def test_an_update_that_a_killed_run_left_unsent_is_logged_once(tmp_path, home, records_between):
+    name, uri = f"repeated-{records_between}", f"sqlite:///{home}/mlflow.db"
+    outbox = Outbox(tmp_path)
+    for update in (40, *range(records_between), 40):
+        outbox.add(
+            Run(name, name, "haltwise", uri), "metrics", {"values": {"loss": 1}, "update": update, "time": len(outbox)}
+        )
+    outbox.close()
+    assert main(["sync", str(tmp_path)]) == 0
+    assert history(MlflowClient(uri), only_run(MlflowClient(uri), name), "loss").count((40, 1)) == 1
 
 
 def test_a_damaged_outbox_costs_no_run(tmp_path, home, capsys):
