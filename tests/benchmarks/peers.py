@@ -2,15 +2,21 @@
 
 Run on an idle machine: python tests/benchmarks/peers.py MODEL DATA [--batch-size 1 32]
 
-Every row runs from decoded inputs to answers on the test split, in length-sorted batches, taking turns on each batch.
-The source is exported with and without ONNX Runtime's own transformer optimiser, and the faster is the peer. Both
-get our modality's preprocessing, or for text the batched tokenizer. Where the source has no head for the task, it is
-timed without one, and its quality is taken to be that of our model at full depth.
+Every row runs from decoded inputs to answers on the test split, in length-sorted batches. The rows take turns on
+stretches of inputs, with a pause between them in which a runtime's threads stop spinning.
+
+The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser. With
+--published, an ONNX file from the Hub goes through that optimiser too. The fastest is the peer. Each gets our
+modality's preprocessing, or for text the batched tokenizer, and has no head: its quality is ours at full depth.
 """
 
 import argparse
 import os
+import random
+import statistics
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,16 +24,21 @@ import numpy as np
 import onnxruntime
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 
 import haltwise
 from haltwise.analysis.evaluation import run_depth
 from haltwise.analysis.scoring import paired_interval, score
-from haltwise.analysis.timing import time_runs
+from haltwise.analysis.timing import batches_of
 from haltwise.data.datasets import source_of
+from haltwise.data.store import read_input
 from haltwise.deploy.conversion import original
 from haltwise.deploy.depths import Depth
+from haltwise.deploy.inference import infer
 from haltwise.deploy.predictor import split_store
+
+STRETCH = 128
 
 
 class States(torch.nn.Module):
@@ -60,29 +71,58 @@ def preprocessing(bundle):
     return scale
 
 
-def onnx_sources(bundle, decoded, folder):
+def onnx_sources(bundle, decoded, folder, published):
     """By name: the source as a function from decoded inputs to its last states."""
-    prepare, core, runs = preprocessing(bundle), bundle.config.core, {}
+    prepare, core, paths = preprocessing(bundle), bundle.config.core, {}
     example = {name: torch.from_numpy(each) for name, each in prepare(decoded).items()}
     is_text = "input_ids" in example
     axes = dict.fromkeys((0, 1) if is_text else (0,), torch.export.Dim.AUTO)
     for name, attention, opset in (("attention operator", "sdpa", 23), ("optimiser", "eager", 18)):
-        model = transformers.AutoModel.from_pretrained(bundle.source["model"], attn_implementation=attention).eval()
-        module, path = States(model, list(example)).eval(), str(folder / f"{opset}.onnx")
+        model = transformers.AutoModel.from_pretrained(bundle.source["model"], attn_implementation=attention)
+        module, paths[name] = States(model, list(example)).eval(), str(folder / f"{opset}.onnx")
         given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
-        torch.onnx.export(module, tuple(example.values()), path, dynamic_shapes=((axes,) * len(example),), **given)
-        if name == "optimiser":
-            fused = optimize_model(path, "bert" if is_text else "vit", core.heads, core.dim)
-            print(name, {key: count for key, count in fused.get_fused_operator_statistics().items() if count})
-            fused.save_model_to_file(path)
+        if not Path(paths[name]).exists():
+            torch.onnx.export(
+                module, (*example.values(),), paths[name], dynamic_shapes=((axes,) * len(example),), **given
+            )
+    if published:
+        paths["published, optimiser"] = hf_hub_download(published, "onnx/model.onnx")
+    for name, path in paths.items():
+        if name.endswith("optimiser"):
+            optimize_model(path, "bert" if is_text else "vit", core.heads, core.dim).save_model_to_file(
+                path := str(folder / "fused.onnx")
+            )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow the next row.
         session = onnxruntime.InferenceSession(path, options)
-        runs[name] = lambda inputs, session=session: session.run(None, prepare(inputs))[0]
+        run = partial(in_session, session, prepare, any(each.name == "token_type_ids" for each in session.get_inputs()))
         with torch.no_grad():
-            np.testing.assert_allclose(runs[name](decoded), module(*example.values()), atol=5e-3)
-    return runs
+            np.testing.assert_allclose(run(decoded), module(*example.values()), atol=5e-3)
+        yield f"source in ONNX Runtime, {name}", run
+
+
+def in_session(session, prepare, needs_types, decoded):
+    given = prepare(decoded)
+    return session.run(None, given | {"token_type_ids": np.zeros_like(given["input_ids"])} if needs_types else given)[0]
+
+
+def ours(bundle, depth, decoded):
+    return infer(bundle, [read_input(bundle.modality, bundle.task, each) for each in decoded], depth, len(decoded))
+
+
+def seconds_of(runs, batches, rounds):
+    generator, seconds, stretch = random.Random(0), dict.fromkeys(runs, 0.0), max(1, STRETCH // len(batches[0]))
+    for start in range(0, len(batches), stretch):
+        taken = {name: [] for name in runs}
+        for name in (name for _ in range(rounds) for name in generator.sample(list(runs), len(runs))):
+            time.sleep(0.1)
+            runs[name](batches[start][:1])  # Wakes its threads.
+            started = time.perf_counter()
+            for batch in batches[start : start + stretch]:
+                runs[name](batch)
+            taken[name].append(time.perf_counter() - started)
+        seconds = {name: total + statistics.median(taken[name]) for name, total in seconds.items()}
+    return seconds
 
 
 def main():
@@ -90,40 +130,41 @@ def main():
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--published", metavar="REPOSITORY", help="one that holds the source as onnx/model.onnx")
     parser.add_argument("--every", type=int, default=1, help="time only every Nth example")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the exports here, and use any that it has")
     arguments = parser.parse_args()
     model = haltwise.load(arguments.model, device="cpu")
     bundle, store = model._bundle, split_store(model, arguments.data, None)
-    with tempfile.TemporaryDirectory() as scratch:
-        haltwise.export(model, Path(scratch, "export"))
-        export = haltwise.load(Path(scratch, "export"))._bundle
-        decoded = [bundle.modality.decode(source_of(each)) for each in store.examples[:2]]
-        sources = onnx_sources(bundle, decoded, Path(scratch))
-    cap, fixed = model.max_steps, bundle.validation["fixed_steps"]
-    halting = Depth(cap, bundle.threshold)
-    in_onnx = {"halting": halting, f"fixed at {fixed}": Depth(fixed), "full depth": Depth(cap)}
-    in_onnx = {f"export, {name}": (export, depth) for name, depth in in_onnx.items()}
-    outcomes = {name: run_depth(export, store, depth, 32, "Scoring") for name, (_, depth) in in_onnx.items()}
-    for name, found in outcomes.items():
-        scores, gap = (
-            score(bundle.task, found, store.targets),
-            paired_interval(bundle.task, found, outcomes["export, full depth"], store.targets),
-        )
-        print(
-            f"{name}: {scores['metrics'][bundle.task.metric]:.4f} at {scores['mean_steps']:.2f} steps;",
-            "{value:+.4f} ({low:+.4f}, {high:+.4f})".format(**gap),
-        )
-    runs = {**in_onnx, **{f"source in ONNX Runtime, {name}": each for name, each in sources.items()}}
-    in_torch = {"model in torch, halting": (bundle, halting), "source in transformers": original(bundle)}
     indices = range(0, len(store), arguments.every)
+    decoded = {index: bundle.modality.decode(source_of(store.examples[index])) for index in indices}
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (export := (folder := arguments.keep or Path(scratch)) / "export").exists():
+            haltwise.export(model, export)
+        export = haltwise.load(export)._bundle
+        sources = dict(onnx_sources(bundle, list(decoded.values())[:2], folder, arguments.published))
+    cap, fixed = model.max_steps, bundle.validation["fixed_steps"]
+    depths = {"full depth": Depth(cap), "halting": Depth(cap, bundle.threshold), f"fixed at {fixed}": Depth(fixed)}
+    outcomes = {name: run_depth(export, store, depth, 32, "Scoring") for name, depth in depths.items()}
+    for name, found in outcomes.items():
+        scores = score(bundle.task, found, store.targets)
+        gap = "{value:+.4f} ({low:+.4f}, {high:+.4f})".format(
+            **paired_interval(bundle.task, found, outcomes["full depth"], store.targets)
+        )
+        print(f"export, {name}: {scores['metrics'][bundle.task.metric]:.4f} at {scores['mean_steps']:.2f} steps; {gap}")
+    runs = {f"export, {name}": partial(ours, export, depth) for name, depth in list(depths.items())[1:]} | sources
+    runs |= {"model in torch": partial(ours, bundle, depths["halting"]), "source in transformers": original(bundle)}
     print(f"{len(indices)} examples, {torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
     for size in arguments.batch_size:
-        # Torch's threads spin for a while after their work, so the two runtimes do not take turns with each other.
-        times = time_runs(runs, store, indices, size, 3)[0] | time_runs(in_torch, store, indices, size, 3)[0]
-        peer = min(each.seconds for name, each in times.items() if name.startswith("source in ONNX"))
-        print(f"| Batch {size} | ms an input | Against the source in ONNX Runtime |\n|---|---|---|")
-        for name, each in times.items():
-            print(f"| {name} | {1000 * each.seconds / len(indices):.3f} | {peer / each.seconds:.2f}x |", flush=True)
+        batches = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
+        seconds = seconds_of(runs, batches, arguments.rounds)
+        print(f"| Batch {size} | ms an input | Against the fastest source in ONNX Runtime |\n|---|---|---|")
+        for name, each in seconds.items():
+            print(
+                f"| {name} | {1000 * each / len(indices):.2f} | {min(map(seconds.get, sources)) / each:.2f}x |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

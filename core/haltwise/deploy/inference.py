@@ -44,6 +44,8 @@ def infer(
     bundle: Bundle, inputs: Sequence[Input], depth: Depth, batch_size: int, targets: Sequence[Any] | None = None
 ) -> list[Outcome]:
     """Outcomes in the order of `inputs`. With checked `targets`, those of a single window have losses."""
+    if bundle.driver is not None and targets is None and len(inputs) == 1 and isinstance(inputs[0], Sample):
+        return _infer_batch(bundle, [inputs[0]], depth, None)  # There is nothing to sort, and latency is what counts.
     short = {index: each for index, each in enumerate(inputs) if isinstance(each, Sample)}
     their_targets = None if targets is None else [targets[index] for index in short]
     outcomes = iter(_infer_samples(bundle, list(short.values()), depth.of(short), batch_size, their_targets))
@@ -127,13 +129,21 @@ def jobs_of(samples: Sequence[Sample], depth: Depth) -> list[Job]:
 
 def outcomes_of(bundle: Bundle, finished: Finished, targets: Mapping[Job, Any] | None = None) -> list[Outcome]:
     jobs, output, depths, sizes = finished
-    answers = bundle.task.decode(output, Batch.of([job.sample for job in jobs]))
+    answers = bundle.task.decode(output, _batch_view([job.sample for job in jobs]))
     losses = (
         [None] * len(jobs)
         if targets is None
         else bundle.network.head.loss(output, [targets[job] for job in jobs]).tolist()
     )
     return list(map(Outcome, answers, depths, sizes, losses))
+
+
+def _batch_view(samples: Sequence[Sample]) -> Batch:
+    """One sample is not copied, which is safe where nothing writes to the batch."""
+    if len(samples) > 1:
+        return Batch.of(samples)
+    (sample,) = samples
+    return Batch(sample.values[None], sample.segments.ids[None], (sample.segments,), (sample.is_blank,))
 
 
 def _outcomes(bundle: Bundle, readout: Readout, batch: Batch, encoded: Sequence[Any] | None) -> list[Outcome]:

@@ -40,6 +40,10 @@ class Backend(ABC):
     def answer(self, variant: int, feed: object) -> Any:
         """The head's output, as the task decodes it."""
 
+    def answer_in(self, found: Mapping[str, Array]) -> Any:
+        """The head's output, if the gate gave it beside its scores."""
+        return None
+
     @abstractmethod
     def own(self, values: Any) -> Array:
         """A NumPy array or a tensor, as one of the backend's own."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 import torch
 
+from haltwise.engine.alone import run_alone
 from haltwise.engine.backend import Array, Backend
 from haltwise.engine.cohort import Cohort, Job, Lines, on_host, starts, take, zeros
 from haltwise.engine.feeds import GateFeed, HeadFeed, step_feed
@@ -46,19 +47,29 @@ class Driver:
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Finished]:
         """One batch, to its end."""
+        job, *others = jobs
+        if not (others or job.forced or self._options.injection) and job.sample.segments.places.shape[0] == 1:
+            encoded, threshold = self.backend.encode([job.sample]), 1 if job.threshold is None else job.threshold
+            (cap,) = self._caps(jobs, encoded.lengths)
+            output, depth = run_alone(self.backend, self._routes[1 : cap + 1], self._embeddings, encoded, threshold)
+            yield Finished(jobs, output, [[depth]], [[len(encoded.states)]])
+            return
         cohorts = [self.start(jobs)]
         while cohorts:
             finished, cohorts = self.advance(Cohort.joined(cohorts))
             yield from finished
 
-    def start(self, jobs: Sequence[Job]) -> Cohort:
-        options, encoded = self._options, self.backend.encode([job.sample for job in jobs])
-        caps = [job.cap for job in jobs]
+    def _caps(self, jobs: Sequence[Job], lengths: Indices) -> list[int]:
+        options, caps = self._options, [job.cap for job in jobs]
         if options.cap != "constant":
-            caps = [min(cap, options.cap_for(n)) for cap, n in zip(caps, encoded.lengths.tolist(), strict=True)]
+            caps = [min(cap, options.cap_for(n)) for cap, n in zip(caps, lengths.tolist(), strict=True)]
         if max(caps) >= len(self._routes):
             options.check_steps(max(caps))
             self._lay_out(max(caps))
+        return caps
+
+    def start(self, jobs: Sequence[Job]) -> Cohort:
+        options, encoded = self._options, self.backend.encode([job.sample for job in jobs])
         counts = np.array([job.sample.segments.places.shape[0] for job in jobs])
         thresholds = np.array([math.inf if job.threshold is None else job.threshold for job in jobs], np.float32)
         inputs = {
@@ -69,7 +80,7 @@ class Driver:
         }
         tokens = {"segment": encoded.segment, "positions": encoded.positions, "states": encoded.states}
         cohort = Cohort(jobs, inputs, {}, tokens | ({"injected": encoded.states + 0} if options.injection else {}))
-        limits = np.array(caps).repeat(counts)
+        limits = np.array(self._caps(jobs, encoded.lengths)).repeat(counts)
         if any(job.forced for job in jobs):
             forced = (islice(cycle(job.forced or [job.cap]), count) for job, count in zip(jobs, counts, strict=True))
             limits = np.minimum(limits, [max(depth, options.min_steps) for each in forced for depth in each])

@@ -1,8 +1,7 @@
 """The stages in ONNX Runtime."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from haltwise.data.samples import Sample
 from haltwise.engine.backend import Array, Backend, Encoded
+from haltwise.engine.outputs import OUTPUT, with_tensors
 from haltwise.engine.stages import Route
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.halting.network import Network
@@ -44,6 +44,7 @@ class _Graph:
         runtime = import_extra("onnxruntime", "onnx")
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        options.enable_mem_pattern = False  # It plans anew for every shape, and ours seldom repeat.
         # Each graph has threads of its own, which would otherwise go on spinning while the next graph works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
@@ -72,12 +73,10 @@ class Sessions(Backend):
 
     def encode(self, samples: Sequence[Sample]) -> Encoded:
         """The graph takes no padding, so each run of inputs of one shape goes through it together."""
-        found = [self._graphs["encoder"](batch) for batch in self._batches(samples)]
-        states, segment, positions, is_real, lengths = (
-            found[0][name] if len(found) == 1 else np.concatenate([each[name] for each in found])
-            for name in ("states", "segment", "positions", "is_real", "lengths")
-        )
-        if np.count_nonzero(is_real) < len(is_real):
+        found = [self._graphs["encoder"](batch).values() for batch in self._batches(samples)]
+        joined = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+        states, segment, positions, is_real, lengths = joined
+        if sum(lengths.tolist()) < len(is_real):
             states, segment, positions = states[is_real], segment[is_real], positions[is_real]
         return Encoded(states, segment, positions, lengths)
 
@@ -95,7 +94,12 @@ class Sessions(Backend):
         return self._graphs[stage](feed, variant)
 
     def answer(self, variant: int, feed: object) -> Any:
-        arrays = iter(self.run("head", variant, feed).values())
+        return self.answer_in(self.run("head", variant, feed))
+
+    def answer_in(self, found: Mapping[str, Array]) -> Any:
+        if f"{OUTPUT}0" not in found:
+            return None
+        arrays = (each for name, each in found.items() if name.startswith(OUTPUT))
         return with_tensors(self._output, lambda _: torch.from_numpy(next(arrays)))
 
     @cached_property
@@ -108,24 +112,3 @@ class Sessions(Backend):
 
     def own(self, values: Any) -> Array:
         return values.numpy(force=True) if isinstance(values, Tensor) else values
-
-
-def with_tensors(output: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A head's output, with each of its tensors changed in turn."""
-    if isinstance(output, Tensor):
-        return change(output)
-    if is_dataclass(output) and not isinstance(output, type):
-        return replace(
-            output, **{each.name: with_tensors(getattr(output, each.name), change) for each in fields(output)}
-        )
-    if isinstance(output, dict):
-        return {key: with_tensors(each, change) for key, each in output.items()}
-    if isinstance(output, list | tuple):
-        return getattr(output, "_make", type(output))([with_tensors(each, change) for each in output])
-    return output
-
-
-def tensors_in(output: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    with_tensors(output, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
-    return found

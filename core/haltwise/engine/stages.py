@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from haltwise.engine.outputs import numbered
 from haltwise.errors import HaltwiseError
 from haltwise.halting.network import Network
 from haltwise.model.block import Context, Weigh
@@ -112,6 +113,8 @@ class Read(Stage):
 class Gate(Stage):
     """The stop rule. `reads` has the latest read-out of every token, and `order` the running ones, by segment."""
 
+    answers = False  # Whether it also gives the head's tensors, which its rule may have worked out anyway.
+
     def __init__(self, network: Network, own: Any, step: int, memory: Tensor | None) -> None:
         """`memory` is an example of what the rule has kept by this step."""
         super().__init__(network, own, (memory is None, network.stop_rule._takes_mixed_steps or step))
@@ -139,6 +142,19 @@ class Gate(Stage):
         scores = self.network.rule(Running(*given, None if self.memory_shape is None else memory, steps))
         scores = scores if isinstance(scores, Scores) else Scores(scores)
         found = {"scores": scores.values.float(), "remembered": scores.memory, "shares": scores.shares}
+        if self.answers and scores.shares is None:
+            ids = grid[:, :1]
+            readout = Readout(
+                reads[:1, None].expand(ids.shape[0], -1, -1),
+                ids < 0,
+                ids,
+                steps[..., None],
+                ids + 1,
+                ids,
+                1,
+                lambda *_: pooled,
+            )
+            found |= numbered(self.network.head(readout))
         return {name: each for name, each in found.items() if each is not None}
 
 

@@ -15,7 +15,7 @@ from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.depths import Depth
 from haltwise.deploy.inference import jobs_of, run_core
 from haltwise.engine.driver import Driver
-from haltwise.engine.sessions import tensors_in
+from haltwise.engine.outputs import tensors_in
 from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.model.stopping import Running, Scores
 

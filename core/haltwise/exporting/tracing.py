@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from haltwise.data.samples import Batch, Sample
-from haltwise.engine.sessions import tensors_in
-from haltwise.engine.stages import Stage, Step
+from haltwise.engine.outputs import numbered
+from haltwise.engine.stages import Head, Stage, Step
 from haltwise.errors import HaltwiseError
 from haltwise.exporting.joining import switch, with_weights
 from haltwise.extension.modality import Encoder
@@ -54,9 +54,9 @@ class _Flat(nn.Module):
         self.inner, self._note = inner, names.extend
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        tensors = tensors_in(found := self.inner(*inputs))
-        self._note(list(found) if isinstance(found, dict) else [f"output_{index}" for index in range(len(tensors))])
-        return tuple(each.clone() for each in tensors)
+        found = numbered(self.inner(*inputs)) if isinstance(self.inner, Head) else self.inner(*inputs)
+        self._note(list(found))
+        return tuple(each.clone() for each in found.values())
 
 
 def encoder_graph(encoder: Encoder, example: Sample, *, is_fixed: bool) -> onnx.ModelProto:

@@ -41,11 +41,11 @@ def make_network(options, rule):
 
 
 @st.composite
-def jobs(draw):
+def jobs(draw, count=5):
     """Uneven, scattered segments with gaps in their ids, and a depth of any kind."""
-    ids = torch.tensor(draw(st.lists(st.integers(0, 3), min_size=1, max_size=7)), dtype=torch.int32)
+    ids = torch.tensor(draw(st.lists(st.integers(0, max(0, count - 2)), min_size=1, max_size=7)), dtype=torch.int32)
     values = torch.randint(256, ids.shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 99))))
-    sample = haltwise.Sample(values, haltwise.Segments(ids, torch.zeros(5, 2), "token"))
+    sample = haltwise.Sample(values, haltwise.Segments(ids, torch.zeros(count, 2), "token"))
     return Job(sample, draw(st.sampled_from([2, 4, 4])), draw(st.sampled_from([None, 0.15, 0.35, 0.55, 0.8, 1])))
 
 
@@ -54,7 +54,7 @@ def logits(output):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.lists(jobs(), min_size=1, max_size=3), min_size=1, max_size=3))
+@given(st.lists(st.lists(jobs(), min_size=1, max_size=3), min_size=1, max_size=3), jobs(count=1))
 @pytest.mark.parametrize(
     ("options", "rule"),
     [
@@ -70,7 +70,7 @@ def logits(output):
     ],
 )
 @torch.inference_mode()
-def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options, rule, arrivals):
+def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options, rule, arrivals, lone):
     network = make_network(options, rule)
     driver, running, finished = Driver(Eager(network, is_gated=True), network.core), [], []
     waiting = list(arrivals)
@@ -81,11 +81,14 @@ def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options
             ended, left = driver.advance(cohort)
             finished, running = finished + ended, running + left
     assert sum(len(each.jobs) for each in finished) == sum(map(len, arrivals))
-    for each in finished:
+    for each in (*finished, *driver.run([lone])):
         for job, output, depths in zip(each.jobs, logits(each.output), each.depths, strict=True):
             tokens, asked = network.encoder(haltwise.Batch.of([job.sample])), job.threshold and network.rule
             readout = network.core(tokens, asked, threshold=job.threshold or 1, max_steps=job.cap, execution="masked")
-            assert depths == torch.nn.functional.pad(readout.depths[0], (0, 5 - readout.depths.shape[1])).tolist()
+            assert (
+                depths
+                == torch.nn.functional.pad(readout.depths[0], (0, len(depths) - readout.depths.shape[1])).tolist()
+            )
             wanted = logits(network.head(readout))[0]
             torch.testing.assert_close(output[: len(wanted)], wanted, atol=1e-4, rtol=1e-4)
 
