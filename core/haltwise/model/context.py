@@ -13,6 +13,7 @@ from torch import Tensor
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Context, Weigh
+from haltwise.model.grouping import Group, attend_in_groups, groups_of
 from haltwise.model.positions import rotate_, rotation
 from haltwise.model.roster import Flags, Indices, beside
 from haltwise.model.tokens import Tokens
@@ -25,6 +26,7 @@ NEVER = 2**62  # The turn of a key that is not there.
 class Grid:
     """Rows laid out with a line for each input. Spare cells repeat a row, which saves zeroing them."""
 
+    counts: Indices
     width: int
     sources: Tensor | None = None  # The row in each cell; `None` when the rows fill the grid as they are.
     is_filled: Flags | None = None
@@ -33,10 +35,10 @@ class Grid:
     def of(cls, counts: Indices, rows: Tensor) -> "Grid":
         width = max(counts.tolist())
         if rows.shape[0] == width * len(counts):
-            return cls(width)
+            return cls(counts, width)
         columns = np.arange(width)
         sources = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
-        return cls(width, beside(sources.ravel(), rows), columns < counts[:, None])
+        return cls(counts, width, beside(sources.ravel(), rows), columns < counts[:, None])
 
     def spread(self, rows: Shaped[Tensor, "row channel"]) -> Shaped[Tensor, "line width channel"]:
         cells = rows if self.sources is None else rows.index_select(0, self.sources)
@@ -91,7 +93,9 @@ class GridContext(Context):
         memory = self._offered if channels == 2 * dim else self._offered[..., : 2 * dim]
         keys, values = memory.view(lines, -1, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
         asked, parts = by_head(self._grid.spread(queries), heads), self._layout.tokens.part if is_rotated else None
-        if parts is None and weigh is None:
+        if parts is None and weigh is None and len(groups := self._groups(queries)) > 1:
+            attended = attend_in_groups(asked, keys, values, visible, groups)
+        elif parts is None and weigh is None:
             attended = F.scaled_dot_product_attention(asked, keys, values, visible)
         else:
             scores = asked @ keys.mT
@@ -101,6 +105,19 @@ class GridContext(Context):
             scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
             attended = (weigh(scores) if weigh else scores.softmax(dim=3)).to(values.dtype) @ values
         return self._grid.gather(attended.transpose(1, 2).reshape(-1, dim))
+
+    def _groups(self, queries: Tensor) -> list[Group]:
+        """None where one call is better: with gradients, on an accelerator, or with nothing to save."""
+        is_full = self._is_key is None and self._grid.is_filled is None
+        if (
+            is_full
+            or self._lines is None
+            or self._layout.turns is not None
+            or queries.requires_grad
+            or not queries.is_cpu
+        ):
+            return []
+        return groups_of(self._grid.counts, self._lengths, queries.shape[1])
 
     @property
     def _visible(self) -> Tensor | None:

@@ -50,16 +50,25 @@ class Gate(nn.Module):
         doubts: Float[Tensor, "segment doubt"] | None = None,
     ) -> tuple[Float[Tensor, " segment"], Float[Tensor, " batch"]]:
         """The logits of the segments, which belong to `inputs`, and those of the inputs."""
+        context = self._context(pooled, step, signals)
+        return self._of_segments(means, inputs, context, doubts), self._of_inputs(context)
+
+    def _context(self, pooled: Tensor, step: int | Tensor, signals: Tensor | None) -> Tensor:
         context = _apply(self.from_input, pooled)
-        context = (
-            context.add(self.from_step, alpha=1 / step) if isinstance(step, int) else context + self.from_step / step
-        )
-        if signals is not None and self.from_signals is not None:
-            context = context + _apply(self.from_signals, signals)
+        if isinstance(step, int):
+            context = context.add(self.from_step, alpha=1 / step)
+        else:
+            context = context + self.from_step / step
+        return context if signals is None or self.from_signals is None else context + _apply(self.from_signals, signals)
+
+    def _of_segments(self, means: Tensor, inputs: Tensor, context: Tensor, doubts: Tensor | None) -> Tensor:
         hidden = _apply(self.from_segment, means) + context.index_select(0, inputs)
         if doubts is not None and self.from_doubts is not None:
             hidden = hidden + _apply(self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
-        return _apply(self.segment_out, hidden.relu()).view(-1), _apply(self.input_out, context.relu()).view(-1)
+        return _apply(self.segment_out, hidden.relu_()).view(-1)
+
+    def _of_inputs(self, context: Tensor) -> Tensor:
+        return _apply(self.input_out, context.relu()).view(-1)
 
     def share(self, other: "Gate", *, has_same_head: bool) -> None:
         """Use another gate's weights. What a head tells it means something only to a gate for that kind of head."""
@@ -74,11 +83,15 @@ class Gate(nn.Module):
     def logits(
         self, running: Running, signals: _Measure | None, doubts: _Measure | None, gates: Gates
     ) -> Float[Tensor, " running"]:
-        told = None if signals is None else signals(running.pooled)
-        unsure = None if doubts is None or gates == "input" else running.average(doubts(running.tokens))
+        """Only the gates that are named are run."""
         step = running.step if running._steps is None else running._steps
-        own, inputs = self.forward(running.means, running.inputs, running.pooled, step, told, unsure)
-        return either(own, inputs.index_select(0, running.inputs), gates)
+        context, found = self._context(running.pooled, step, None if signals is None else signals(running.pooled)), []
+        if gates != "input":
+            unsure = None if doubts is None else running.average(doubts(running.tokens))
+            found.append(self._of_segments(running.means, running.inputs, context, unsure))
+        if gates != "segment":
+            found.append(self._of_inputs(context).index_select(0, running.inputs))
+        return either(found[0], found[-1], gates)
 
 
 def either(own: Tensor, of_input: Tensor, gates: Gates) -> Tensor:

@@ -41,7 +41,8 @@ class Masked:
         memory = offered.unflatten(0, self.is_real.shape)
         if self.memory is not None and not is_new_block:
             memory = torch.where(is_running, memory, self.memory)
-        context = GridContext(memory, self.is_real, Grid(self.layout.width), self.layout, cells, None)
+        grid = Grid.of(np.full(len(memory), self.layout.width), rows)
+        context = GridContext(memory, self.is_real, grid, self.layout, cells, None)
         updated = block.update(rows, queries, context).reshape(self.states.shape)
         return replace(self, states=torch.where(is_running, updated, self.states), memory=memory)
 

@@ -13,6 +13,12 @@ from haltwise.model.block import Block, Context
 from haltwise.model.positions import rotated
 from haltwise.model.shape import CoreOptions
 
+_IN_PLACE = {
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "relu": torch.relu_,
+}
+
 
 @final
 class TransformerBlock(Block):
@@ -28,6 +34,7 @@ class TransformerBlock(Block):
         self.attention_in = _linear(dim, 3 * dim)
         self.attention_out = _linear(dim, dim)
         activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[core.activation]
+        self._activation = core.activation
         norm = nn.LayerNorm(dim, core.norm_eps)
         self.feed_forward = nn.Sequential(norm, _linear(dim, hidden), activation, _linear(hidden, dim))
         self.attention_scale, self.feed_forward_scale = (
@@ -63,13 +70,21 @@ class TransformerBlock(Block):
         rows = self._add(rows, self.attention_out(rounded(attended, self.bits)), self.attention_scale)
         norm, widen, activate, narrow = self.feed_forward
         rows = rows if self.is_pre_norm else self.attention_norm(rows)
-        hidden = rounded(activate(widen(norm(rows) if self.is_pre_norm else rows)), self.bits)
-        rows = self._add(rows, narrow(hidden), self.feed_forward_scale)
+        hidden = widen(norm(rows) if self.is_pre_norm else rows)
+        hidden = _IN_PLACE[self._activation](hidden) if _may_overwrite() else activate(hidden)
+        rows = self._add(rows, narrow(rounded(hidden, self.bits)), self.feed_forward_scale)
         return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
 
     def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None) -> Tensor:
         change = F.dropout(change, self.dropout) if self.training and self.dropout else change
-        return rounded(rows + change if scale is None else rows.addcmul(change, scale), self.bits)
+        out = change if _may_overwrite() and change.dtype == rows.dtype else None
+        summed = torch.add(rows, change, out=out) if scale is None else torch.addcmul(rows, change, scale, out=out)
+        return rounded(summed, self.bits)
+
+
+def _may_overwrite() -> bool:
+    """Whether a layer's result may be written over. Fresh memory costs a CPU more than a sum or an activation does."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
