@@ -21,7 +21,6 @@ import torch.nn.functional as F
 import haltwise
 from haltwise.benchmark.flops import core_flops
 from haltwise.model.positions import rotation
-from haltwise.model.stopping import forced_depths
 
 CAP = 12
 SHAPES = [  # dim, tokens, batch, tokens a segment (None: the whole input)
@@ -100,7 +99,7 @@ def measure(dim, length, batch, segment_size, repeats, device):
     }
     for name, spread in SPREADS.items():
         depths = draw_depths(sizes.numel(), spread).view_as(sizes).to(device)
-        runs[name] = partial(core, tokens, partial(paid_for, gate, forced_depths(depths)))
+        runs[name] = partial(core, tokens, partial(paid_for, gate, forced_scores(depths)))
         assert torch.equal(runs[name]().depths, depths)
     seconds = timed_rounds(runs, repeats, device)
     flops = {name: core_flops(core, runs[name]().depths.tolist(), sizes.tolist()) for name in ("full", *SPREADS)}
@@ -109,9 +108,14 @@ def measure(dim, length, batch, segment_size, repeats, device):
     return [*cells, f"{ratio(seconds['never'], seconds['plain']) - 1:+.0%}"]
 
 
-def paid_for(gate, forced, running):
+def forced_scores(depths):
+    """By step. They are made beforehand, since a real rule has no such work."""
+    return {step: (depths[depths >= step] == step).float() for step in range(1, CAP)}
+
+
+def paid_for(gate, scores, running):
     gate(running)
-    return forced(running)
+    return scores[running.step]
 
 
 def main():

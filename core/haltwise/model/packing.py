@@ -31,7 +31,11 @@ class _Memory:
             is_key = None if is_key is None else is_key[lines, :width]
         elif torch.is_grad_enabled():  # Backpropagation needs the earlier grid as it was.
             grid = grid.clone()
-        grid.view(-1, grid.shape[2])[beside(inputs.searchsorted(owners) * grid.shape[1] + ranks, grid)] = offered
+        places = inputs.searchsorted(owners) * grid.shape[1] + ranks
+        if grid.is_cpu and grid.dtype == torch.float32 and not torch.is_grad_enabled():
+            grid.view(-1, grid.shape[2]).numpy()[places] = offered.numpy()  # Whole rows, where torch goes by element.
+        else:
+            grid.view(-1, grid.shape[2])[beside(places, grid)] = offered
         return _Memory(grid, is_key, inputs)
 
 

@@ -91,7 +91,7 @@ class CoreOptions:
     @property
     def leading_tokens(self) -> int:
         """How many are pooled one by one."""
-        return sum(part != "mean" for part in self.pooling.split("+"))
+        return self.pooling.count("first") + self.pooling.count("second")
 
     @property
     def pooled_dim(self) -> int:

@@ -66,25 +66,22 @@ class TransformerBlock(Block):
     def update(
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
     ) -> Float[Tensor, "row dim"]:
+        # Fresh memory costs a CPU more than a sum or an activation does, so a layer's result is written over.
+        in_place = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         attended = context.attend(queries, self.heads, is_rotated=self.rotary, weigh=self._weigh)
-        rows = self._add(rows, self.attention_out(rounded(attended, self.bits)), self.attention_scale)
+        rows = self._add(rows, self.attention_out(rounded(attended, self.bits)), self.attention_scale, in_place)
         norm, widen, activate, narrow = self.feed_forward
         rows = rows if self.is_pre_norm else self.attention_norm(rows)
         hidden = widen(norm(rows) if self.is_pre_norm else rows)
-        hidden = _IN_PLACE[self._activation](hidden) if _may_overwrite() else activate(hidden)
-        rows = self._add(rows, narrow(rounded(hidden, self.bits)), self.feed_forward_scale)
+        hidden = _IN_PLACE[self._activation](hidden) if in_place else activate(hidden)
+        rows = self._add(rows, narrow(rounded(hidden, self.bits)), self.feed_forward_scale, in_place)
         return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
 
-    def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None) -> Tensor:
+    def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None, in_place: bool) -> Tensor:
         change = F.dropout(change, self.dropout) if self.training and self.dropout else change
-        out = change if _may_overwrite() and change.dtype == rows.dtype else None
+        out = change if in_place and change.dtype == rows.dtype else None
         summed = torch.add(rows, change, out=out) if scale is None else torch.addcmul(rows, change, scale, out=out)
         return rounded(summed, self.bits)
-
-
-def _may_overwrite() -> bool:
-    """Whether a layer's result may be written over. Fresh memory costs a CPU more than a sum or an activation does."""
-    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
