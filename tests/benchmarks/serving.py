@@ -11,6 +11,7 @@ With --soak, one server gets 10,000 requests from more clients than its queue ho
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
@@ -110,7 +111,10 @@ def start(stack, model, *flags):
 
 def compare(arguments, requests, wanted):
     with ExitStack() as stack:
-        ports = {name: start(stack, arguments.model, "--batching", name) for name in ("whole", "depth")}
+        ports = {
+            name: start(stack, arguments.model, "--batching", name, "--batch-size", arguments.batch_size)
+            for name in ("whole", "depth")
+        }
         for port in ports.values():
             seconds, found = asyncio.run(closed_loop(port, requests))
             assert [json.loads(body)["predictions"][0] for _, body in found] == wanted
@@ -171,6 +175,7 @@ def main():
     parser.add_argument("--soak", action="store_true")
     parser.add_argument("--inputs", type=int, default=1000, help="the most different ones")
     parser.add_argument("--seconds", type=float, default=4, help="of one round")
+    parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.8])
     arguments = parser.parse_args()
@@ -178,6 +183,7 @@ def main():
     sources = [each.source for each in split_store(model, arguments.data, None).examples]
     sources = random.Random(0).sample(sources, min(len(sources), arguments.inputs))
     requests, wanted = list(map(request_for, sources)), approximately([vars(each) for each in model.predict(sources)])
+    gc.freeze()
     if not arguments.soak:
         return compare(arguments, requests, wanted)
     with ExitStack() as stack:

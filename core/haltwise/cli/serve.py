@@ -1,5 +1,6 @@
 """Answer over HTTP, batching inputs by the block that they need next."""
 
+import gc
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
@@ -36,4 +37,5 @@ def run(arguments: Namespace) -> None:
         else:
             print(f"Serving {arguments.model} at {url}/predict. Ctrl-C stops it.")
         sys.stdout.flush()
+        gc.freeze()  # Or a collection would go through all of the libraries' objects, and hold every request up.
         server.run([listener])

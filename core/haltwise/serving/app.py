@@ -22,7 +22,7 @@ _GONE = 499  # Nobody hears it, but it is counted.
 def make_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.worker = Worker(service.batcher)
+        service.worker = Worker(service.batcher, is_in_torch=service.bundle.driver is None)
         yield
         service.worker.close()
         service.threads.shutdown(cancel_futures=True)

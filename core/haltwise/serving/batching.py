@@ -1,10 +1,9 @@
 """Which inputs go through the model next."""
 
-import os
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast, final
 
@@ -14,11 +13,13 @@ from haltwise.deploy.inference import infer, outcomes_of, precision
 from haltwise.engine.cohort import Cohort, Job
 from haltwise.engine.driver import Driver, Finished
 
+# An input that has waited twice as long as others outweighs 16 of them. By age alone, no two batches would ever meet.
+_URGENCY = 4
+
 
 @final
 @dataclass(eq=False, kw_only=True)
 class Ticket(Job):
-    on_result: Callable[[Outcome | Exception], None]
     arrived: float = field(default_factory=time.monotonic)
     is_dropped: bool = False
 
@@ -123,12 +124,12 @@ class DepthWise(Batcher):
         return self._batch_size - taken - max(0, elsewhere - self._batch_size)
 
     def _most_awaited(self) -> int:
-        now, first, power = time.monotonic(), int(self._driver.blocks[1]), float(os.environ.get("POWER", 4))
-        waits = {
-            block: sum((now - cast("Ticket", job).arrived) ** power for each in cohorts for job in each.jobs)
-            for block, cohorts in self._running.items()
-        }
-        count = min(len(self.waiting), self._room(0))
-        if count > 0:
-            waits[first] = waits.get(first, 0) + sum((now - self.waiting[n].arrived) ** power for n in range(count))
-        return max(waits, key=waits.__getitem__)
+        """The block whose inputs have waited longest, and then the one with most of them."""
+        awaiting = {block: [job for each in cohorts for job in each.jobs] for block, cohorts in self._running.items()}
+        new = [self.waiting[index] for index in range(min(len(self.waiting), self._room(0)))]
+        if new:
+            awaiting.setdefault(int(self._driver.blocks[1]), []).extend(new)
+        now = time.monotonic()
+        return max(
+            awaiting, key=lambda block: sum((now - cast("Ticket", job).arrived) ** _URGENCY for job in awaiting[block])
+        )

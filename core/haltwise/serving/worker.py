@@ -1,70 +1,67 @@
 """The one thread that runs the model, and the way to await it."""
 
 import asyncio
-import threading
 from collections.abc import Sequence
-from functools import partial
+from concurrent import futures
 from typing import final
 
 import torch
 
 from haltwise.data.samples import Sample
 from haltwise.deploy.depths import Depth, Outcome
-from haltwise.serving.batching import Batcher, Results, Ticket
+from haltwise.serving.batching import Batcher, Ticket
+
+_PATIENCE_SECONDS = 0.01
+_LOOP_ROUNDS = 4  # In so many, a request goes from its socket to the queue, and an answer back.
 
 
 @final
 class Worker:
-    def __init__(self, batcher: Batcher) -> None:
+    """Torch gives up the interpreter lock at each operation, and a busy event loop would make a short turn ten times
+    as long. So the loop stands still for the first few milliseconds of a turn, and goes on beside a longer one.
+    """
+
+    def __init__(self, batcher: Batcher, *, is_in_torch: bool) -> None:
         """Call it in the event loop."""
-        self._batcher, self._loop = batcher, asyncio.get_running_loop()
-        self._has_news, self._is_closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._work, name="haltwise-model", daemon=True)
-        self._thread.start()
+        self._batcher, self._thread = batcher, futures.ThreadPoolExecutor(1, "haltwise-model")
+        self._awaited: dict[Ticket, asyncio.Future[Outcome | Exception]] = {}
+        self._has_news, self._is_in_torch = asyncio.Event(), is_in_torch
+        self._task = asyncio.create_task(self._work())
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return not self._task.done()
 
     async def outcomes(self, samples: Sequence[Sample], depth: Depth) -> list[Outcome]:
         """If it is cancelled, the inputs that have not begun never do."""
-        futures = [self._loop.create_future() for _ in samples]
-        tickets = [
-            Ticket(sample, depth.steps, depth.threshold, on_result=partial(_settle, future))
-            for sample, future in zip(samples, futures, strict=True)
-        ]
-        self._batcher.waiting.extend(tickets)
+        loop = asyncio.get_running_loop()
+        own = {Ticket(sample, depth.steps, depth.threshold): loop.create_future() for sample in samples}
+        self._awaited |= own
+        self._batcher.waiting.extend(own)
         self._has_news.set()
         try:
-            results = [await each for each in futures]
+            results = [await each for each in own.values()]
         finally:
-            for ticket in tickets:
+            for ticket in own:
                 ticket.is_dropped = True
+                del self._awaited[ticket]
         for failure in (each for each in results if isinstance(each, Exception)):
             raise failure
         return results
 
     def close(self) -> None:
-        self._is_closing = True
-        self._has_news.set()
-        self._thread.join()
+        self._task.cancel()
+        self._thread.shutdown()
 
-    @torch.inference_mode()
-    def _work(self) -> None:
-        while self._has_news.wait() and not self._is_closing:
+    async def _work(self) -> None:
+        take_turn = torch.inference_mode()(self._batcher.turn)
+        while await self._has_news.wait():
             self._has_news.clear()
-            while self._batcher.has_work and not self._is_closing:
-                if results := self._batcher.turn():
-                    self._loop.call_soon_threadsafe(_deliver, results)
-            if self._is_closing:
-                return
-
-
-def _deliver(results: Results) -> None:
-    for ticket, result in results:
-        ticket.on_result(result)
-
-
-def _settle(future: "asyncio.Future[Outcome | Exception]", result: Outcome | Exception) -> None:
-    if not future.done():
-        future.set_result(result)
+            while self._batcher.has_work:
+                turn = self._thread.submit(take_turn)
+                is_short = self._is_in_torch and bool(futures.wait([turn], _PATIENCE_SECONDS).done)
+                for ticket, result in turn.result() if is_short else await asyncio.wrap_future(turn):
+                    if ticket in self._awaited and not self._awaited[ticket].done():
+                        self._awaited[ticket].set_result(result)
+                for _ in range(_LOOP_ROUNDS * is_short):
+                    await asyncio.sleep(0)

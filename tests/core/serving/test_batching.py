@@ -26,7 +26,7 @@ def make(kind, name, batch_size):
     batcher = kind(bundle, driver, batch_size)
 
     def add(*caps):
-        tickets = [Ticket(bundle.modality.read("the spy"), cap, on_result=print) for cap in caps]
+        tickets = [Ticket(bundle.modality.read("the spy"), cap) for cap in caps]
         batcher.waiting.extend(tickets)
         return tickets
 
