@@ -10,7 +10,7 @@ import yaml
 
 import haltwise
 import toys
-from haltwise.cli import main
+from haltwise.cli import _parse, main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
@@ -113,6 +113,19 @@ def test_the_budget_pages_commands_run(trained):
     commands = [shlex.split(line)[1:] for line in toys.blocks("docs/budgets.md", "sh")[0].splitlines()]
     commands[1][-1] = "1e6"  # No test may depend on the machine's speed.
     assert [main(command) for command in commands] == [0] * 5
+
+
+def test_the_deployment_pages_commands_run(monkeypatch):
+    """The export itself is slow, and has tests of its own."""
+    stored = toys.ROOT / "tests/released/format-1"
+    shutil.copytree(stored / "classification", "runs/reviews")
+    shutil.copytree(stored / "export", "runs/reviews-onnx")
+    export, *others = [shlex.split(line)[1:] for line in toys.blocks("docs/deploying.md", "sh")[0].splitlines()]
+    assert (_parse(export).out, [main(command) for command in others]) == ("runs/reviews-onnx", [0, 0])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # The page's code sets it.
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
+    exec(toys.blocks("docs/deploying.md", "python")[0], names := {})
+    assert set(names["answers"][0]["steps"]) == {1}
 
 
 def test_the_long_runs_pages_commands_run():

@@ -53,8 +53,8 @@ def without_padding(features: Tensor, batch: haltwise.Batch, stride: int) -> Ten
 
 def standardised(values: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Bytes as (batch, channel, height, width), with a pretrained model's statistics. Grey fills every channel."""
-    centre, spread = (255 * torch.tensor(each, device=values.device) for each in (mean, std))
-    return ((values - centre) / spread).permute(0, 3, 1, 2)
+    centre, spread = (255 * torch.tensor(each, device=values.device)[:, None, None] for each in (mean, std))
+    return (values.permute(0, 3, 1, 2) - centre) / spread  # ONNX Runtime is slow to broadcast along a short last axis.
 
 
 def by_shape(batch: haltwise.Batch, stride: int, encode: Callable[[Tensor], Tensor]) -> Tensor:

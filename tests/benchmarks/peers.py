@@ -38,7 +38,7 @@ from haltwise.deploy.depths import Depth
 from haltwise.deploy.inference import infer
 from haltwise.deploy.predictor import split_store
 
-STRETCH = 128
+STRETCH = {"text": 128, "image": 16}
 
 
 class States(torch.nn.Module):
@@ -110,8 +110,8 @@ def ours(bundle, depth, decoded):
     return infer(bundle, [read_input(bundle.modality, bundle.task, each) for each in decoded], depth, len(decoded))
 
 
-def seconds_of(runs, batches, rounds):
-    generator, seconds, stretch = random.Random(0), dict.fromkeys(runs, 0.0), max(1, STRETCH // len(batches[0]))
+def seconds_of(runs, batches, rounds, inputs):
+    generator, seconds, stretch = random.Random(0), dict.fromkeys(runs, 0.0), max(1, inputs // len(batches[0]))
     for start in range(0, len(batches), stretch):
         taken = {name: [] for name in runs}
         for name in (name for _ in range(rounds) for name in generator.sample(list(runs), len(runs))):
@@ -158,7 +158,7 @@ def main():
     print(f"{len(indices)} examples, {torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
     for size in arguments.batch_size:
         batches = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
-        seconds = seconds_of(runs, batches, arguments.rounds)
+        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[bundle.config.modality.name])
         print(f"| Batch {size} | ms an input | Against the fastest source in ONNX Runtime |\n|---|---|---|")
         for name, each in seconds.items():
             print(

@@ -112,7 +112,7 @@ def _infer_batch(
     if bundle.driver is not None:
         jobs, found = jobs_of(samples, depth), dict[Job, Outcome]()
         targets = None if encoded is None else dict(zip(jobs, encoded, strict=True))
-        for finished in bundle.driver.run(jobs):
+        for finished in list(bundle.driver.run(jobs)):  # Decoding wakes torch's threads, which would slow a next step.
             found.update(zip(finished.jobs, outcomes_of(bundle, finished, targets), strict=True))
         return [found[job] for job in jobs]
     with precision(bundle):

@@ -37,7 +37,7 @@ class Driver:
 
     @torch.no_grad()
     def _lay_out(self, cap: int) -> None:
-        """Tables by step, from 0."""
+        """Tables by step, from 0: its route, its block, whether that is new, and the first step that ends alike."""
         options, routes = self._options, self.backend.routes
         self._routes = [routes[0], *routes, *[routes[-1]] * (cap - len(routes))]
         self.blocks = np.array([each.step for each in self._routes])
@@ -118,24 +118,19 @@ class Driver:
         fresh = np.concatenate([running, (is_halted & is_new).nonzero()[0]])
         (kept,), places = (is_halted & ~is_new).nonzero(), np.empty_like(cohort.owners)
         places[np.concatenate([fresh, kept])] = np.arange(len(places))
-        rows, queries = (
-            self._with_added(cohort, take(tokens["states"], fresh), fresh),
-            Lines(np.bincount(cohort.owners[running])),
-        )
-        feed = step_feed(
-            rows, tokens["positions"][fresh], take(tokens["offers"], kept), places[lines.grid], lines, queries
-        )
+        rows = self._with_added(cohort, take(tokens["states"], fresh), fresh)
+        offers, queries = take(tokens["offers"], kept), Lines(np.bincount(cohort.owners[running]))
+        feed = step_feed(rows, tokens["positions"][fresh], offers, places[lines.grid], lines, queries)
         found = self.backend.run("step", block, feed)
         tokens["states"][running], tokens["offers"][fresh] = found["states"], found["offered"]
 
     def _with_added(self, cohort: Cohort, rows: Array, chosen: Indices | slice) -> Array:
         """In place."""
         steps = cohort.inputs["steps"]
-        if self._embeddings is not None:
-            is_level = len(set(steps.tolist())) == 1
-            rows += (
-                self._embeddings[steps[0] - 1] if is_level else take(self._embeddings, steps[cohort.owners[chosen]] - 1)
-            )
+        if self._embeddings is not None and len(set(steps.tolist())) == 1:
+            rows += self._embeddings[steps[0] - 1]
+        elif self._embeddings is not None:
+            rows += take(self._embeddings, steps[cohort.owners[chosen]] - 1)
         if "injected" in cohort.tokens:
             rows += cohort.tokens["injected"][chosen] * self.backend.own(steps[cohort.owners[chosen], None] > 1)
         return rows

@@ -103,5 +103,8 @@ def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes]
     manifest = Manifest(
         crc32=sums, routes=list(eager.routes), stride=tokens.stride, axes=fixed["axis"], offered=fixed["channel"]
     )
-    driver = Driver(Sessions(graphs, manifest, network), network.core)
+    try:
+        driver = Driver(Sessions(graphs, manifest, network), network.core)
+    except Exception as error:
+        raise HaltwiseError(f"ONNX Runtime cannot load its graphs: {str(error)[:300]}") from error
     return graphs, driver, check_parity(bundle, driver, [*samples, *harder(bundle, samples, is_fixed=is_fixed)])

@@ -62,7 +62,7 @@ def run_cell(cell: Cell, folder: Path, registry: Registry, device: torch.device 
     try:
         model = launch(job.run, cell.layers.trainer(), device)
     except HaltwiseError as error:
-        if "not in the training split" not in str(error):
+        if "not in the training split" not in str(error):  # Other processes and lists of problems keep only the text.
             raise
         raise HaltwiseError("the training cases lack some of the labels. Raise probe.train_examples.") from error
     network, checkpoint = model._bundle.network, read_checkpoint(folder)

@@ -1,5 +1,7 @@
 """Which inputs go through the model next."""
 
+import heapq
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
@@ -15,6 +17,7 @@ from haltwise.engine.driver import Driver, Finished
 
 # An input that has waited twice as long as others outweighs 16 of them. By age alone, no two batches would ever meet.
 _URGENCY = 4
+_FULL_STEP = 100  # With so many tokens, a step gains little from more.
 
 
 @final
@@ -95,6 +98,7 @@ class DepthWise(Batcher):
     def __init__(self, bundle: Bundle, driver: Driver, batch_size: int) -> None:
         super().__init__(bundle, driver, batch_size)
         self._running: dict[int, list[Cohort]] = {}  # By the block that they need next.
+        self._length = 1.0  # The tokens of a recent input.
 
     @property
     def has_work(self) -> bool:
@@ -109,7 +113,9 @@ class DepthWise(Batcher):
             return []
         try:
             with precision(self._bundle):
-                finished, left = driver.advance(Cohort.joined([*cohorts, driver.start(new)] if new else cohorts))
+                every = Cohort.joined([*cohorts, driver.start(new)] if new else cohorts)
+                self._length = len(every.owners) / len(every.jobs)
+                finished, left = driver.advance(every)
             results = self._results(finished)
         except Exception:
             return self._one_by_one([*tickets, *new])
@@ -124,12 +130,15 @@ class DepthWise(Batcher):
         return self._batch_size - taken - max(0, elsewhere - self._batch_size)
 
     def _most_awaited(self) -> int:
-        """The block whose inputs have waited longest, and then the one with most of them."""
+        """The block whose inputs have waited longest. A few may yield to many, whose step is of more use."""
         awaiting = {block: [job for each in cohorts for job in each.jobs] for block, cohorts in self._running.items()}
-        new = [self.waiting[index] for index in range(min(len(self.waiting), self._room(0)))]
-        if new:
+        if new := [self.waiting[index] for index in range(min(len(self.waiting), self._room(0)))]:
             awaiting.setdefault(int(self._driver.blocks[1]), []).extend(new)
-        now = time.monotonic()
-        return max(
-            awaiting, key=lambda block: sum((now - cast("Ticket", job).arrived) ** _URGENCY for job in awaiting[block])
-        )
+        now, counted = time.monotonic(), math.ceil(_FULL_STEP / self._length)
+
+        def urgency(block: int) -> float:
+            return sum(
+                heapq.nlargest(counted, ((now - cast("Ticket", job).arrived) ** _URGENCY for job in awaiting[block]))
+            )
+
+        return max(awaiting, key=urgency)

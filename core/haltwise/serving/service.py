@@ -159,6 +159,8 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
             yield
     except HaltwiseError as error:
         raise HaltwiseError(f"input {index}: {plain(str(error))}") from error
+    except (ValueError, TypeError, LookupError, AttributeError, EOFError) as error:  # As a plugin may refuse an input.
+        raise HaltwiseError(f"input {index} cannot be read: {type(error).__name__}: {plain(str(error))}") from error
 
 
 def _batcher(bundle: Bundle, settings: Settings) -> Batcher:

@@ -1,12 +1,15 @@
 import copy
 import math
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltwise import Core, CoreOptions, Gate, HaltwiseError, Tokens
+from haltwise.model.grouping import groups_of
 from haltwise.model.positions import rotate_, rotation
 from haltwise.model.stopping import forced_depths
 
@@ -108,6 +111,20 @@ def test_a_rule_sees_the_pooled_read_out_that_the_head_would_get(exits, pooling)
     for _ in range(3):
         state = core.step(state, lambda running: seen.append(running.pooled) or rule(running))
         torch.testing.assert_close(seen[-1].float(), core.finish(state).pooled().float())
+
+
+@settings(max_examples=30)
+@given(batches(), st.sampled_from([0, 200]))
+@torch.no_grad()
+def test_attention_in_groups_of_like_length_equals_the_masked_path(tokens, call_flops):
+    core, rule = make_core(schedule="AABB"), make_gate().rule()
+    with mock.patch("haltwise.model.grouping._CALL_FLOPS", call_flops):
+        torch.testing.assert_close(*(core(tokens, rule, execution=each).values for each in EXECUTIONS))
+
+
+def test_one_long_input_does_not_pad_the_attention_of_short_ones():
+    lengths = np.array([14, 15, 16, 500, 512])
+    assert groups_of(lengths, lengths, 256) == [(slice(0, 3), 16, 16), (slice(3, 4), 500, 500), (slice(4, 5), 512, 512)]
 
 
 def test_the_test_gate_really_halts_at_mixed_depths():

@@ -52,7 +52,7 @@ def test_an_input_leaves_when_it_halts_and_a_new_one_takes_its_place():
 
 def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
     batcher, add, sizes = make(DepthWise, "embedding", 2)
-    (deep,) = add(3)
+    add(3)
     batcher.turn()
     for each in add(3):
         each.arrived -= 100
