@@ -4,7 +4,8 @@ Run on an idle machine: python tests/benchmarks/serving.py MODEL DATA [--soak]
 
 Each request holds one input of the test split. The model gets one thread; HTTP and the clients share the other core.
 Throughput is that of 64 clients who each send a request as soon as their last is answered. Latency is taken there, and
-under random arrivals at shares of the whole batches' throughput. The two servers take turns, on the same arrivals.
+under random arrivals at shares of the whole batches' throughput. The two servers take turns, on the same arrivals,
+and their rounds are pooled.
 
 With --soak, one server gets 10,000 requests from more clients than its queue holds, a fifth of them bad or dropped.
 """
@@ -16,7 +17,6 @@ import json
 import os
 import random
 import re
-import statistics
 import sys
 import time
 import urllib.request
@@ -128,12 +128,14 @@ def compare(arguments, requests, wanted):
                 for name, port in list(ports.items())[:: 1 if seed % 2 else -1]:
                     load = open_loop(port, chosen, share * capacity, seed) if share else closed_loop(port, chosen)
                     taken, found = asyncio.run(load)
-                    rounds[name].append(
-                        [len(found) / taken, *np.percentile([1000 * each for each, _ in found], [50, 95])]
-                    )
-            capacity = capacity or statistics.median(each[0] for each in rounds["whole"])
+                    rounds[name].append((taken, [1000 * each for each, _ in found]))
             for name, figures in rounds.items():
-                cells = " | ".join(f"{each:.1f}" for each in np.median(figures, axis=0))
+                latencies = np.concatenate([each for _, each in figures])
+                rate = len(latencies) / sum(taken for taken, _ in figures)
+                capacity, cells = (
+                    capacity or rate,
+                    " | ".join(f"{n:.1f}" for n in (rate, *np.percentile(latencies, [50, 95]))),
+                )
                 print(f"| {f'{share:.0%}' if share else f'{CLIENTS} clients'} | {name} | {cells} |", flush=True)
 
 
@@ -174,9 +176,9 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--soak", action="store_true")
     parser.add_argument("--inputs", type=int, default=1000, help="the most different ones")
-    parser.add_argument("--seconds", type=float, default=4, help="of one round")
+    parser.add_argument("--seconds", type=float, default=2, help="of one round")
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.8])
     arguments = parser.parse_args()
     model = haltwise.load(arguments.model, device="cpu")

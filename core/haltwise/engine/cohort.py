@@ -103,7 +103,8 @@ class Lines:
 
 
 def starts(lengths: Indices) -> Indices:
-    return lengths.cumsum() - lengths
+    firsts: Indices = lengths.cumsum() - lengths
+    return firsts
 
 
 def take(column: Array, rows: Indices) -> Array:

@@ -1,5 +1,6 @@
 """The Transformer block that every step shares."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import final
 
@@ -13,7 +14,7 @@ from haltwise.model.block import Block, Context
 from haltwise.model.positions import rotated
 from haltwise.model.shape import CoreOptions
 
-_IN_PLACE = {
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_.default,
     "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
     "relu": torch.relu_,

@@ -15,9 +15,9 @@ from haltwise.deploy.inference import infer, outcomes_of, precision
 from haltwise.engine.cohort import Cohort, Job
 from haltwise.engine.driver import Driver, Finished
 
-# An input that has waited twice as long as others outweighs 16 of them. By age alone, no two batches would ever meet.
-_URGENCY = 4
-_FULL_STEP = 100  # With so many tokens, a step gains little from more.
+# An input that has waited twice as long as others outweighs four of them. By age alone, no two batches would meet.
+_URGENCY = 2
+_FULL_STEP = 400  # With so many tokens, a step gains little from more.
 
 
 @final
@@ -105,6 +105,8 @@ class DepthWise(Batcher):
         return bool(self.waiting or self._running)
 
     def turn(self) -> Results:
+        if not self._running and len(self.waiting) == 1:  # There is nothing to batch, and it may take the dense path.
+            return self._one_by_one(self._admitted(1))
         driver, block = self._driver, self._most_awaited()
         cohorts = self._running.pop(block, [])
         tickets = cast("list[Ticket]", [job for each in cohorts for job in each.jobs])

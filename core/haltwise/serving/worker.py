@@ -9,10 +9,10 @@ import torch
 
 from haltwise.data.samples import Sample
 from haltwise.deploy.depths import Depth, Outcome
-from haltwise.serving.batching import Batcher, Ticket
+from haltwise.serving.batching import Batcher, Results, Ticket
 
 _PATIENCE_SECONDS = 0.01
-_LOOP_ROUNDS = 4  # In so many, a request goes from its socket to the queue, and an answer back.
+_LOOP_ROUNDS = 5  # In so many, a request goes from its socket to the queue, and an answer back.
 
 
 @final
@@ -54,14 +54,25 @@ class Worker:
         self._thread.shutdown()
 
     async def _work(self) -> None:
-        take_turn = torch.inference_mode()(self._batcher.turn)
         while await self._has_news.wait():
             self._has_news.clear()
             while self._batcher.has_work:
-                turn = self._thread.submit(take_turn)
-                is_short = self._is_in_torch and bool(futures.wait([turn], _PATIENCE_SECONDS).done)
-                for ticket, result in turn.result() if is_short else await asyncio.wrap_future(turn):
-                    if ticket in self._awaited and not self._awaited[ticket].done():
-                        self._awaited[ticket].set_result(result)
-                for _ in range(_LOOP_ROUNDS * is_short):
-                    await asyncio.sleep(0)
+                turns = self._thread.submit(self._take_turns, asyncio.get_running_loop())
+                if self._is_in_torch and futures.wait([turns], _PATIENCE_SECONDS).done:
+                    for _ in range(_LOOP_ROUNDS):
+                        await asyncio.sleep(0)
+                await asyncio.wrap_future(turns)
+
+    @torch.inference_mode()
+    def _take_turns(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One in torch. An export needs the lock seldom, so it goes on without waiting for the loop."""
+        while self._batcher.has_work and not self._task.cancelling():
+            if results := self._batcher.turn():
+                loop.call_soon_threadsafe(self._deliver, results)
+            if self._is_in_torch:
+                return
+
+    def _deliver(self, results: Results) -> None:
+        for ticket, result in results:
+            if ticket in self._awaited and not self._awaited[ticket].done():
+                self._awaited[ticket].set_result(result)

@@ -52,11 +52,11 @@ def test_an_input_leaves_when_it_halts_and_a_new_one_takes_its_place():
 
 def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
     batcher, add, sizes = make(DepthWise, "embedding", 2)
-    add(3)
+    add(3, 1)
     batcher.turn()
     for each in add(3):
         each.arrived -= 100
-    assert (ends(batcher), sizes) == ([[], [], [3, 3]], [1, 1, 2, 2])
+    assert (ends(batcher), sizes) == ([[], [], [3, 3]], [2, 1, 2, 2])
     (deep,), ended = add(3), []
     deep.arrived -= 100
     for _ in range(3):
