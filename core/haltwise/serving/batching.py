@@ -17,7 +17,7 @@ from haltwise.engine.driver import Driver, Finished
 
 # An input that has waited twice as long as others outweighs four of them. By age alone, no two batches would meet.
 _URGENCY = 2
-_FULL_STEP = 400  # With so many tokens, a step gains little from more.
+_FULL_STEP = 100  # With so many tokens, a step is not worth putting off for more.
 
 
 @final
