@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
         if arguments.json:
             print_json({"url": url})
         else:
-            print(f"Serving {arguments.model} at {url}/predict. Ctrl-C stops it.")
+            print(f"Serving {arguments.model} at {url}, with POST /predict. Ctrl-C stops it.")
         sys.stdout.flush()
         gc.freeze()  # Or a collection would go through all of the libraries' objects, and hold every request up.
         server.run([listener])

@@ -5,6 +5,7 @@ from typing import Any, final
 
 import pandas as pd
 
+from haltwise.deploy.bundle import Bundle
 from haltwise.deploy.predictor import Model, load
 from haltwise.errors import HaltwiseError
 
@@ -15,16 +16,27 @@ class _Predictor:
         self._model = model
 
     def predict(self, inputs: Any, params: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-        """A list of inputs, or a DataFrame of one column, or of a column for each part of a fused input."""
+        """A list of inputs, or a table of them: a DataFrame, or a dict of columns."""
         options = {key: value for key, value in (params or {}).items() if value not in (-1, "")}
-        model = self._model.stream(options.pop("stream", None))
+        if len((model := self._model.stream(options.pop("stream", None))).streams) > 1:
+            raise HaltwiseError(f"this is a joint model. Set the param `stream` to one of {', '.join(model.streams)}.")
+        if isinstance(inputs, Mapping) and not model._bundle.config.parts:
+            inputs = pd.DataFrame(
+                {key: [each] if isinstance(each, str) else list(each) for key, each in inputs.items()}
+            )
         if isinstance(inputs, pd.DataFrame):
-            if not model._bundle.config.parts and inputs.shape[1] != 1:
-                raise HaltwiseError(f"this table has {inputs.shape[1]} columns. Pass only the one with the inputs.")
-            inputs = inputs.to_dict("records") if model._bundle.config.parts else inputs.iloc[:, 0]
+            inputs = inputs.to_dict("records") if model._bundle.config.parts else _input_column(inputs, model._bundle)
         return [
             vars(each) for each in model.predict([inputs] if isinstance(inputs, str | Mapping) else inputs, **options)
         ]
+
+
+def _input_column(table: pd.DataFrame, bundle: Bundle) -> Any:
+    usual = [bundle.config.data.input_column] if bundle.config.data.input_column else [*bundle.modality.columns, "path"]
+    found = [name for name in table if str(name).casefold() in map(str.casefold, usual)] or list(table)
+    if len(found) != 1:
+        raise HaltwiseError(f"the inputs could be in any of the columns {found}. Pass only theirs.")
+    return table[found[0]]
 
 
 def _load_pyfunc(path: str) -> _Predictor:

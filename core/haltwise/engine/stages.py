@@ -143,17 +143,8 @@ class Gate(Stage):
         scores = scores if isinstance(scores, Scores) else Scores(scores)
         found = {"scores": scores.values.float(), "remembered": scores.memory, "shares": scores.shares}
         if self.answers and scores.shares is None:
-            ids = grid[:, :1]
-            readout = Readout(
-                reads[:1, None].expand(ids.shape[0], -1, -1),
-                ids < 0,
-                ids,
-                steps[..., None],
-                ids + 1,
-                ids,
-                1,
-                lambda *_: pooled,
-            )
+            ids, values = grid[:, :1], F.embedding(grid[:, :1], reads)  # Stand-ins: such a head reads only `pooled`.
+            readout = Readout(values, ids < 0, ids, steps[..., None], ids + 1, ids, 1, lambda *_: pooled)
             found |= numbered(self.network.head(readout))
         return {name: each for name, each in found.items() if each is not None}
 

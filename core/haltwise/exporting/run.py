@@ -19,15 +19,12 @@ from haltwise.deploy.folder import SPLITS, check_destination, read_record, write
 from haltwise.deploy.predictor import Model, open_model, unlabelled_examples
 from haltwise.deploy.stepping import eager_backend
 from haltwise.engine.driver import Driver
-from haltwise.engine.sessions import VARIANT, Manifest, Sessions
-from haltwise.engine.stages import Gate
+from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.exporting.parity import check_parity, harder, made_up
 from haltwise.extension.registry import Plugins
-from haltwise.progress import tracked
 
 _CHECKED_EXAMPLES = 16
-_POOLING = {"reads", "grid", "grid_weights", VARIANT}  # A head with no other input sees only the pooled read-out.
 _LARGEST_GRAPH = 2**31 - 2**24  # Bytes. Protocol buffers end at 2 GiB.
 
 
@@ -77,7 +74,7 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
 
 
 def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
-    from haltwise.exporting.tracing import encoder_graph, stage_graph
+    from haltwise.exporting.tracing import model_graphs
 
     network, eager, toys = bundle.network, eager_backend(bundle), made_up(bundle)
     if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
@@ -90,15 +87,7 @@ def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes]
         tokens = network.encoder(Batch.of([example]))
         eager.encode([example])  # Which tells the head its stride.
     fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": eager.nothing_kept.shape[1]}
-    traced = dict[str, Any]()
-    for name in tracked(["encoder", *sorted(eager.stages, reverse=True)], "Tracing"):
-        if name == "encoder":
-            traced[name] = encoder_graph(network.encoder, example, is_fixed=is_fixed)
-            continue
-        for stage in (each for each in eager.stages[name] if isinstance(each, Gate)):
-            stage.answers = {each.name for each in traced["head"].graph.input} <= _POOLING
-        traced[name] = stage_graph(name, eager.stages[name], fixed)
-    graphs = {name: each.SerializeToString() for name, each in traced.items()}
+    graphs = model_graphs(network.encoder, eager.stages, example, fixed, is_fixed=is_fixed)
     sums = {name: zlib.crc32(content) for name, content in graphs.items()}
     manifest = Manifest(
         crc32=sums, routes=list(eager.routes), stride=tokens.stride, axes=fixed["axis"], offered=fixed["channel"]

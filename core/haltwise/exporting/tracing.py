@@ -18,12 +18,15 @@ from torch.export import Dim
 
 from haltwise.data.samples import Batch, Sample
 from haltwise.engine.outputs import numbered
-from haltwise.engine.stages import Head, Stage, Step
+from haltwise.engine.sessions import VARIANT
+from haltwise.engine.stages import Gate, Head, Stage, Step
 from haltwise.errors import HaltwiseError
 from haltwise.exporting.joining import switch, with_weights
 from haltwise.extension.modality import Encoder
+from haltwise.progress import tracked
 
 _OPSET = 23  # The first with attention and rotary positions as operators.
+_POOLING = {"reads", "grid", "grid_weights", VARIANT}  # A head with no other input sees only the pooled read-out.
 # Torch takes a size of 0 or 1 for a constant, and two equal sizes for one.
 _SIZES = {"input": 3, "running": 5, "row": 7, "token": 11, "halted": 4, "key": 13, "query": 6, "width": 9}
 _SIZES |= {"member": 2, "segment": 8}
@@ -57,6 +60,22 @@ class _Flat(nn.Module):
         found = numbered(self.inner(*inputs)) if isinstance(self.inner, Head) else self.inner(*inputs)
         self._note(list(found))
         return tuple(each.clone() for each in found.values())
+
+
+def model_graphs(
+    encoder: Encoder,
+    stages: Mapping[str, Sequence[Stage]],
+    example: Sample,
+    fixed: Mapping[str, int],
+    *,
+    is_fixed: bool,
+) -> dict[str, bytes]:
+    graphs = {"encoder": encoder_graph(encoder, example, is_fixed=is_fixed)}
+    for name in tracked([each for each in ("step", "read", "head", "gate") if each in stages], "Tracing"):
+        for gate in (each for each in stages[name] if isinstance(each, Gate)):
+            gate.answers = {each.name for each in graphs["head"].graph.input} <= _POOLING
+        graphs[name] = stage_graph(name, stages[name], fixed)
+    return {name: each.SerializeToString() for name, each in graphs.items()}
 
 
 def encoder_graph(encoder: Encoder, example: Sample, *, is_fixed: bool) -> onnx.ModelProto:

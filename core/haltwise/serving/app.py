@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ from haltwise.serving.batching import DepthWise
 from haltwise.serving.service import Service
 from haltwise.serving.worker import Worker
 
+_ROUTES = "the routes are POST /predict, GET /health and GET /metrics."
 _GONE = 499  # Nobody hears it, but it is counted.
 
 
@@ -34,6 +36,8 @@ def make_app(service: Service) -> FastAPI:
             reply = _reply(await service.answer(request))
         except ClientDisconnect:
             reply = _reply({"error": "the client has gone."}, _GONE)
+        except asyncio.CancelledError:
+            reply = _reply({"error": "the server is stopping. Try again shortly."}, 503, {"Retry-After": "1"})
         except HTTPException as error:
             reply = await refuse(request, error)
         except HaltwiseError as error:
@@ -46,7 +50,7 @@ def make_app(service: Service) -> FastAPI:
 
     app.add_route("/predict", predict, ["POST"])  # It reads its own body, so FastAPI's solver would only cost time.
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         config, depth, is_well = service.bundle.config, service.depth(), service.worker.is_alive
         facts = {
@@ -66,7 +70,8 @@ def make_app(service: Service) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse(_: Request, error: HTTPException) -> Response:
-        return _reply({"error": error.detail}, error.status_code, error.headers)
+        cause = _ROUTES if error.status_code in (404, 405) else error.detail
+        return _reply({"error": cause}, error.status_code, error.headers)
 
     return app
 

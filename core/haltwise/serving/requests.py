@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any, final
+from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from starlette.datastructures import UploadFile
@@ -21,7 +22,9 @@ from haltwise.extension.fusion import Fused
 from haltwise.extension.modality import Modality
 
 UPLOAD_SECONDS = 60
-_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+_PLAIN_FORM = "application/x-www-form-urlencoded"
+_BEFORE_JSON = b" \t\r\n\xef\xbb\xbf"
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
 _TEXT_KEYS = ("text", "inputs")
 
 
@@ -66,6 +69,8 @@ class Reader:
             raise HTTPException(408, f"the request did not arrive within {UPLOAD_SECONDS} s.") from None
         parts = self._modality.parts if isinstance(self._modality, Fused) else None
         inputs, settings = list[tuple[str, Any]](), dict[str, Any](request.query_params)
+        for key in settings.keys() - Budget.model_fields.keys():
+            raise HTTPException(422, f"the query takes only {', '.join(Budget.model_fields)}, and not {key[:60]!r}.")
         for key, value in fields:
             if isinstance(value, UploadFile) or key in (parts or _TEXT_KEYS):
                 inputs += [(key, each) for each in (value if isinstance(value, list) else [value])]
@@ -80,8 +85,10 @@ class Reader:
             raise HTTPException(413, f"a request may hold at most {self._most_inputs} inputs. Send fewer at a time.")
         if parts is None:
             return [await self._given(value, self._modality, stack) for _, value in inputs], budget
-        if sorted(key for key, _ in inputs) != sorted(parts):
-            raise HTTPException(422, self._usage)
+        if (keys := sorted(key[:60] for key, _ in inputs)) != sorted(parts):
+            raise HTTPException(
+                422, f"a request holds one fused input, but this has {', '.join(keys[:9])}. {self._usage}"
+            )
         found = {key: await self._given(value, parts[key], stack) for key, value in inputs}
         return [
             Given(*({key: getattr(each, field) for key, each in found.items()} for field in ("name", "source")))
@@ -113,9 +120,13 @@ class Reader:
 
     async def _fields(self, request: Request, stack: AsyncExitStack) -> Iterable[tuple[str, Any]]:
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if kind == _FORMS[1] and (await request.body()).lstrip().startswith(b"{"):  # As `curl -d` sends JSON.
-            kind = "application/json"
-        if kind in _FORMS:
+        # `curl -d` sends anything under this type, JSON too, and leaves text unquoted.
+        if kind == _PLAIN_FORM and not (await request.body()).lstrip(_BEFORE_JSON).startswith(b"{"):
+            try:
+                return parse_qsl((await request.body()).decode(), keep_blank_values=True, errors="strict")
+            except UnicodeError:
+                raise HTTPException(400, f"the body is no form in UTF-8. {self._usage}") from None
+        if kind == "multipart/form-data":
             most = self._most_inputs + len(Budget.model_fields)
             try:
                 form = await request.form(max_files=most, max_fields=most, max_part_size=self._most_bytes)
@@ -125,7 +136,7 @@ class Reader:
                 raise HTTPException(400, f"the form is damaged: {error}") from None
             stack.push_async_callback(form.close)
             return form.multi_items()
-        if kind not in ("application/json", ""):
+        if kind not in ("application/json", _PLAIN_FORM, ""):
             raise HTTPException(415, f"the content type {kind[:60]!r} is not taken. {self._usage}")
         try:
             body = json.loads(await request.body())
@@ -138,6 +149,8 @@ class Reader:
     async def _given(self, value: Any, modality: Modality, stack: AsyncExitStack) -> Given:
         if isinstance(value, UploadFile):
             suffix = PurePath(value.filename or "").suffix.lower()
+            if suffix in _TABLES and suffix not in modality.suffixes:
+                raise HTTPException(422, f"an uploaded file is one input, and not a table of them. {self._usage}")
             suffix = suffix if suffix in modality.suffixes else next(iter(modality.suffixes), "")
             path = Path(stack.enter_context(TemporaryDirectory(prefix="haltwise-")), f"upload{suffix}")
             with path.open("wb") as file:

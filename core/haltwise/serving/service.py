@@ -155,7 +155,7 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
         return message
 
     try:
-        with diverted_notices(lambda message, _: notices.setdefault(plain(message))):
+        with diverted_notices(lambda message, _: notices.setdefault(f"input {index}: {plain(message)}")):
             yield
     except HaltwiseError as error:
         raise HaltwiseError(f"input {index}: {plain(str(error))}") from error

@@ -31,7 +31,7 @@ def log_model(
     model, uri = open_model(model, None, None, plugins), store_uri(tracking_uri)
     needed = [each for bundle in model._bundles.values() for each in plugins_needed(bundle)]
     for loose in (each for each in needed if each["version"] is None):
-        raise HaltwiseError(f"MLflow could not load the plugin {loose['package']}. Install it as a package first.")
+        raise HaltwiseError(f"a logged model finds only installed plugins. Install {loose['package']} as a package.")
     packages = {f"{each['package']}=={each['version']}" for each in needed}
     is_export = any(each.driver for each in model._bundles.values())
     packages |= {f"onnxruntime=={version('onnxruntime')}"} if is_export else set()

@@ -162,7 +162,7 @@ def test_a_logged_model_predicts_through_mlflow(name, registered, home, monkeypa
     assert (mlflow.get_tracking_uri(), report["tracking_uri"]) == (earlier, f"sqlite:///{home}/mlflow.db")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", report["tracking_uri"])
     logged = mlflow.pyfunc.load_model(report["model_uri"])
-    assert logged.predict(texts) == [vars(each) for each in model.predict(texts)]
-    assert logged.predict(pd.DataFrame({"a": texts}), {"steps": 1}) == [
+    assert logged.predict(texts) == logged.predict({"a": texts}) == [vars(each) for each in model.predict(texts)]
+    assert logged.predict(pd.DataFrame({"id": 1, "Text": texts}), {"steps": 1}) == [
         vars(each) for each in model.predict(texts, steps=1)
     ]

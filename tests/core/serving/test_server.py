@@ -103,7 +103,11 @@ def test_text_comes_in_every_usual_form_and_stays_text(text_server):
         assert text_server.post("/predict", **form).json()["predictions"] == [wanted]
     reply = text_server.post("/predict", files={"files": ("a.txt", path.encode("utf-16"))}).json()
     assert reply["predictions"] == [wanted | {"input": "a.txt"}]
-    assert "is cut" in text_server.post("/predict", json={"text": "spy " * 2000}).json()["notices"][0]
+    assert (
+        text_server.post("/predict", **as_curl_sends | {"content": "text=café 花"}).json()["predictions"][0]["input"]
+        == "café 花"
+    )
+    assert "input 0: text longer" in text_server.post("/predict", json={"text": "spy " * 2000}).json()["notices"][0]
 
 
 def test_uploads_get_predicts_answers_and_no_path_is_read(tmp_path):
@@ -144,6 +148,9 @@ def test_a_model_without_stages_is_served_in_whole_batches(name):
         ({"json": {"text": "x" * 60_000}}, 413, "0.05 MB"),
         ({"content": iter([b" " * 30_000] * 2)}, 413, "0.05 MB"),
         ({"json": {"inputs": ["x"] * 41}}, 413, "40 inputs"),
+        ({"files": {"f": ("t.csv", b"text\nspy")}}, 422, "not a table"),
+        ({"params": {"text": "x"}, "json": {}}, 422, "the query takes only"),
+        ({"content": b"\xff\xd8", "headers": {"content-type": "application/x-www-form-urlencoded"}}, 400, "UTF-8"),
         ({"json": {"inputs": []}}, 422, "no input"),
         ({"json": {"inputs": ["spy", ""]}}, 422, "input 1: the text is empty"),
         ({"json": {"inputs": [7]}}, 422, "a string"),
@@ -182,6 +189,15 @@ def test_a_full_queue_says_to_retry_and_dropped_connections_give_their_places_ba
         wait_for(lambda: metric(client, "haltwise_requests_total", status="499") == 3)
         stalled.set()
         assert client.post("/predict", json={"inputs": TEXTS[:5]}).status_code == 200
+
+
+def test_a_request_that_outlasts_the_shutdown_is_told_to_retry(monkeypatch):
+    monkeypatch.setattr("haltwise.serving.run._SHUTDOWN_SECONDS", 0.05)
+    with served("export") as client:
+        connection = raw(client, "Content-Length: 9", b"{")
+        wait_for(lambda: metric(client, "haltwise_queue_inputs") == 1)
+    with connection:
+        assert b" 503 " in connection.recv(99)
 
 
 def test_a_request_that_never_ends_times_out(text_server, monkeypatch):
