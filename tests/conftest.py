@@ -84,21 +84,21 @@ def trained(tmp_path_factory, home):
     def get(modality):
         folder = tmp_path_factory.mktemp(modality)
         if modality in presets:
-            shutil.copytree(shared(modality), folder / modality)
-            return SimpleNamespace(
-                model=haltwise.load(folder / modality), folder=folder / modality, data=common / modality
-            )
+            return shared(modality, folder / modality)
         data = writers[modality](folder / "data")
         model = toys.train(data, folder / modality, {"trace.examples": 3, "trace.curves": True})
         return SimpleNamespace(model=model, folder=folder / modality, data=data)
 
-    def shared(modality):
-        """These take long, so one of the processes that run the tests trains them for all."""
-        with FileLock(common / f"{modality}.lock"):
-            if not (out := common / f"{modality}-model").exists():
-                data = writers[modality](common / modality)
-                haltwise.train(presets[modality], data, out, overrides={"trainer.max_time": None})
-        return out
+    def shared(modality, copy):
+        """These take long, so one of the processes that run the tests trains them for all, with a store of its own."""
+        own = common / f"shared-{modality}"
+        data, store = own / "data", f"sqlite:///{own}/mlflow.db"
+        with FileLock(f"{own}.lock"):
+            if not own.exists():
+                overrides = {"trainer.max_time": None, "tracking.uri": store}
+                haltwise.train(presets[modality], writers[modality](data), own / modality, overrides=overrides)
+        shutil.copytree(own / modality, copy)
+        return SimpleNamespace(model=haltwise.load(copy), folder=copy, data=data, store=store)
 
     return get
 

@@ -98,11 +98,9 @@ def test_decoding_can_be_set_after_training_and_nothing_else_can(trained):
         haltwise.load(folder, overrides=["task.lowercase=false"])
 
 
-def test_sample_transcripts_are_in_mlflow(trained, home, tmp_path):
-    trained("speech")
-    client = MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
-    runs = client.search_runs([client.get_experiment_by_name("haltwise-demo").experiment_id], "run_name = 'speech'")
-    (run,) = (run for run in runs if run.data.params["source"] == str(trained("speech").data))
+def test_sample_transcripts_are_in_mlflow(trained, tmp_path):
+    client = MlflowClient(trained("speech").store)
+    (run,) = client.search_runs([client.get_experiment_by_name("haltwise-demo").experiment_id], "run_name = 'speech'")
     client.download_artifacts(run.info.run_id, "validation_samples.json", tmp_path)
     table = json.loads((tmp_path / "validation_samples.json").read_text())
     assert table["columns"] == ["epoch", "example", "reference", "transcript"]

@@ -45,7 +45,7 @@ class Bundle:
 
     @property
     def device(self) -> torch.device:
-        return self.network.gate.from_step.device
+        return next(self.network.parameters()).device
 
 
 def configure(registry: Registry, kind: Kind, component: Component, facts: Mapping[str, Any] = {}) -> tuple[Any, Any]:
