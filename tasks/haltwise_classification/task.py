@@ -73,8 +73,9 @@ class Classification(haltwise.Task):
         return self._classes.id(_label(target))
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        scores, ids = output.float().softmax(dim=1).max(dim=1)
-        pairs = zip(ids.tolist(), scores.tolist(), strict=True)
+        logits = output.float().numpy(force=True)  # Unlike torch, NumPy wakes no threads for so little.
+        scores = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+        pairs = zip(logits.argmax(axis=1).tolist(), scores.tolist(), strict=True)
         return [{"label": self._classes.labels[index], "score": score} for index, score in pairs]
 
     def metrics(self, answers: _Answers, targets: Sequence[Any]) -> dict[str, float]:

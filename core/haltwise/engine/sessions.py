@@ -24,6 +24,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # By default it reports usa
 
 VARIANT = "variant"
 """The input by which a graph is told which block, or which step's exit, to use."""
+_SPIN_MICROSECONDS = 2000  # Long enough to span a gate, or the reading of the next text.
 
 
 class Manifest(BaseModel):
@@ -36,17 +37,19 @@ class Manifest(BaseModel):
     axes: PositiveInt
     offered: NonNegativeInt
     """The channels that a token offers."""
+    is_step_heavy: bool = False
+    """Whether the other stages are so small beside a step that they need no threads of their own."""
 
 
 @final
 class _Graph:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, threads: int, *, spins: bool) -> None:
         runtime = import_extra("onnxruntime", "onnx")
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
         options.enable_mem_pattern = False  # It plans anew for every shape, and ours seldom repeat.
-        # Each graph has threads of its own, which would otherwise go on spinning while the next graph works.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
         self._session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
         self.shapes = {each.name: each.shape for each in self._session.get_inputs()}
         self._inputs = [name for name in self.shapes if name != VARIANT]
@@ -66,8 +69,15 @@ class _Graph:
 @final
 class Sessions(Backend):
     def __init__(self, graphs: Mapping[str, bytes], manifest: Manifest, network: Network) -> None:
-        self._graphs, self._network = {name: _Graph(content) for name, content in graphs.items()}, network
-        self.manifest, self.routes = manifest, manifest.routes
+        """Each graph has its own threads. Waking them costs a tenth of a short step, but if they keep spinning they
+        hold up those of the next graph. So they spin only where the step alone has any.
+        """
+        threads, spins = torch.get_num_threads(), manifest.is_step_heavy
+        self._graphs = {
+            name: _Graph(content, 1 if spins and name != "step" else threads, spins=spins)
+            for name, content in graphs.items()
+        }
+        self.manifest, self.routes, self._network = manifest, manifest.routes, network
         self.nothing_kept = np.zeros((0, manifest.offered), np.float32)
         self._sides = [each if isinstance(each, int) else None for each in self._graphs["encoder"].shapes["values"]]
 

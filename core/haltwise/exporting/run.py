@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.config.layers import ALONE
 from haltwise.data.discovery import DataSource
@@ -23,8 +24,10 @@ from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.exporting.parity import check_parity, harder, made_up
 from haltwise.extension.registry import Plugins
+from haltwise.halting.network import Network
 
 _CHECKED_EXAMPLES = 16
+_LIGHT_SHARE = 0.1
 _LARGEST_GRAPH = 2**31 - 2**24  # Bytes. Protocol buffers end at 2 GiB.
 
 
@@ -90,10 +93,26 @@ def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes]
     graphs = model_graphs(network.encoder, eager.stages, example, fixed, is_fixed=is_fixed)
     sums = {name: zlib.crc32(content) for name, content in graphs.items()}
     manifest = Manifest(
-        crc32=sums, routes=list(eager.routes), stride=tokens.stride, axes=fixed["axis"], offered=fixed["channel"]
+        crc32=sums,
+        routes=list(eager.routes),
+        stride=tokens.stride,
+        axes=fixed["axis"],
+        offered=fixed["channel"],
+        is_step_heavy=_share_beside_step(network, example) < _LIGHT_SHARE,
     )
     try:
         driver = Driver(Sessions(graphs, manifest, network), network.core)
     except Exception as error:
         raise HaltwiseError(f"ONNX Runtime cannot load its graphs: {str(error)[:300]}") from error
     return graphs, driver, check_parity(bundle, driver, [*samples, *harder(bundle, samples, is_fixed=is_fixed)])
+
+
+@torch.no_grad()
+def _share_beside_step(network: Network, example: Sample) -> float:
+    """The arithmetic of the encoder, an exit and the head, over a step's."""
+    with FlopCounterMode(display=False) as counter:
+        state = network.core.start(network.encoder(Batch.of([example])))
+        before, state = counter.get_total_flops(), network.core.step(state)
+        step = counter.get_total_flops() - before
+        network.head(network.core.finish(state))
+    return float(counter.get_total_flops() - step) / max(step, 1)

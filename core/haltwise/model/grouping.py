@@ -20,6 +20,8 @@ class Group(NamedTuple):
 def groups_of(queries: Indices, keys: Indices, dim: int) -> list[Group]:
     """Runs of neighbouring lines, given each one's counts. Prediction sorts a batch, so neighbours are alike."""
     groups, call = list[Group](), _CALL_FLOPS / (4 * dim)
+    if len(keys) * queries.max() * keys.max() - queries @ keys <= 2 * call:  # Too little padding to pay for this loop.
+        return [Group(slice(0, len(keys)), int(queries.max()), int(keys.max()))]
     start = most_queries = most_keys = 0
     for line, (asked, offered) in enumerate(zip(queries.tolist(), keys.tolist(), strict=True)):
         apart = (line - start) * most_queries * most_keys + asked * offered + call

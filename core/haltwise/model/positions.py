@@ -37,7 +37,7 @@ def rotated(rows: Float[Tensor, "row channel"], width: int, by: Tensor) -> Float
     turned = torch.onnx.ops.rotary_embedding(
         rows[None, :, :width], angles.cos(), angles.sin(), interleaved=True, num_heads=heads
     )
-    return torch.cat([turned[0], rows[:, width:]], dim=1)
+    return turned[0] if width == rows.shape[1] else torch.cat([turned[0], rows[:, width:]], dim=1)
 
 
 def rotate_(heads: Float[Tensor, "row channel"], by: Complex[Tensor, "row 1 pair"]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import final
+from typing import Any, final
 
 import torch
 import torch.nn.functional as F
@@ -60,7 +60,13 @@ class TransformerBlock(Block):
         self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
     ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
         """Each row's query, and what it offers to others: its key and its value, side by side."""
-        projected = self.attention_in(self.attention_norm(rows) if self.is_pre_norm else rows)
+        rows, layer = self.attention_norm(rows) if self.is_pre_norm else rows, self.attention_in
+        if torch.compiler.is_exporting():  # In ONNX a slice is a copy, so the weights are cut instead, once.
+            parts = zip(*(each.split([self.dim, 2 * self.dim]) for each in (layer.weight, layer.bias)), strict=True)
+            found = (F.linear(rows, *each) for each in parts)
+            queries, offered = (each if rotation is None else rotated(each, self.dim, rotation) for each in found)
+            return queries, offered
+        projected = layer(rows)
         projected = rounded(projected if rotation is None else rotated(projected, 2 * self.dim, rotation), self.bits)
         return projected[:, : self.dim], projected[:, self.dim :]
 
@@ -70,15 +76,18 @@ class TransformerBlock(Block):
         # Fresh memory costs a CPU more than a sum or an activation does, so a layer's result is written over.
         in_place = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         attended = context.attend(queries, self.heads, is_rotated=self.rotary, weigh=self._weigh)
-        rows = self._add(rows, self.attention_out(rounded(attended, self.bits)), self.attention_scale, in_place)
+        rows = self._add(rows, self.attention_out, attended, self.attention_scale, in_place)
         norm, widen, activate, narrow = self.feed_forward
         rows = rows if self.is_pre_norm else self.attention_norm(rows)
         hidden = widen(norm(rows) if self.is_pre_norm else rows)
         hidden = _IN_PLACE[self._activation](hidden) if in_place else activate(hidden)
-        rows = self._add(rows, narrow(rounded(hidden, self.bits)), self.feed_forward_scale, in_place)
+        rows = self._add(rows, narrow, hidden, self.feed_forward_scale, in_place)
         return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
 
-    def _add(self, rows: Tensor, change: Tensor, scale: Tensor | None, in_place: bool) -> Tensor:
+    def _add(self, rows: Tensor, layer: Any, given: Tensor, scale: Tensor | None, in_place: bool) -> Tensor:
+        if scale is not None and torch.compiler.is_exporting():  # ONNX Runtime scales the weights once, as it loads.
+            return rows + F.linear(given, layer.weight * scale[:, None], layer.bias * scale)
+        change = layer(rounded(given, self.bits))
         change = F.dropout(change, self.dropout) if self.training and self.dropout else change
         out = change if in_place and change.dtype == rows.dtype else None
         summed = torch.add(rows, change, out=out) if scale is None else torch.addcmul(rows, change, scale, out=out)

@@ -16,6 +16,8 @@ from haltwise.cli import main
 from haltwise.engine.sessions import Sessions
 from haltwise.engine.stages import Step
 from haltwise.exporting import tracing
+from haltwise.exporting.parity import made_up
+from haltwise.exporting.run import _share_beside_step
 
 STORED = toys.ROOT / "tests/released/format-1"
 INPUTS = {
@@ -59,12 +61,36 @@ def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp
     model = haltwise.load(converted("dinov2")[1], device="cpu")
     for weight in model._bundle.network.core.exits.parameters():
         torch.nn.init.normal_(weight, std=0.2)
+    for block in model._bundle.network.core.blocks:  # The graphs fold these scales into the weights and the biases.
+        for weight in (block.attention_scale, block.feed_forward_scale, block.attention_out.bias):
+            torch.nn.init.normal_(weight)
     model._bundle.threshold = 0.05
     haltwise.export(model, tmp_path)
     for depth in ({}, {"steps": 1}, {"steps": 2}, {"steps": 3}):
         same_predictions(model, haltwise.load(tmp_path), INPUTS["detection"], **depth)
     with pytest.raises(HaltwiseError, match="no block for step 4"):
         haltwise.load(tmp_path).predict(INPUTS["detection"], steps=4)
+
+
+def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
+    def threads(folder):
+        graphs = haltwise.load(folder)._bundle.driver.backend._graphs
+        options = {name: each._session.get_session_options() for name, each in graphs.items()}
+        return {
+            name: (each.intra_op_num_threads, each.get_session_config_entry("session.force_spinning_stop") == "0")
+            for name, each in options.items()
+        }
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    for task, is_heavy in (("classification", True), ("detection", False)):
+        bundle = haltwise.load(STORED / task, device="cpu")._bundle
+        assert (_share_beside_step(bundle.network, made_up(bundle)[3]) < 0.1) == is_heavy
+    assert set(threads(STORED / "export").values()) == {(3, False)}
+    description = json.loads((shutil.copytree(STORED / "export", tmp_path / "heavy") / "model.json").read_text())
+    description["onnx"]["is_step_heavy"] = True
+    (tmp_path / "heavy/model.json").write_text(json.dumps(description))
+    found = threads(tmp_path / "heavy")
+    assert (found.pop("step"), {count for count, _ in found.values()}) == ((3, True), {1})
 
 
 def test_eval_bench_calibrate_and_trace_take_an_export(tmp_path, hasty):
