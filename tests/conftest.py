@@ -38,14 +38,14 @@ def home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def nothing_registered(monkeypatch):
     """What one test passes to `haltwise.register` is gone in the next."""
-    monkeypatch.setattr("haltwise.extension.registry._registered", {})
+    monkeypatch.setattr("haltwise.registry.registry._registered", {})
 
 
 @pytest.fixture
 def hasty(monkeypatch):
     """For tests that only need commands to run: rough intervals, and no repeated timings."""
-    monkeypatch.setattr("haltwise.analysis.scoring._RESAMPLES", 20)
-    monkeypatch.setattr("haltwise.benchmark.rows._MOST_REPEATS", 1)
+    monkeypatch.setattr("haltwise.evaluation.scoring._RESAMPLES", 20)
+    monkeypatch.setattr("haltwise.benchmark.bench._MOST_REPEATS", 1)
 
 
 @pytest.fixture(scope="session")

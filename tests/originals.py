@@ -113,8 +113,8 @@ def runner(name):
 @torch.no_grad()
 def errors(model, name, sources):
     """The relative error of each input's last states, in our one padded batch against theirs alone."""
-    bundle, run = model._bundle, runner(name)
-    batch = haltwise.Batch.of([bundle.modality.read(each) for each in sources])
-    readout = bundle.network.core(bundle.network.encoder(batch))
+    loaded, run = model._loaded, runner(name)
+    batch = haltwise.Batch.of([loaded.modality.read(each) for each in sources])
+    readout = loaded.network.core(loaded.network.encoder(batch))
     pairs = zip(readout.values, readout.is_padding, (run(each)[0] for each in sources), strict=True)
     return [float((ours[~is_padding] - theirs).norm() / theirs.norm()) for ours, is_padding, theirs in pairs]

@@ -35,8 +35,8 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
         model = haltwise.train(
             case["config"], case["data"], out, overrides=case["overrides"], init=case.get("init"), device="cpu"
         )
-        weights = {stream: each.network.state_dict() for stream, each in model._bundles.items()}
-        result = {"weights": weights, "thresholds": [each.threshold for each in model._bundles.values()]}
+        weights = {stream: each.network.state_dict() for stream, each in model._streams.items()}
+        result = {"weights": weights, "thresholds": [each.threshold for each in model._streams.values()]}
     except haltwise.HaltwiseError as error:
         result = {"error": str(error)}
     torch.save({**result, "depths": depths}, folder / f"{name}-{RANK}.pt")

@@ -14,8 +14,8 @@ from haltwise.cli import _parse, main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
-from haltwise.extension.registry import Registry
 from haltwise.lab.plan import plan
+from haltwise.registry.registry import Registry
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ def test_the_wheel_holds_every_source_file_and_preset_and_no_source_root(tmp_pat
         (root, file)
         for root in roots
         for file in root.rglob("*")
-        if file.suffix in (".py", ".yaml", ".typed", ".txt", ".html")
+        if file.suffix in (".py", ".pyi", ".yaml", ".typed", ".txt", ".html")
     ]
     assert packed == {file.relative_to(root).as_posix() for root, file in files}
     assert "haltwise_configs/classify.yaml" in packed

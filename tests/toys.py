@@ -94,7 +94,7 @@ def train(data, out, overrides=None, **options):
 def prepare(data, overrides=None, preset="classify", plugins=()):
     """All of training's checks and set-up, without the updates."""
     from haltwise.config.layers import read_layers
-    from haltwise.extension.registry import Registry
+    from haltwise.registry.registry import Registry
     from haltwise.training import preparation
 
     return preparation.prepare(read_layers(preset, {**QUICK, **(overrides or {})}), data, Registry(plugins))

@@ -16,7 +16,7 @@ SHAPES = {"three traces, 10 segments an example": (3, 33_334, 10), "one trace, 1
 
 
 def write(folder, traces, examples, segments):
-    from haltwise.analysis.tracefile import as_csv
+    from haltwise.report.tracefile import as_csv
     from traces import planted
 
     for seed in range(traces):

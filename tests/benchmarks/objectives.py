@@ -13,10 +13,10 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import haltwise
-from haltwise.analysis.scoring import score
-from haltwise.deploy.depths import Depth, shuffle_depths
-from haltwise.deploy.inference import infer
-from haltwise.deploy.predictor import split_store
+from haltwise.evaluation.scoring import score
+from haltwise.inference.depths import Depth, shuffle_depths
+from haltwise.inference.predictor import split_store
+from haltwise.inference.running import infer
 
 GAMES, SQUARES, COLOURS, JUMPS = 2, 20, 6, 5
 SPLITS = {"train": 9000, "validation": 500, "test": 1000}
@@ -57,11 +57,11 @@ def measure(objective, seed, segment, overrides):
     settings = [*(f"{key}={value}" for key, value in chosen.items()), *overrides]
     with tempfile.TemporaryDirectory() as folder:
         model = haltwise.train("tag", data, folder, overrides=[*settings, f"seed={seed}"])
-        bundle, store = model._bundle, split_store(model, data, "test")
+        loaded, store = model._loaded, split_store(model, data, "test")
 
     def run(**how):
-        outcomes = infer(bundle, [store[index] for index in range(len(store))], Depth(model.max_steps, **how), 256)
-        scores = score(bundle.task, outcomes, store.targets)
+        outcomes = infer(loaded, [store[index] for index in range(len(store))], Depth(model.max_steps, **how), 256)
+        scores = score(loaded.task, outcomes, store.targets)
         return [each.depths for each in outcomes], scores["metrics"]["accuracy"], scores["mean_steps"]
 
     line = f"{objective}, seed {seed}: full depth {run()[1]:.4f}"
@@ -71,7 +71,7 @@ def measure(objective, seed, segment, overrides):
     rank = spearmanr(np.ravel(depths), games["test"][..., 2].reshape(-1, segment).max(axis=1)).statistic
     line += f", adaptive {accuracy:.4f} at {steps:.2f} steps ({steps / model.max_steps:.0%})"
     line += f", shuffled {run(forced=shuffle_depths(depths))[1]:.4f}, Spearman {rank:.2f}"
-    usual = bundle.registry.find("objective", objective).load().usual_threshold
+    usual = loaded.registry.find("objective", objective).load().usual_threshold
     return f"{line}; threshold {model.threshold:.4g}; at {usual}, {run(threshold=usual)[2]:.2f} steps"
 
 

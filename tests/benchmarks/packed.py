@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 
 import haltwise
-from haltwise.benchmark.flops import core_flops
+from haltwise.evaluation.flops import core_flops
 from haltwise.model.positions import rotation
 
 CAP = 12

@@ -28,15 +28,14 @@ from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 
 import haltwise
-from haltwise.analysis.evaluation import run_depth
-from haltwise.analysis.scoring import paired_interval, score
-from haltwise.analysis.timing import batches_of
 from haltwise.data.datasets import source_of
 from haltwise.data.store import read_input
-from haltwise.deploy.conversion import original
-from haltwise.deploy.depths import Depth
-from haltwise.deploy.inference import infer
-from haltwise.deploy.predictor import split_store
+from haltwise.evaluation.scoring import paired_interval, run_depth, score
+from haltwise.evaluation.timing import batches_of
+from haltwise.inference.depths import Depth
+from haltwise.inference.predictor import split_store
+from haltwise.inference.running import infer
+from haltwise.pretrained.conversion import original
 
 STRETCH = {"text": 128, "image": 16}
 
@@ -50,9 +49,9 @@ class States(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
 
 
-def preprocessing(bundle):
-    if bundle.config.modality.name == "text":
-        tokenizer = transformers.AutoTokenizer.from_pretrained(bundle.source["model"]).backend_tokenizer
+def preprocessing(loaded):
+    if loaded.config.modality.name == "text":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(loaded.source["model"]).backend_tokenizer
         tokenizer.enable_padding()
 
         def tokenise(texts):
@@ -61,24 +60,24 @@ def preprocessing(bundle):
             return {"input_ids": np.array(ids), "attention_mask": np.array(masks)}
 
         return tokenise
-    options = bundle.network.encoder.options
+    options = loaded.network.encoder.options
     mean, std = (255 * np.array(each, np.float32)[:, None, None] for each in (options.pixel_mean, options.pixel_std))
 
     def scale(images):
-        pixels = np.stack([bundle.modality.read(each).values.numpy().transpose(2, 0, 1) for each in images])
+        pixels = np.stack([loaded.modality.read(each).values.numpy().transpose(2, 0, 1) for each in images])
         return {"pixel_values": np.ascontiguousarray((pixels - mean) / std)}
 
     return scale
 
 
-def onnx_sources(bundle, decoded, folder, published):
+def onnx_sources(loaded, decoded, folder, published):
     """By name: the source as a function from decoded inputs to its last states."""
-    prepare, core, paths = preprocessing(bundle), bundle.config.core, {}
+    prepare, core, paths = preprocessing(loaded), loaded.config.core, {}
     example = {name: torch.from_numpy(each) for name, each in prepare(decoded).items()}
     is_text = "input_ids" in example
     axes = dict.fromkeys((0, 1) if is_text else (0,), torch.export.Dim.AUTO)
     for name, attention, opset in (("attention operator", "sdpa", 23), ("optimiser", "eager", 18)):
-        model = transformers.AutoModel.from_pretrained(bundle.source["model"], attn_implementation=attention)
+        model = transformers.AutoModel.from_pretrained(loaded.source["model"], attn_implementation=attention)
         module, paths[name] = States(model, list(example)).eval(), str(folder / f"{opset}.onnx")
         given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
         if not Path(paths[name]).exists():
@@ -106,8 +105,8 @@ def in_session(session, prepare, needs_types, decoded):
     return session.run(None, given | {"token_type_ids": np.zeros_like(given["input_ids"])} if needs_types else given)[0]
 
 
-def ours(bundle, depth, decoded):
-    return infer(bundle, [read_input(bundle.modality, bundle.task, each) for each in decoded], depth, len(decoded))
+def ours(loaded, depth, decoded):
+    return infer(loaded, [read_input(loaded.modality, loaded.task, each) for each in decoded], depth, len(decoded))
 
 
 def seconds_of(runs, batches, rounds, inputs):
@@ -136,29 +135,29 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the exports here, and use any that it has")
     arguments = parser.parse_args()
     model = haltwise.load(arguments.model, device="cpu")
-    bundle, store = model._bundle, split_store(model, arguments.data, None)
+    loaded, store = model._loaded, split_store(model, arguments.data, None)
     indices = range(0, len(store), arguments.every)
-    decoded = {index: bundle.modality.decode(source_of(store.examples[index])) for index in indices}
+    decoded = {index: loaded.modality.decode(source_of(store.examples[index])) for index in indices}
     with tempfile.TemporaryDirectory() as scratch:
         if not (export := (folder := arguments.keep or Path(scratch)) / "export").exists():
             haltwise.export(model, export)
-        export = haltwise.load(export)._bundle
-        sources = dict(onnx_sources(bundle, list(decoded.values())[:2], folder, arguments.published))
-    cap, fixed = model.max_steps, bundle.validation["fixed_steps"]
-    depths = {"full depth": Depth(cap), "halting": Depth(cap, bundle.threshold), f"fixed at {fixed}": Depth(fixed)}
+        export = haltwise.load(export)._loaded
+        sources = dict(onnx_sources(loaded, list(decoded.values())[:2], folder, arguments.published))
+    cap, fixed = model.max_steps, loaded.validation["fixed_steps"]
+    depths = {"full depth": Depth(cap), "halting": Depth(cap, loaded.threshold), f"fixed at {fixed}": Depth(fixed)}
     outcomes = {name: run_depth(export, store, depth, 32, "Scoring") for name, depth in depths.items()}
     for name, found in outcomes.items():
-        scores = score(bundle.task, found, store.targets)
+        scores = score(loaded.task, found, store.targets)
         gap = "{value:+.4f} ({low:+.4f}, {high:+.4f})".format(
-            **paired_interval(bundle.task, found, outcomes["full depth"], store.targets)
+            **paired_interval(loaded.task, found, outcomes["full depth"], store.targets)
         )
-        print(f"export, {name}: {scores['metrics'][bundle.task.metric]:.4f} at {scores['mean_steps']:.2f} steps; {gap}")
+        print(f"export, {name}: {scores['metrics'][loaded.task.metric]:.4f} at {scores['mean_steps']:.2f} steps; {gap}")
     runs = {f"export, {name}": partial(ours, export, depth) for name, depth in list(depths.items())[1:]} | sources
-    runs |= {"model in torch": partial(ours, bundle, depths["halting"]), "source in transformers": original(bundle)}
+    runs |= {"model in torch": partial(ours, loaded, depths["halting"]), "source in transformers": original(loaded)}
     print(f"{len(indices)} examples, {torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
     for size in arguments.batch_size:
         batches = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
-        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[bundle.config.modality.name])
+        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[loaded.config.modality.name])
         print(f"| Batch {size} | ms an input | Against the fastest source in ONNX Runtime |\n|---|---|---|")
         for name, each in seconds.items():
             print(

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import haltwise
-from haltwise.analysis.timing import LiveTensors
-from haltwise.halting.fixed import at_depths
+from haltwise.evaluation.timing import LiveTensors
+from haltwise.halting.rollouts import at_depths
 from haltwise.halting.supervised import Supervised
 
 sys.path.append(str(Path(__file__).parents[1]))

@@ -3,8 +3,8 @@ import pytest
 import toys
 from haltwise import HaltwiseError, Task
 from haltwise.config.layers import presets, read_layers
-from haltwise.deploy.bundle import build, configure
-from haltwise.extension.registry import Registry
+from haltwise.inference.loaded import build, configure
+from haltwise.registry.registry import Registry
 
 
 def test_later_layers_win_even_over_a_modalitys_defaults(tmp_path):

@@ -8,10 +8,10 @@ import pytest
 import haltwise
 from haltwise.cli import main
 from haltwise.config.layers import presets, read_layers
-from haltwise.extension.registry import Registry
 from haltwise.lab import cells
 from haltwise.lab.plan import plan
-from haltwise.lab.results import summarise, table
+from haltwise.lab.running import summarise, table
+from haltwise.registry.registry import Registry
 
 SMALL = {"problem": "recall", "problem.names": 8, "core.dim": 32, "core.max_steps": 1, "core.rotary": False}
 SMALL |= {"probe.train_length": 6, "probe.test_lengths": [6, 8], "probe.seeds": 0, "probe.train_examples": 4000}

@@ -8,8 +8,8 @@ import pytest
 
 import haltwise
 from approximate import approximately
-from haltwise.deploy.folder import FORMAT
-from haltwise.extension.registry import Registry
+from haltwise.inference.folder import FORMAT
+from haltwise.registry.registry import Registry
 
 HERE = Path(__file__).parent
 MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))

@@ -14,7 +14,7 @@ from torchvision.ops import box_iou
 import haltwise
 from haltwise.cli import main
 from haltwise.demo.files import write_scenes
-from haltwise.demo.shapes import make_scene
+from haltwise.demo.synthetic import make_scene
 from haltwise_detection.task import _COLOURS
 
 

@@ -72,7 +72,7 @@ def test_every_way_of_writing_several_labels_reads_alike(tmp_path, form):
 
 def test_flag_columns_can_be_chosen_and_a_bad_flag_is_named(tmp_path):
     path, chosen = flags(1, 0)(tmp_path / "topics.csv"), {"data.target_column": ["salt", "007"]}
-    assert toys.prepare(path, chosen, "multilabel").bundle.states["task"]["labels"] == ["007", "Salt"]
+    assert toys.prepare(path, chosen, "multilabel").loaded.states["task"]["labels"] == ["007", "Salt"]
     path.write_text(path.read_text().replace("note 1 sodium,1", "note 1 sodium,-1"))
     with pytest.raises(HaltwiseError, match=r"topics\.csv:3: the label 'Salt' is marked '-1'"):
         toys.prepare(path, chosen, "multilabel")
@@ -268,7 +268,7 @@ def test_padded_tags_are_cut_and_never_become_a_class():
     x, y = np.random.default_rng(0).normal(size=(40, 9, 2)), np.tile([0, 1, 0, 1, 1, 0, -100, -100, -100], (40, 1))
     with pytest.warns(haltwise.Notice, match="padded"):
         prepared = toys.prepare({"x": x, "y": y, "subject_id": np.arange(40) // 4}, preset="tag")
-    assert (prepared.bundle.states["task"]["labels"], set(prepared.train.lengths)) == (["0", "1"], {6})
+    assert (prepared.loaded.states["task"]["labels"], set(prepared.train.lengths)) == (["0", "1"], {6})
     assert len({each.group for each in prepared.train.examples}) == 8
     for tags, advice in (([0, -100, 1], "needs a tag"), ([[0, 1], [1, 0]], "argmax")):
         with pytest.raises(HaltwiseError, match=advice):
@@ -278,4 +278,4 @@ def test_padded_tags_are_cut_and_never_become_a_class():
 @pytest.mark.parametrize("name", ["eng.train", "tagged.tsv"])
 def test_conll_is_read_under_its_other_names(tmp_path, name):
     (tmp_path / name).write_text("".join(f"Ada\tB-PER\nwrote\tO\n{n}\tO\n\n" for n in range(30)))
-    assert toys.prepare(tmp_path / name, preset="tag").bundle.states["task"]["labels"] == ["B-PER", "O"]
+    assert toys.prepare(tmp_path / name, preset="tag").loaded.states["task"]["labels"] == ["B-PER", "O"]

@@ -1,1 +1,1 @@
-"""Does halting save time? Start reading at `rows`."""
+"""Does halting save time? It lies above training, because it may train a baseline."""

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     model = haltwise.convert(arguments.model, arguments.out, overwrite=arguments.overwrite, plugins=arguments.plugin)
-    config, source = model._bundle.config, model._bundle.source or {}
+    config, source = model._loaded.config, model._loaded.source or {}
     if arguments.json:
         kinds = {"modality": config.modality.name, "task": config.task.name}
         print_json({"out": arguments.out, **source, **kinds, "max_steps": model.max_steps})

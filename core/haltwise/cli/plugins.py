@@ -8,7 +8,7 @@ from pathlib import Path
 from haltwise.cli.arguments import add_json
 from haltwise.cli.output import one_line, print_json, print_table
 from haltwise.errors import HaltwiseError
-from haltwise.extension.kinds import HOOKS, spoken
+from haltwise.registry.hooks import HOOKS, spoken
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _list(arguments: Namespace) -> None:
-    from haltwise.extension.listing import as_markdown, list_plugins
+    from haltwise.registry.listing import as_markdown, list_plugins
 
     listing = list_plugins(arguments.plugin, with_options=arguments.options or arguments.markdown, kind=arguments.kind)
     if arguments.json:
@@ -68,8 +68,8 @@ def _list(arguments: Namespace) -> None:
 
 
 def _new(arguments: Namespace) -> None:
-    from haltwise.extension.registry import Registry
-    from haltwise.kit.scaffold import new_plugin
+    from haltwise.registry.registry import Registry
+    from haltwise.testing.scaffold import new_plugin
 
     folder = Path(arguments.target).expanduser()
     names = new_plugin(folder, Registry(arguments.plugin))
@@ -89,7 +89,7 @@ def _new(arguments: Namespace) -> None:
 
 
 def _check(arguments: Namespace) -> None:
-    from haltwise.kit.conformance import run_checks
+    from haltwise.testing.conformance import run_checks
 
     results = run_checks(
         arguments.target, arguments.data, (), arguments.config, arguments.overrides, arguments.device, arguments.plugin

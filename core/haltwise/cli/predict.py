@@ -29,19 +29,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if bool(arguments.inputs) == bool(arguments.table):
         raise HaltwiseError("give either inputs or --from FILE.")
-    from haltwise.deploy.predictor import data_examples, input_examples, outcomes
+    from haltwise.inference.predictor import data_examples, input_examples, outcomes
 
     model = load_model(arguments)
     if arguments.table:
         examples = data_examples(model, arguments.table, needs_targets=False)
     else:
-        examples = input_examples(model, _expanded(arguments.inputs, model._bundle.modality))
-    task = model._bundle.task
+        examples = input_examples(model, _expanded(arguments.inputs, model._loaded.modality))
+    task = model._loaded.task
     if arguments.format and arguments.format not in task.formats:
         offered = suggest(arguments.format, task.formats, listed_as="Its formats")
         raise HaltwiseError(f"this model cannot write {arguments.format!r}. {offered}")
     if arguments.explain:
-        from haltwise.report.explanation import check_explainable, explain
+        from haltwise.report.pictures import check_explainable, explain
 
         check_explainable(Path(arguments.explain), len(examples))
     answered = outcomes(model, examples, arguments.batch_size, arguments.threshold, arguments.steps)
@@ -51,11 +51,11 @@ def run(arguments: Namespace) -> None:
         if arguments.explain:
             explained.append((example, outcome))
         if arguments.draw:
-            from haltwise.analysis.pictures import picture_path, save_picture
+            from haltwise.report.pictures import picture_path, save_picture
 
             shown = {name: value for name, value in answer.items() if name != "input"}
             path = picture_path(Path(arguments.draw), example, number)
-            save_picture(model._bundle, [(example, shown)], path)
+            save_picture(model._loaded, [(example, shown)], path)
             print(f"drew {one_line(str(path))}", file=sys.stderr)
         if arguments.format:
             held.append(answer)
@@ -72,9 +72,9 @@ def run(arguments: Namespace) -> None:
         print(task.write(arguments.format, examples, held))
     if arguments.explain:
         explain(
-            model._bundle,
+            model._loaded,
             explained,
-            arguments.steps or max(model.max_steps, model._bundle.steps or 0),
+            arguments.steps or max(model.max_steps, model._loaded.steps or 0),
             Path(arguments.explain),
         )
         print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)
@@ -82,8 +82,8 @@ def run(arguments: Namespace) -> None:
 
 def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[object]:
     """A folder stands for the inputs in it."""
-    from haltwise.deploy.predictor import files_in
-    from haltwise.extension.fusion import Fused
+    from haltwise.inference.predictor import files_in
+    from haltwise.interfaces.fusion import Fused
 
     for each in inputs:
         if isinstance(modality, Fused):

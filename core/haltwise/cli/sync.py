@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from haltwise.training.tracking import sync
+    from haltwise.tracking.tracker import sync
 
     sent = sync(Path(arguments.folder).expanduser(), arguments.tracking_uri)
     if arguments.json:

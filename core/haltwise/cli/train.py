@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     )
     if arguments.json and os.environ.get("RANK", os.environ.get("NODE_RANK", "0")) == "0":
         each = {
-            name: {"threshold": bundle.threshold, "validation": bundle.validation}
-            for name, bundle in model._bundles.items()
+            name: {"threshold": loaded.threshold, "validation": loaded.validation}
+            for name, loaded in model._streams.items()
         }
         print_json({"out": arguments.out, **({"streams": each} if model.streams else each[model._stream])})

@@ -12,10 +12,10 @@ from typing import Any, final
 import yaml
 
 from haltwise.config.schema import Config, Halting, Trainer
-from haltwise.data.examples import located
-from haltwise.data.textfiles import read_text
 from haltwise.errors import HaltwiseError, suggest
-from haltwise.extension.options import parse_options
+from haltwise.interfaces.examples import located
+from haltwise.interfaces.options import parse_options
+from haltwise.textfiles import read_text
 
 ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]

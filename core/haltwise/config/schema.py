@@ -1,13 +1,14 @@
 """Every setting that is not a plugin's own."""
 
 import re
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from haltwise.extension.options import Options
-from haltwise.model.shape import CoreOptions
+from haltwise.interfaces.options import Options
+from haltwise.model.options import CoreOptions
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -146,3 +147,12 @@ class Config(Options):
     checkpoint: Checkpoint = Checkpoint()
     tracking: Tracking = Tracking()
     trace: Trace = Trace()
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted keys."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

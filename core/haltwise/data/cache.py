@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from haltwise.config.schema import Data
-from haltwise.data.samples import Sample
+from haltwise.interfaces.samples import Sample
 
 Ticket = Sample | tuple[int, int]  # The sample itself, or its offset and size in the file.
 _SAMPLE_OVERHEAD_BYTES = 1500  # The Python and tensor objects around a sample's numbers.

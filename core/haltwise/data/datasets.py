@@ -6,10 +6,10 @@ from typing import Any, final
 
 from torch.utils.data import IterableDataset
 
-from haltwise.data.examples import Example
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.errors import HaltwiseError
-from haltwise.extension.reader import ReadRequest
+from haltwise.interfaces.examples import Example
+from haltwise.interfaces.reader import ReadRequest
 from haltwise.progress import tracked
 
 _TARGET_KEYS = ("label", "target", "labels", "tags")

@@ -10,18 +10,18 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from haltwise.config.schema import Data
-from haltwise.data.arrays import array_examples, as_arrays
 from haltwise.data.datasets import dataset_examples
-from haltwise.data.examples import Example
+from haltwise.data.formats.arrays import array_examples, as_arrays
 from haltwise.data.problems import reporting
 from haltwise.data.splitnames import SPLIT_NAMES, split_name
 from haltwise.errors import HaltwiseError, notice
-from haltwise.extension.kinds import summary
-from haltwise.extension.modality import Modality
-from haltwise.extension.options import parse_options
-from haltwise.extension.reader import Reader, ReadRequest
-from haltwise.extension.registry import Registry
-from haltwise.extension.task import Task
+from haltwise.interfaces.examples import Example
+from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.options import parse_options
+from haltwise.interfaces.reader import Reader, ReadRequest
+from haltwise.interfaces.task import Task
+from haltwise.registry.hooks import summary
+from haltwise.registry.registry import Registry
 
 _OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
 DataSource = _OneSource | Mapping[str, _OneSource]

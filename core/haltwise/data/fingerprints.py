@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from haltwise.data.examples import Excerpt
 from haltwise.errors import HaltwiseError
+from haltwise.interfaces.examples import Excerpt
 
 
 def fingerprint(source: object) -> str:

@@ -11,9 +11,9 @@ from typing import Any, final
 from torch.utils.data import DataLoader, Dataset
 
 from haltwise.config.schema import Data
-from haltwise.data.samples import Batch
 from haltwise.data.seeding import borrowed_generators, derive_seed, reseed
 from haltwise.data.store import SampleStore
+from haltwise.interfaces.samples import Batch
 
 _LENGTH_JITTER = 0.15
 _FEWEST_BATCHES = 8
@@ -32,7 +32,7 @@ class Feed:
 
 @final
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """One process's part of an augmented batch, with its encoded targets."""
 
     stream: int
@@ -44,7 +44,7 @@ class Share:
 
 
 @final
-class Course:
+class BatchSampler:
     """The batches of every epoch, which depend on the seed alone: not on what ran before, nor on how many processes.
 
     An epoch has as many batches as all the streams together, shared out by weight and evenly mixed.
@@ -77,9 +77,9 @@ class Course:
             its_pass, place = divmod(epoch * self._quotas[stream] + turn, len(self._streams[stream]))
             yield stream, its_pass, passes[stream](its_pass)[place]
 
-    def loader(self, epoch: int, *, skip: int = 0, rank: int = 0, ranks: int = 1) -> DataLoader[Share]:
+    def loader(self, epoch: int, *, skip: int = 0, rank: int = 0, ranks: int = 1) -> DataLoader[RankBatch]:
         return DataLoader(
-            _Shares([each.store for each in self._feeds], self._seed, rank, ranks),
+            _RankBatches([each.store for each in self._feeds], self._seed, rank, ranks),
             batch_size=None,
             sampler=list(self.keys(epoch))[skip:],
             num_workers=max(each.options.workers for each in self._feeds),
@@ -95,13 +95,13 @@ def _leave_process_group(worker: int) -> None:
 
 @final
 @dataclass(frozen=True)
-class _Shares(Dataset[Share]):
+class _RankBatches(Dataset[RankBatch]):
     stores: Sequence[SampleStore]
     seed: int
     rank: int
     ranks: int
 
-    def __getitem__(self, key: _Key) -> Share:
+    def __getitem__(self, key: _Key) -> RankBatch:
         stream, its_pass, everyones = key
         own, store, samples, targets = everyones[self.rank :: self.ranks], self.stores[stream], [], []
         indices = own or everyones[:1]  # With nothing to do, a process must still take part in the update.
@@ -113,7 +113,7 @@ class _Shares(Dataset[Share]):
                 sample = store.task.attach(target, store.whole(index))
                 samples.append(store.modality.augment(sample) if augments else sample)
                 targets.append(store.task.encode(target, samples[-1]))
-        return Share(stream, indices, Batch.of(samples), targets, len(own) * self.ranks / len(everyones))
+        return RankBatch(stream, indices, Batch.of(samples), targets, len(own) * self.ranks / len(everyones))
 
 
 @final

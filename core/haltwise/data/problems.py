@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, final
 
-from haltwise.data.examples import Example, located, note_place
 from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.interfaces.examples import Example, located, note_place
 from haltwise.progress import tracked
 
 _Result = TypeVar("_Result")

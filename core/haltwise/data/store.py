@@ -8,12 +8,12 @@ from typing import Any, final
 
 from haltwise.data.cache import SampleCache, Ticket
 from haltwise.data.datasets import source_of
-from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
-from haltwise.data.samples import Sample, check_values
 from haltwise.errors import HaltwiseError, diverted_notices, notice
-from haltwise.extension.modality import Modality
-from haltwise.extension.task import Task
+from haltwise.interfaces.examples import Example, located
+from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.samples import Sample, check_values
+from haltwise.interfaces.task import Task
 
 
 @final

@@ -12,9 +12,7 @@ import soundfile
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from haltwise.demo import speech
-from haltwise.demo.boards import SAMPLE_RATE_HZ, as_beeps, make_board
-from haltwise.demo.shapes import SHAPES, make_scene
+from haltwise.demo.synthetic import SAMPLE_RATE_HZ, SHAPES, as_beeps, make_board, make_scene, make_utterance
 
 
 def write_digits(folder: Path) -> None:
@@ -47,8 +45,8 @@ def write_speech(folder: Path, count: int = 1000) -> None:
     generator, lines = np.random.default_rng(2), []
     (folder / "clips").mkdir(parents=True)
     for index in range(count):
-        (samples, text), name = speech.make_utterance(generator, int(generator.integers(1, 6))), f"clips/{index}.wav"
-        soundfile.write(folder / name, samples, speech.SAMPLE_RATE_HZ)
+        (samples, text), name = make_utterance(generator, int(generator.integers(1, 6))), f"clips/{index}.wav"
+        soundfile.write(folder / name, samples, SAMPLE_RATE_HZ)
         lines.append(json.dumps({"audio_filepath": name, "text": text}) + "\n")
     (folder / "manifest.jsonl").write_text("".join(lines), encoding="utf-8")
 

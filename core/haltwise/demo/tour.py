@@ -7,8 +7,8 @@ from typing import Any
 
 import haltwise
 from haltwise.demo.files import write_audio_boards, write_digits, write_scenes, write_speech, write_text_boards
-from haltwise.extension.registry import Plugins
 from haltwise.progress import say
+from haltwise.registry.registry import Plugins
 
 REPORT = "report.html"
 _STOPS: dict[str, tuple[Callable[[Path], None], str]] = {

@@ -1,1 +1,1 @@
-"""The model folder, and prediction from it. Nothing here imports Lightning or MLflow."""
+"""Holds the one module that stored MLflow models name."""

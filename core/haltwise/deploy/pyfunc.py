@@ -5,9 +5,9 @@ from typing import Any, final
 
 import pandas as pd
 
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.predictor import Model, load
 from haltwise.errors import HaltwiseError
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import Model, load
 
 
 @final
@@ -20,19 +20,19 @@ class _Predictor:
         options = {key: value for key, value in (params or {}).items() if value not in (-1, "")}
         if len((model := self._model.stream(options.pop("stream", None))).streams) > 1:
             raise HaltwiseError(f"this is a joint model. Set the param `stream` to one of {', '.join(model.streams)}.")
-        if isinstance(inputs, Mapping) and not model._bundle.config.parts:
+        if isinstance(inputs, Mapping) and not model._loaded.config.parts:
             inputs = pd.DataFrame(
                 {key: [each] if isinstance(each, str) else list(each) for key, each in inputs.items()}
             )
         if isinstance(inputs, pd.DataFrame):
-            inputs = inputs.to_dict("records") if model._bundle.config.parts else _input_column(inputs, model._bundle)
+            inputs = inputs.to_dict("records") if model._loaded.config.parts else _input_column(inputs, model._loaded)
         return [
             vars(each) for each in model.predict([inputs] if isinstance(inputs, str | Mapping) else inputs, **options)
         ]
 
 
-def _input_column(table: pd.DataFrame, bundle: Bundle) -> Any:
-    usual = [bundle.config.data.input_column] if bundle.config.data.input_column else [*bundle.modality.columns, "path"]
+def _input_column(table: pd.DataFrame, loaded: LoadedModel) -> Any:
+    usual = [loaded.config.data.input_column] if loaded.config.data.input_column else [*loaded.modality.columns, "path"]
     found = [name for name in table if str(name).casefold() in map(str.casefold, usual)] or list(table)
     if len(found) != 1:
         raise HaltwiseError(f"the inputs could be in any of the columns {found}. Pass only theirs.")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.data.samples import Sample
 from haltwise.engine.stages import Route
+from haltwise.interfaces.samples import Sample
 from haltwise.model.roster import Indices
 
 Array = Any

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.data.samples import Sample
 from haltwise.engine.backend import Array
-from haltwise.model.roster import Flags, Indices, beside
+from haltwise.interfaces.samples import Sample
+from haltwise.model.roster import Flags, Indices, to_device
 
 
 @dataclass(eq=False)
@@ -108,7 +108,7 @@ def starts(lengths: Indices) -> Indices:
 
 
 def take(column: Array, rows: Indices) -> Array:
-    return column.take(rows, 0) if isinstance(column, np.ndarray) else column.index_select(0, beside(rows, column))
+    return column.take(rows, 0) if isinstance(column, np.ndarray) else column.index_select(0, to_device(rows, column))
 
 
 def zeros(like: Array, count: int) -> Array:

@@ -14,7 +14,7 @@ from haltwise.engine.backend import Array, Backend
 from haltwise.engine.cohort import Cohort, Job, Lines, on_host, starts, take, zeros
 from haltwise.engine.feeds import GateFeed, HeadFeed, step_feed
 from haltwise.engine.stages import NONE, Route
-from haltwise.model.recurrence import Core
+from haltwise.model.core import Core
 from haltwise.model.roster import Flags, Indices
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.data.samples import Batch, Sample
 from haltwise.engine.backend import Backend, Encoded
 from haltwise.engine.stages import Head, stages_of
-from haltwise.halting.network import Network
-from haltwise.model.roster import beside
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.roster import to_device
 
 
 @final
@@ -42,4 +42,4 @@ class Eager(Backend):
         return self.run("head", variant, feed)
 
     def own(self, values: Any) -> Any:
-        return beside(values, self.nothing_kept) if isinstance(values, np.ndarray) else values
+        return to_device(values, self.nothing_kept) if isinstance(values, np.ndarray) else values

@@ -12,12 +12,12 @@ import torch
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from haltwise.data.samples import Sample
 from haltwise.engine.backend import Array, Backend, Encoded
 from haltwise.engine.outputs import OUTPUT, with_tensors
 from haltwise.engine.stages import Route
 from haltwise.errors import HaltwiseError, import_extra
-from haltwise.halting.network import Network
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Sample
 from haltwise.model.tokens import Readout
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # By default it reports usage. It reads this as it starts.

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from haltwise.engine.outputs import numbered
 from haltwise.errors import HaltwiseError
-from haltwise.halting.network import Network
+from haltwise.interfaces.network import Network
 from haltwise.model.block import Context, Weigh
 from haltwise.model.context import by_head
+from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotation
-from haltwise.model.shape import CoreOptions
 from haltwise.model.stopping import Running, Scores
 from haltwise.model.tokens import Readout
 

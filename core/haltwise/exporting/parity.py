@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.data.samples import Batch, Sample, check_values, windows
 from haltwise.data.store import read_input, windows_of
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.depths import Depth
-from haltwise.deploy.inference import jobs_of, run_core
 from haltwise.engine.driver import Driver
 from haltwise.engine.outputs import tensors_in
 from haltwise.errors import HaltwiseError, describe, diverted_notices
+from haltwise.inference.depths import Depth
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.running import jobs_of, run_core
+from haltwise.interfaces.samples import Batch, Sample, check_values, windows
 from haltwise.model.stopping import Running, Scores
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and a graph that is wrong far more.
@@ -24,14 +24,14 @@ _NEAR_THRESHOLD = 1e-4
 _LONGER = 5
 
 
-def made_up(bundle: Bundle) -> list[Sample]:
+def made_up(loaded: LoadedModel) -> list[Sample]:
     """The modality's own toy inputs, as far as this model can read them."""
     samples = []
-    for source in bundle.modality.toy_sources():
+    for source in loaded.modality.toy_sources():
         try:
             with diverted_notices():
                 check_values(
-                    sample := next(iter(windows_of(read_input(bundle.modality, bundle.task, source)))), bundle.channels
+                    sample := next(iter(windows_of(read_input(loaded.modality, loaded.task, source)))), loaded.channels
                 )
             samples.append(sample)
         except HaltwiseError:
@@ -39,30 +39,30 @@ def made_up(bundle: Bundle) -> list[Sample]:
     return samples
 
 
-def harder(bundle: Bundle, samples: Sequence[Sample], *, is_fixed: bool) -> list[Sample]:
+def harder(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: bool) -> list[Sample]:
     """Two under heavy noise, and one far longer."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        found = [bundle.modality.perturb(each, 1.0) for each in samples[:2]]
+        found = [loaded.modality.perturb(each, 1.0) for each in samples[:2]]
     values, segments = (shortest := min(samples, key=lambda each: each.values.numel())).values, shortest.segments
     if segments.ids.dim() == 1 and not is_fixed:
         size = -(-len(values) // len(segments.places))
         found.append(Sample(torch.cat([values] * _LONGER), windows(_LONGER * len(values), size, segments.unit)))
         try:
             with torch.no_grad():
-                bundle.network.encoder(Batch.of(found[-1:]))
+                loaded.network.encoder(Batch.of(found[-1:]))
         except (HaltwiseError, RuntimeError, IndexError):  # It is past the encoder's limit.
             found.pop()
     return found
 
 
 @torch.inference_mode()
-def check_parity(bundle: Bundle, driver: Driver, samples: Sequence[Sample]) -> dict[str, Any]:
+def check_parity(loaded: LoadedModel, driver: Driver, samples: Sequence[Sample]) -> dict[str, Any]:
     """Each input alone in torch, against the graphs on that input alone and in a batch of them all."""
     worst, depths = 0.0, set[int]()
-    for depth in _depths(bundle, samples):
+    for depth in _depths(loaded, samples):
         jobs = jobs_of(samples, depth)
-        wanted = {job: _in_torch(bundle, job.sample, depth.of([index])) for index, job in enumerate(jobs)}
+        wanted = {job: _in_torch(loaded, job.sample, depth.of([index])) for index, job in enumerate(jobs)}
         try:
             finished = list(chain(driver.run(jobs), *(driver.run([job]) for job in jobs[:2])))
         except Exception as error:
@@ -75,7 +75,7 @@ def check_parity(bundle: Bundle, driver: Driver, samples: Sequence[Sample]) -> d
                 if each.depths[row][: len(its_depths)] != its_depths:
                     if (
                         depth.is_gated
-                        and np.abs(_scores(bundle, job.sample, depth) - depth.threshold).min() < _NEAR_THRESHOLD
+                        and np.abs(_scores(loaded, job.sample, depth) - depth.threshold).min() < _NEAR_THRESHOLD
                     ):
                         continue
                     raise HaltwiseError("its graphs halt at other depths than it does.")
@@ -87,31 +87,31 @@ def check_parity(bundle: Bundle, driver: Driver, samples: Sequence[Sample]) -> d
     return {"inputs": len(samples), "depths": sorted(depths), "error": worst}
 
 
-def _depths(bundle: Bundle, samples: Sequence[Sample]) -> Iterator[Depth]:
+def _depths(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Depth]:
     """Whatever the rule makes of these inputs, some segments halt at every step, and beside others that go on."""
-    cap, generator = bundle.config.core.max_steps, np.random.default_rng(0)
+    cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
     yield Depth(cap)
     yield Depth(cap, forced=[[1 + index % cap] for index in range(len(samples))])
     yield Depth(cap, forced=[generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples])
-    if bundle.threshold is not None and cap > bundle.config.core.min_steps:
-        yield Depth(cap, bundle.threshold)
-        scores = np.concatenate([_scores(bundle, each, Depth(cap, 1)) for each in samples[:4]])
+    if loaded.threshold is not None and cap > loaded.config.core.min_steps:
+        yield Depth(cap, loaded.threshold)
+        scores = np.concatenate([_scores(loaded, each, Depth(cap, 1)) for each in samples[:4]])
         yield Depth(cap, min(max(float(scores.mean()), 1e-3), 1 - 1e-3))
 
 
-def _in_torch(bundle: Bundle, sample: Sample, depth: Depth) -> tuple[list[Tensor], list[int]]:
-    tokens = bundle.network.encoder(Batch.of([sample]))  # Even alone, an input may be given padding.
+def _in_torch(loaded: LoadedModel, sample: Sample, depth: Depth) -> tuple[list[Tensor], list[int]]:
+    tokens = loaded.network.encoder(Batch.of([sample]))  # Even alone, an input may be given padding.
     real = {
         name: getattr(tokens, name)[~tokens.is_padding][None]
         for name in ("values", "is_padding", "segment", "positions")
     }
-    readout = run_core(bundle, replace(tokens, **real), depth)
-    return tensors_in(bundle.network.head(readout)), readout.depths[0].tolist()
+    readout = run_core(loaded, replace(tokens, **real), depth)
+    return tensors_in(loaded.network.head(readout)), readout.depths[0].tolist()
 
 
-def _scores(bundle: Bundle, sample: Sample, depth: Depth) -> Any:
+def _scores(loaded: LoadedModel, sample: Sample, depth: Depth) -> Any:
     """All that the rule says of an input."""
-    network, said = bundle.network, [torch.ones(1)]
+    network, said = loaded.network, [torch.ones(1)]
 
     def noted(running: Running) -> Tensor | Scores:
         scores = network.rule(running)

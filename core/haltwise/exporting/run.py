@@ -13,18 +13,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from haltwise.config.layers import ALONE
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
-from haltwise.data.samples import Batch, Sample
 from haltwise.data.store import SampleStore, windows_of
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.folder import SPLITS, check_destination, read_record, write_folder
-from haltwise.deploy.predictor import Model, open_model, unlabelled_examples
-from haltwise.deploy.stepping import eager_backend
 from haltwise.engine.driver import Driver
 from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.exporting.parity import check_parity, harder, made_up
-from haltwise.extension.registry import Plugins
-from haltwise.halting.network import Network
+from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import Model, open_model, unlabelled_examples
+from haltwise.inference.stepping import eager_backend
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.registry.registry import Plugins
 
 _CHECKED_EXAMPLES = 16
 _LIGHT_SHARE = 0.1
@@ -47,39 +47,39 @@ def export(
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     model = open_model(model, stream, None if isinstance(model, Model) else "cpu", plugins)
-    bundle, folder = replace(model._bundle, autocast=None), Path(out).expanduser()
-    if bundle.driver is not None:
+    loaded, folder = replace(model._loaded, autocast=None), Path(out).expanduser()
+    if loaded.driver is not None:
         raise HaltwiseError(f"{model._folder} is already an export.")
     if folder.exists() and folder.resolve() == model._folder.resolve():
         raise HaltwiseError(f"{folder} holds the model, whose weights would be overwritten. Choose another --out.")
     check_destination(folder, overwrite=overwrite)
-    if bundle.device.type != "cpu":
-        bundle.network = deepcopy(bundle.network).cpu()
+    if loaded.device.type != "cpu":
+        loaded.network = deepcopy(loaded.network).cpu()
     has_record = (model._folder / SPLITS).exists()
     record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
     own = [] if data is None else _samples(model, data)
     try:
-        graphs, bundle.driver, parity = _checked_graphs(bundle, own)
+        graphs, loaded.driver, parity = _checked_graphs(loaded, own)
     except HaltwiseError as error:
         raise HaltwiseError(f"this model cannot be exported: {error}") from error
     files = {f"{name}.onnx": content for name, content in graphs.items()}
-    write_folder(folder, {ALONE: bundle}, {ALONE: record}, files)
+    write_folder(folder, {ALONE: loaded}, {ALONE: record}, files)
     return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
 
 
 def _samples(model: Model, data: DataSource) -> list[Sample]:
-    bundle = model._bundle
+    loaded = model._loaded
     with reporting():
         examples = unlabelled_examples(model, data)
         some = examples[:: -(-len(examples) // _CHECKED_EXAMPLES)]
-        store = SampleStore(some, bundle.modality, bundle.task, channels=bundle.channels, is_labelled=False)
+        store = SampleStore(some, loaded.modality, loaded.task, channels=loaded.channels, is_labelled=False)
     return [next(iter(windows_of(store[index]))) for index in range(len(store))]
 
 
-def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
+def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
     from haltwise.exporting.tracing import model_graphs
 
-    network, eager, toys = bundle.network, eager_backend(bundle), made_up(bundle)
+    network, eager, toys = loaded.network, eager_backend(loaded), made_up(loaded)
     if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
         raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
     if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
@@ -104,7 +104,7 @@ def _checked_graphs(bundle: Bundle, own: list[Sample]) -> tuple[dict[str, bytes]
         driver = Driver(Sessions(graphs, manifest, network), network.core)
     except Exception as error:
         raise HaltwiseError(f"ONNX Runtime cannot load its graphs: {str(error)[:300]}") from error
-    return graphs, driver, check_parity(bundle, driver, [*samples, *harder(bundle, samples, is_fixed=is_fixed)])
+    return graphs, driver, check_parity(loaded, driver, [*samples, *harder(loaded, samples, is_fixed=is_fixed)])
 
 
 @torch.no_grad()

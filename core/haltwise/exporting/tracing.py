@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from haltwise.data.samples import Batch, Sample
 from haltwise.engine.outputs import numbered
 from haltwise.engine.sessions import VARIANT
 from haltwise.engine.stages import Gate, Head, Stage, Step
 from haltwise.errors import HaltwiseError
 from haltwise.exporting.joining import switch, with_weights
-from haltwise.extension.modality import Encoder
+from haltwise.interfaces.modality import Encoder
+from haltwise.interfaces.samples import Batch, Sample
 from haltwise.progress import tracked
 
 _OPSET = 23  # The first with attention and rotary positions as operators.

@@ -9,11 +9,11 @@ from jaxtyping import Float, Int
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.extension import options as base
-from haltwise.extension.objective import Losses, Objective
-from haltwise.halting.network import Network
 from haltwise.halting.rollouts import draw_thresholds, gate_logits, mean_over, token_shares, unroll
 from haltwise.halting.rules import Summed
+from haltwise.interfaces import options as base
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.stopping import Running, Scores
 from haltwise.model.tokens import Tokens
 

@@ -1,6 +1,6 @@
 """Registers the built-in objectives, stop rules and block."""
 
-from haltwise.extension.hooks import Register, hookimpl
+from haltwise.registry.hooks import Register, hookimpl
 
 
 @hookimpl
@@ -9,17 +9,17 @@ def register_objectives(register: Register) -> None:
     register("act", "haltwise.halting.act:Act")
     register("ponder", "haltwise.halting.ponder:Ponder")
     register("reinforce", "haltwise.halting.reinforce:Reinforce")
-    register("fixed", "haltwise.halting.fixed:Fixed")
+    register("fixed", "haltwise.halting.rollouts:Fixed")
 
 
 @hookimpl
 def register_stop_rules(register: Register) -> None:
-    register("gate", "haltwise.halting.rules:Gated")
+    register("gate", "haltwise.interfaces.network:Gated")
     register("cumulative", "haltwise.halting.rules:Cumulative")
     register("summed", "haltwise.halting.rules:Summed")
-    register("confidence", "haltwise.halting.untrained:Confidence")
-    register("patience", "haltwise.halting.untrained:Patience")
-    register("change", "haltwise.halting.untrained:Change")
+    register("confidence", "haltwise.halting.rules:Confidence")
+    register("patience", "haltwise.halting.rules:Patience")
+    register("change", "haltwise.halting.rules:Change")
 
 
 @hookimpl

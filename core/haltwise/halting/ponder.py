@@ -10,10 +10,10 @@ from jaxtyping import Float
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.extension import options as base
-from haltwise.extension.objective import Losses, Objective
-from haltwise.halting.network import Network
 from haltwise.halting.rollouts import draw_thresholds, gate_logits, mean_over, segment_losses, token_shares, unroll
+from haltwise.interfaces import options as base
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.tokens import Tokens
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, final
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from haltwise.extension.task import Head
-from haltwise.halting.network import Network
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.objective import Losses, Objective
+from haltwise.interfaces.task import Head
 from haltwise.model.gate import either
 from haltwise.model.stopping import Scorer
 from haltwise.model.tokens import Readout, Tokens
@@ -87,3 +88,20 @@ def segment_losses(
         charges.append(charges[-1] + final.segment_sums(change)[..., 0])
     charged = torch.stack(charges)
     return torch.stack(losses)[..., None] + charged / shares.clamp(min=1e-9) - charged.sum(dim=2, keepdim=True)
+
+
+@final
+class Fixed(Objective):
+    """No halting: every segment takes `core.max_steps` steps, and only the last is trained."""
+
+    trains_gate = False
+
+    def losses(self, network: Network, tokens: Tokens, targets: Sequence[Any], progress: float) -> Losses:
+        return at_depths(network, tokens, targets, None)
+
+
+def at_depths(network: Network, tokens: Tokens, targets: Sequence[Any], depths: Tensor | None) -> Losses:
+    """Train one exit of each input, and no gate."""
+    readout = network.core(tokens, max_steps=depths)
+    task = network.head.loss(network.head(readout), targets).mean()
+    return Losses(task, task.new_zeros(()), readout)

@@ -9,11 +9,11 @@ from jaxtyping import Bool, Float
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.extension import options as base
-from haltwise.extension.objective import Losses, Objective
-from haltwise.extension.task import Adequacy, Head
-from haltwise.halting.network import Network
 from haltwise.halting.rollouts import both_logits, draw_thresholds, mean_over, segment_losses, token_shares, unroll
+from haltwise.interfaces import options as base
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.objective import Losses, Objective
+from haltwise.interfaces.task import Adequacy, Head
 from haltwise.model.tokens import Readout, Tokens
 
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from haltwise.config.schema import flatten
 from haltwise.data.fingerprints import fingerprint
 from haltwise.data.seeding import derive_seed
-from haltwise.deploy.folder import CHECKPOINT
-from haltwise.deploy.predictor import BATCH_SIZE, Model, input_examples, outcomes
 from haltwise.errors import HaltwiseError, notice
-from haltwise.extension.problem import Case
-from haltwise.extension.registry import Registry
-from haltwise.extension.writing import WritingTask
+from haltwise.inference.folder import CHECKPOINT
+from haltwise.inference.predictor import BATCH_SIZE, Model, input_examples, outcomes
+from haltwise.interfaces.problem import Case
+from haltwise.interfaces.writing import WritingTask
 from haltwise.lab.plan import Cell
 from haltwise.outputs import write_outputs
-from haltwise.training.basis import flatten
+from haltwise.registry.registry import Registry
 from haltwise.training.checkpoint import read_checkpoint
 from haltwise.training.launching import launch
 from haltwise.training.run import Job
@@ -65,7 +65,7 @@ def run_cell(cell: Cell, folder: Path, registry: Registry, device: torch.device 
         if "not in the training split" not in str(error):  # Other processes and lists of problems keep only the text.
             raise
         raise HaltwiseError("the training cases lack some of the labels. Raise probe.train_examples.") from error
-    network, checkpoint = model._bundle.network, read_checkpoint(folder)
+    network, checkpoint = model._loaded.network, read_checkpoint(folder)
     record |= {
         "weights": sum(each.numel() for each in network.parameters()),
         "block_weights": sum(each.numel() for each in torch.nn.ModuleList(network.core.blocks).parameters()),
@@ -102,7 +102,7 @@ def draw_cases(cell: Cell) -> tuple[dict[str, list[tuple[Any, Any]]], dict[int, 
 
 def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str, list[Any]]:
     """A column for each fact, with an entry for each case."""
-    task, modality, columns = model._bundle.task, model._bundle.modality, defaultdict(list)
+    task, modality, columns = model._loaded.task, model._loaded.modality, defaultdict(list)
     for length, cases in tests.items():
         found = outcomes(model, input_examples(model, [each.input for each in cases]), BATCH_SIZE, None, None)
         for case, (_, outcome) in zip(cases, found, strict=True):
@@ -121,7 +121,7 @@ def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str
 
 def _track(cell: Cell, folder: Path, run: str, tested: Mapping[str, list[Any]]) -> None:
     """Into the cell's training run, with the length or the difficulty as the step."""
-    from haltwise.training.tracking import Tracker
+    from haltwise.tracking.tracker import Tracker
 
     tracker = Tracker(cell.layers.resolve().tracking, folder.name, folder, run)
     with tracker.running():

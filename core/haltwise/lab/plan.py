@@ -12,12 +12,12 @@ from pydantic import BeforeValidator, Field
 
 from haltwise.config.layers import Layers, parse_overrides
 from haltwise.config.schema import Component, Config
-from haltwise.data.examples import located
-from haltwise.deploy.bundle import build
 from haltwise.errors import HaltwiseError
-from haltwise.extension.options import Options, parse_options
-from haltwise.extension.problem import Problem
-from haltwise.extension.registry import Registry
+from haltwise.inference.loaded import build
+from haltwise.interfaces.examples import located
+from haltwise.interfaces.options import Options, parse_options
+from haltwise.interfaces.problem import Problem
+from haltwise.registry.registry import Registry
 from haltwise.training.preparation import choose_objective
 
 _MOST_CELLS = 1000

@@ -1,21 +1,24 @@
-"""Runs every cell of a probe that is not done yet."""
+"""Runs every cell of a probe that is not done yet, and sums up accuracy and depth over the seeds."""
 
 import json
 import os
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from haltwise.config.layers import ConfigSource, Overrides, read_layers
-from haltwise.deploy.devices import named_device
 from haltwise.errors import HaltwiseError
-from haltwise.extension.registry import Plugins, Registry
-from haltwise.lab.cells import RECORD, read_record, run_cell
-from haltwise.lab.plan import plan
-from haltwise.lab.plot import draw
-from haltwise.lab.results import summarise, table
+from haltwise.inference.devices import named_device
+from haltwise.lab.cells import RECORD, Record, read_record, run_cell
+from haltwise.lab.plan import Cell, plan
 from haltwise.outputs import check_writable, write_outputs
 from haltwise.progress import say
+from haltwise.registry.registry import Plugins, Registry
+from haltwise.report.probe_plot import draw
+from haltwise.report.tracefile import defused
 
 _FILES = ("results.json", "results.csv", "results.png")
 
@@ -56,7 +59,7 @@ def probe(
     contents = (json.dumps(summary, indent=1).encode(), table(cells, records), draw(summary))
     write_outputs({folder / name: content for name, content in zip(_FILES, contents, strict=True)})
 
-    from haltwise.training.tracking import Tracker
+    from haltwise.tracking.tracker import Tracker
 
     tracker = Tracker(cells[0].layers.resolve().tracking, folder.absolute().name)
     with tracker.running():
@@ -64,3 +67,62 @@ def probe(
             tracker.log_content(content, name)
     say(f"Saved {', '.join(_FILES)} in {folder}")
     return summary
+
+
+def summarise(cells: Sequence[Cell], records: Sequence[Record]) -> dict[str, Any]:
+    points: dict[str, list[tuple[Cell, Record]]] = {}
+    for cell, record in zip(cells, records, strict=True):
+        points.setdefault(cell.name, []).append((cell, record))
+    return {"points": list(map(_point, points.values()))}
+
+
+def _point(seeds: Sequence[tuple[Cell, Record]]) -> dict[str, Any]:
+    (cell, record), tested = seeds[0], [pd.DataFrame(each["tested"]) for _, each in seeds]
+    cases = pd.concat(tested, keys=range(len(tested)), names=["seed", None]).reset_index("seed")
+    return {
+        "name": cell.name,
+        "grid": dict(cell.point),
+        "problem": cell.problem_name,
+        "train_length": cell.probe.train_length,
+        "weights": record["weights"],
+        "block_weights": record["block_weights"],
+        "seeds": [each.seed for each, _ in seeds],
+        "seconds": [each["seconds"] for _, each in seeds],
+        "spearman": list(map(_spearman, tested)),
+        **{
+            f"by_{by}": [{by: int(value), **_scores(group)} for value, group in cases.groupby(by)]
+            for by in ("length", "difficulty")
+        },
+    }
+
+
+def _scores(cases: pd.DataFrame) -> dict[str, Any]:
+    return {
+        "examples": len(cases),
+        "accuracy": float(cases["solved"].mean()),
+        "accuracy_by_seed": cases.groupby("seed")["solved"].mean().tolist(),
+        "steps": float(cases["steps"].mean()),
+        "written": float(cases["written"].mean()),
+    }
+
+
+def _spearman(cases: pd.DataFrame) -> float | None:
+    """Of depth with difficulty at the greatest length alone: across lengths, a growing cap would earn it for free."""
+    longest = cases[cases["length"] == cases["length"].max()]
+    if min(longest["steps"].nunique(), longest["difficulty"].nunique()) < 2:
+        return None
+    return float(longest["steps"].corr(longest["difficulty"], method="spearman"))
+
+
+def table(cells: Sequence[Cell], records: Sequence[Record]) -> bytes:
+    """A CSV file with a row for each cell, length and difficulty."""
+    frames = []
+    means = {"accuracy": ("solved", "mean"), "steps": ("steps", "mean"), "written": ("written", "mean")}
+    for cell, record in zip(cells, records, strict=True):
+        rows = (
+            pd.DataFrame(record["tested"]).groupby(["length", "difficulty"]).agg(examples=("solved", "size"), **means)
+        )
+        own = {"name": defused(cell.name), "problem": defused(cell.problem_name), "seed": cell.seed}
+        frames.append(pd.DataFrame(own | {"weights": record["weights"], **rows.reset_index().to_dict("list")}))
+    text: str = pd.concat(frames).to_csv(index=False, lineterminator="\n", float_format="%.6g")
+    return text.encode(errors="replace")

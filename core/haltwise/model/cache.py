@@ -11,7 +11,7 @@ from torch import Tensor
 from haltwise.model.block import Block
 from haltwise.model.context import NEVER, Grid, GridContext, Layout
 from haltwise.model.packing import Packed
-from haltwise.model.roster import Added, Flags, Indices, beside
+from haltwise.model.roster import Added, Flags, Indices, to_device
 
 _SPARE_COLUMNS = 32
 
@@ -42,14 +42,14 @@ class Cache:
             earlier, self._offers = self._offers, offered.new_zeros(self._steps, *self._turns.shape, offered.shape[1])
             if earlier.numel():
                 self._offers[:, :, : earlier.shape[2]] = earlier
-        self._offers[step - 1 :, beside(lines, offered), beside(columns, offered)] = offered
+        self._offers[step - 1 :, to_device(lines, offered), to_device(columns, offered)] = offered
 
     def read(self, step: int, lines: Indices, since: int) -> tuple[Tensor, Indices]:
         """The offers on these lines and their turns, from the column `since`."""
         columns = slice(since, int(self._lengths[lines].max()))
         offers = self._offers[step - 1, :, columns]
         if len(lines) < len(self._lengths):
-            offers = offers.index_select(0, beside(lines, offers))
+            offers = offers.index_select(0, to_device(lines, offers))
         return offers, self._turns[lines, columns]
 
 
@@ -95,7 +95,7 @@ class Cached:
 
     def _offer(self, block: Block, step: int, cells: Indices, rows: Tensor) -> None:
         every = self.packed.rotations
-        self._write(step, cells, block.project(rows, None if every is None else every[beside(cells, rows)])[1])
+        self._write(step, cells, block.project(rows, None if every is None else every[to_device(cells, rows)])[1])
 
     def _write(self, step: int, cells: Indices, offered: Tensor) -> None:
         self.cache.write(step, self.lines[cells // self.packed.layout.width], self.columns[cells], offered)

@@ -15,7 +15,7 @@ from haltwise.errors import HaltwiseError
 from haltwise.model.block import Context, Weigh
 from haltwise.model.grouping import Group, attend_in_groups, groups_of
 from haltwise.model.positions import rotate_, rotation
-from haltwise.model.roster import Flags, Indices, beside
+from haltwise.model.roster import Flags, Indices, to_device
 from haltwise.model.tokens import Tokens
 
 NEVER = 2**62  # The turn of a key that is not there.
@@ -38,7 +38,7 @@ class Grid:
             return cls(counts, width)
         columns = np.arange(width)
         sources = (counts.cumsum() - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
-        return cls(counts, width, beside(sources.ravel(), rows), columns < counts[:, None])
+        return cls(counts, width, to_device(sources.ravel(), rows), columns < counts[:, None])
 
     def spread(self, rows: Shaped[Tensor, "row channel"]) -> Shaped[Tensor, "line width channel"]:
         cells = rows if self.sources is None else rows.index_select(0, self.sources)
@@ -47,7 +47,7 @@ class Grid:
     def gather(self, cells: Tensor) -> Tensor:
         if self.is_filled is None:
             return cells
-        return cells.index_select(0, beside(self.is_filled.ravel().nonzero()[0], cells))
+        return cells.index_select(0, to_device(self.is_filled.ravel().nonzero()[0], cells))
 
 
 @final
@@ -128,8 +128,8 @@ class GridContext(Context):
         if key_turns is None:
             (cells, slots), key_turns = self._tokens, np.full(lines * width, NEVER)
             key_turns[slots] = layout.turns[cells]
-        theirs = beside(key_turns, self._offered).view(lines, 1, 1, width)
-        ours = self._grid.spread(beside(layout.turns[self._rows, None], self._offered))[:, None]
+        theirs = to_device(key_turns, self._offered).view(lines, 1, 1, width)
+        ours = self._grid.spread(to_device(layout.turns[self._rows, None], self._offered))[:, None]
         reach = layout.tokens.reach
         return theirs <= ours if reach is None else (theirs <= ours) & (theirs > ours - reach)
 
@@ -137,7 +137,7 @@ class GridContext(Context):
         (lines, width, dim), heads, (cells, slots) = keys.shape, within.shape[1], self._tokens
         held = np.zeros(lines * width, np.int64)
         held[slots] = cells
-        at_keys, at_rows = beside(held, keys), beside(self._rows, keys)
+        at_keys, at_rows = to_device(held, keys), to_device(self._rows, keys)
         back = rotation(-self._layout.tokens.positions.flatten(0, 1), dim // heads)
         queries, keys = queries.clone(), keys.reshape(-1, dim).clone()
         rotate_(queries, back[at_rows])
@@ -178,7 +178,7 @@ class GridContext(Context):
         lengths, (cells, _) = self._lengths, self._tokens
         shifts = (np.arange(len(lengths)) * sequences.shape[1] - (lengths.cumsum() - lengths)).repeat(lengths)
         found = cells.searchsorted(self._rows).clip(max=len(cells) - 1)
-        return sequences.flatten(0, 1).index_select(0, beside(found + shifts[found], sequences))
+        return sequences.flatten(0, 1).index_select(0, to_device(found + shifts[found], sequences))
 
     def _refuse_writing(self) -> None:
         if self._layout.turns is not None:
@@ -204,8 +204,8 @@ class GridContext(Context):
 
     def _take(self, slots: Indices, is_there: Flags) -> Tensor:
         offered = self._offered.flatten(0, 1)
-        taken: Tensor = offered.index_select(0, beside(slots.ravel(), offered)).unflatten(0, slots.shape)
-        return taken.masked_fill(beside(~is_there, offered)[..., None], 0)
+        taken: Tensor = offered.index_select(0, to_device(slots.ravel(), offered)).unflatten(0, slots.shape)
+        return taken.masked_fill(to_device(~is_there, offered)[..., None], 0)
 
 
 def by_head(lines: Tensor, heads: int) -> Tensor:

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from haltwise.model.cache import Cache, Cached
+from haltwise.model.core import Core, State
 from haltwise.model.packing import Packed
-from haltwise.model.recurrence import Core, State
-from haltwise.model.roster import Indices, beside
+from haltwise.model.roster import Indices, to_device
 from haltwise.model.stopping import Running, Scorer, Scores
 from haltwise.model.tokens import Readout, Tokens
 
@@ -48,16 +48,16 @@ class Continuation:
         self._cache = Cache(len(state._job.step_embeddings), len(values))
         readout, counts = self._run(state, inputs), lengths.numpy(force=True)
         self._written += counts
-        return readout.values[beside(inputs, values), beside(counts - 1 - tokens.written, values)]
+        return readout.values[to_device(inputs, values), to_device(counts - 1 - tokens.written, values)]
 
     @torch.no_grad()
     def add(self, values: Float[Tensor, "input dim"], inputs: Sequence[int]) -> Float[Tensor, "input dim"]:
         """One more token for each of these `inputs`, which must rise. Returns its read-out."""
         assert self._first is not None, "call begin first"
         job, lines = self._first._job, np.array(inputs, np.int64)
-        starts = job.tokens.positions[beside(lines, values), -job.tokens.written]
+        starts = job.tokens.positions[to_device(lines, values), -job.tokens.written]
         segment = torch.zeros(len(lines), 1, dtype=torch.long, device=values.device)
-        positions = (starts + beside(self._written[lines, None], values))[:, None]
+        positions = (starts + to_device(self._written[lines, None], values))[:, None]
         tokens = Tokens(values[:, None], segment.bool(), segment, positions, written=1, reach=job.tokens.reach)
         state = self._core._begin(tokens, job.thresholds[lines], job.caps[lines], job.step_embeddings, 0, "packed")
         readout = self._run(state, lines)
@@ -85,7 +85,10 @@ class Continuation:
         if (rule := self._rule) is None:
             return None
         pooled = self._core.zeros(len(self._written), self._core.options.pooled_dim).float()
-        inputs, firsts = beside(lines, pooled), beside(np.array([len(self.depths[each]) for each in lines]), pooled)
+        inputs, firsts = (
+            to_device(lines, pooled),
+            to_device(np.array([len(self.depths[each]) for each in lines]), pooled),
+        )
 
         def numbered(running: Running) -> Tensor | Scores:
             segments = running.segments + firsts[running.inputs]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from haltwise.model.roster import Indices, beside
+from haltwise.model.roster import Indices, to_device
 
 
 @final
@@ -41,7 +41,7 @@ class Exits(nn.Module):
         if len(steps) == 1:
             return self.at(steps[0])(rows)
         for step in (step for step in steps if 0 < step <= len(self.steps)):
-            chosen = beside((depths == step).nonzero()[0], rows)
+            chosen = to_device((depths == step).nonzero()[0], rows)
             rows = rows.index_copy(0, chosen, self.at(step)(rows.index_select(0, chosen)).to(rows.dtype))
         return rows
 

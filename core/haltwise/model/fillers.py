@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.context import Layout
-from haltwise.model.roster import Flags, Indices, beside
+from haltwise.model.roster import Flags, Indices, to_device
 from haltwise.model.tokens import Tokens
 
 
@@ -31,7 +31,7 @@ def without_fillers(rows: Tensor, cells: Indices, width: int, count: int) -> tup
     if not count:
         return rows, cells
     (own,) = (cells % width >= count).nonzero()
-    return rows.index_select(0, beside(own, rows)), cells[own] - count * (cells[own] // width + 1)
+    return rows.index_select(0, to_device(own, rows)), cells[own] - count * (cells[own] // width + 1)
 
 
 def fillers_staying(stays: Flags, cells: Indices, layout: Layout, count: int) -> Flags:

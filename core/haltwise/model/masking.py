@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.model.block import Block
 from haltwise.model.context import Grid, GridContext, Layout
-from haltwise.model.roster import Added, Flags, Indices, beside
+from haltwise.model.roster import Added, Flags, Indices, to_device
 
 
 @final
@@ -32,7 +32,7 @@ class Masked:
 
     @property
     def rows(self) -> Float[Tensor, "row dim"]:
-        return self.states.flatten(0, 1)[beside(self.cells, self.states)]
+        return self.states.flatten(0, 1)[to_device(self.cells, self.states)]
 
     def advance(self, block: Block, added: Added, is_new_block: bool) -> "Masked":
         is_running = _marked(self.states, self.cells)[..., None]
@@ -58,5 +58,5 @@ class Masked:
 
 def _marked(states: Tensor, cells: Indices) -> Bool[Tensor, "batch token"]:
     marks = torch.zeros(states.shape[:2], dtype=torch.bool, device=states.device)
-    marks.view(-1)[beside(cells, states)] = True
+    marks.view(-1)[to_device(cells, states)] = True
     return marks

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.model.block import Block
 from haltwise.model.context import Grid, GridContext, Layout
-from haltwise.model.roster import Added, Flags, Indices, beside
+from haltwise.model.roster import Added, Flags, Indices, to_device
 
 
 @final
@@ -26,7 +26,7 @@ class _Memory:
         """With the lines of `inputs` alone, and with what the running rows have `offered` written in."""
         grid, is_key = self.grid, self.is_key
         if len(inputs) < len(self.inputs):
-            lines, width = beside(self.inputs.searchsorted(inputs), grid), int(lengths.max())
+            lines, width = to_device(self.inputs.searchsorted(inputs), grid), int(lengths.max())
             grid = grid[:, :width].index_select(0, lines)
             is_key = None if is_key is None else is_key[lines, :width]
         elif torch.is_grad_enabled():  # Backpropagation needs the earlier grid as it was.
@@ -35,7 +35,7 @@ class _Memory:
         if grid.is_cpu and grid.dtype == torch.float32 and not torch.is_grad_enabled():
             grid.view(-1, grid.shape[2]).numpy()[places] = offered.numpy()  # Whole rows, where torch goes by element.
         else:
-            grid.view(-1, grid.shape[2])[beside(places, grid)] = offered
+            grid.view(-1, grid.shape[2])[to_device(places, grid)] = offered
         return _Memory(grid, is_key, inputs)
 
 
@@ -58,8 +58,8 @@ class Packed:
         batch, width, dim = values.shape
         rows, cells, rotations = values.reshape(-1, dim), layout.cells, rotation
         if not _is_everything(cells, batch * width):
-            rows = rows.index_select(0, beside(cells, rows))
-            rotation = None if rotation is None else rotation.index_select(0, beside(cells, rows))
+            rows = rows.index_select(0, to_device(cells, rows))
+            rotation = None if rotation is None else rotation.index_select(0, to_device(cells, rows))
         return cls(rows, rotation, cells, layout.ranks, layout, rotations)
 
     def advance(self, block: Block, added: Added, is_new_block: bool) -> "Packed":
@@ -79,7 +79,7 @@ class Packed:
                 owners = np.concatenate([owners, cells // self.layout.width])
             memory = self.memory.updated(offered, inputs, lengths, owners, ranks)
         else:  # No running input has a halted token, so the rows are all the keys.
-            is_key = None if grid.is_filled is None else beside(grid.is_filled, rows)
+            is_key = None if grid.is_filled is None else to_device(grid.is_filled, rows)
             memory = _Memory(grid.spread(offered), is_key, inputs)
         rows = block.update(
             rows, queries, GridContext(memory.grid, memory.is_key, grid, self.layout, self.cells, inputs)
@@ -90,8 +90,8 @@ class Packed:
         """What the halted tokens of running inputs offer from their final states, with their cells and ranks."""
         cells, layout = np.concatenate([each for each, _ in self.exits]), self.layout
         (chosen,) = np.isin(cells // layout.width, inputs).nonzero()
-        rows = torch.cat([each for _, each in self.exits]).index_select(0, beside(chosen, self.rows))
-        rotation = None if self.rotations is None else self.rotations.index_select(0, beside(cells[chosen], rows))
+        rows = torch.cat([each for _, each in self.exits]).index_select(0, to_device(chosen, self.rows))
+        rotation = None if self.rotations is None else self.rotations.index_select(0, to_device(cells[chosen], rows))
         ranks = np.zeros(len(layout.lengths) * layout.width, np.int64)
         ranks[layout.cells] = layout.ranks
         return block.project(rows + added(cells[chosen]), rotation)[1], cells[chosen], ranks[cells[chosen]]
@@ -102,9 +102,9 @@ class Packed:
 
     def keep(self, stays: Flags) -> "Packed":
         """Set aside the rows that have halted."""
-        kept, gone = beside(stays.nonzero()[0], self.rows), (~stays).nonzero()[0]
+        kept, gone = to_device(stays.nonzero()[0], self.rows), (~stays).nonzero()[0]
         rotation = None if self.rotation is None else self.rotation.index_select(0, kept)
-        exits = (*self.exits, (self.cells[gone], self.rows.index_select(0, beside(gone, self.rows))))
+        exits = (*self.exits, (self.cells[gone], self.rows.index_select(0, to_device(gone, self.rows))))
         rows = self.rows.index_select(0, kept)
         return Packed(
             rows, rotation, self.cells[stays], self.ranks[stays], self.layout, self.rotations, self.memory, exits
@@ -117,7 +117,7 @@ class Packed:
             cells, rows = zip(*self.exits, (self.cells, self.rows), strict=True)
             sources, known = np.zeros(cell_count, np.int64), np.concatenate(cells)
             sources[known] = np.arange(len(known))
-            states = (torch.cat(rows) if self.exits else self.rows).index_select(0, beside(sources, states))
+            states = (torch.cat(rows) if self.exits else self.rows).index_select(0, to_device(sources, states))
         return states.view(-1, self.layout.width, states.shape[1])
 
 

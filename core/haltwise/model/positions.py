@@ -5,7 +5,7 @@ import torch
 from jaxtyping import Complex, Float, Inexact
 from torch import Tensor, nn
 
-from haltwise.model.roster import beside
+from haltwise.model.roster import to_device
 
 _LONGEST_WAVE = 1000.0
 
@@ -15,8 +15,8 @@ def _angles(positions: Float[Tensor, "row axis"], count: int) -> Float[Tensor, "
     index = np.arange(count)
     frequencies = (_LONGEST_WAVE ** (-index / count)).astype(np.float32)
     if positions.shape[1] > 1:
-        positions = positions.index_select(1, beside(index % positions.shape[1], positions))
-    return positions.float() * beside(frequencies, positions)
+        positions = positions.index_select(1, to_device(index % positions.shape[1], positions))
+    return positions.float() * to_device(frequencies, positions)
 
 
 def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Inexact[Tensor, "row 1 pair"]:

@@ -22,7 +22,7 @@ Added = Callable[[Indices], Tensor]
 """What is added to the states in these cells before a step."""
 
 
-def beside(array: NDArray[np.generic], tensor: Tensor) -> Tensor:
+def to_device(array: NDArray[np.generic], tensor: Tensor) -> Tensor:
     """A host array as a tensor on another's device."""
     return torch.from_numpy(array) if tensor.is_cpu else torch.from_numpy(array).to(tensor.device)
 
@@ -72,6 +72,6 @@ class Roster:
 def _weighted_sums(rows: Tensor, chosen: Indices, weights: NDArray[np.float32], starts: Indices) -> Tensor:
     """The sum of each run of the `chosen` rows. An embedding bag does this several times faster than `index_add`."""
     bags = torch.embedding_bag(
-        rows, beside(chosen, rows), beside(starts, rows), per_sample_weights=beside(weights, rows)
+        rows, to_device(chosen, rows), to_device(starts, rows), per_sample_weights=to_device(weights, rows)
     )
     return bags[0]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from haltwise.model.arithmetic import attention_weights, rounded
 from haltwise.model.block import Block, Context
+from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotated
-from haltwise.model.shape import CoreOptions
 
 _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_.default,

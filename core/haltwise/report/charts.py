@@ -10,8 +10,9 @@ import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from haltwise.analysis.details import Panel
-from haltwise.analysis.palette import (
+from haltwise.report.details import Panel
+from haltwise.report.findings import Contrast
+from haltwise.report.palette import (
     BLUE,
     DEPTH_MAP,
     GREY,
@@ -22,7 +23,6 @@ from haltwise.analysis.palette import (
     new_chart,
     shortened,
 )
-from haltwise.report.findings import Contrast
 from haltwise.report.profiles import Profile
 from haltwise.report.statistics import Estimate
 

@@ -121,7 +121,7 @@ def _summary(profile: Profile) -> dict[str, Any]:
 
 def _track(report: Path, pngs: dict[str, bytes], uri: str | None) -> str | None:
     """The report is already written, so a store that fails costs only its record."""
-    from haltwise.training.tracking import Tracker
+    from haltwise.tracking.tracker import Tracker
 
     tracker = Tracker(Tracking(uri=uri), f"compare {report.stem}")
     with tracker.running():

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from haltwise.analysis.palette import depth_colour, ink_on
+from haltwise.report.palette import depth_colour, ink_on
 
 
 def render(template: str, **values: Any) -> bytes:

@@ -7,8 +7,8 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
-from haltwise.analysis.details import Details, StreamDetails
 from haltwise.errors import HaltwiseError, notice
+from haltwise.report.details import Details, StreamDetails
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, Numbers, correlation, difference, explained, mean
 
 CONFIDENCE = 0.99  # Each profile is asked several questions, so 95% would often find something by chance.

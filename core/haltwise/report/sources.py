@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import pandas as pd
 
-from haltwise.analysis.details import Details, details_path, read_details
-from haltwise.analysis.tracefile import checked, read_trace
 from haltwise.errors import HaltwiseError, notice
 from haltwise.progress import tracked
+from haltwise.report.details import Details, details_path, read_details
 from haltwise.report.profiles import Profile, profiles
+from haltwise.report.tracefile import checked, read_trace
 
 if TYPE_CHECKING:  # A model brings torch, whose import takes seconds that traces have no need of.
-    from haltwise.deploy.predictor import Model
+    from haltwise.inference.predictor import Model
 
 Source: TypeAlias = "str | os.PathLike[str] | Model | pd.DataFrame"
 Sources: TypeAlias = "Source | Sequence[Source] | Mapping[str, Source]"
@@ -56,7 +56,7 @@ def _read(source: Source, tracking_uri: str | None) -> tuple[str, pd.DataFrame, 
     if not path.exists():
         return _read_run(str(source), tracking_uri)
     if path.is_dir():
-        from haltwise.deploy.folder import TRACE, read_descriptions
+        from haltwise.inference.folder import TRACE, read_descriptions
 
         if any(each.get("stop_rule", {}).get("calibration") for each in read_descriptions(path).values()):
             notice(
@@ -74,7 +74,7 @@ def _read_run(source: str, tracking_uri: str | None) -> tuple[str, pd.DataFrame,
     run = source.removeprefix("runs:/").removesuffix("/model")
     if "/" in run or run.lower().endswith(".csv"):
         raise HaltwiseError(f"{source}: no such file or folder.")
-    from haltwise.training.mlflow_store import fetch_model
+    from haltwise.tracking.store import fetch_model
 
     with TemporaryDirectory() as scratch:
         if (found := fetch_model(tracking_uri, run, Path(scratch))) is None:

@@ -24,7 +24,7 @@ _GONE = 499  # Nobody hears it, but it is counted.
 def make_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.worker = Worker(service.batcher, is_in_torch=service.bundle.driver is None)
+        service.worker = Worker(service.batcher, is_in_torch=service.loaded.driver is None)
         yield
         service.worker.close()
         service.threads.shutdown(cancel_futures=True)
@@ -52,7 +52,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        config, depth, is_well = service.bundle.config, service.depth(), service.worker.is_alive
+        config, depth, is_well = service.loaded.config, service.depth(), service.worker.is_alive
         facts = {
             "status": "ok" if is_well else "failed",
             "modality": config.modality.name,

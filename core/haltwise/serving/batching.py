@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast, final
 
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.depths import Depth, Outcome
-from haltwise.deploy.inference import infer, outcomes_of, precision
 from haltwise.engine.cohort import Cohort, Job
 from haltwise.engine.driver import Driver, Finished
+from haltwise.inference.depths import Depth, Outcome
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.running import infer, outcomes_of, precision
 
 # An input that has waited twice as long as others outweighs four of them. By age alone, no two batches would meet.
 _URGENCY = 2
@@ -33,9 +33,9 @@ Results = list[tuple[Ticket, Outcome | Exception]]
 class Batcher(ABC):
     """One thread may add to `waiting`, while another calls `turn`."""
 
-    def __init__(self, bundle: Bundle, driver: Driver | None, batch_size: int) -> None:
+    def __init__(self, loaded: LoadedModel, driver: Driver | None, batch_size: int) -> None:
         self.waiting: deque[Ticket] = deque()
-        self._bundle, self._driver, self._batch_size = bundle, driver, batch_size
+        self._loaded, self._driver, self._batch_size = loaded, driver, batch_size
 
     @property
     def has_work(self) -> bool:
@@ -55,14 +55,14 @@ class Batcher(ABC):
     def _results(self, finished: Sequence[Finished]) -> Results:
         tickets = cast("list[Ticket]", [job for each in finished for job in each.jobs])
         return list(
-            zip(tickets, [outcome for each in finished for outcome in outcomes_of(self._bundle, each)], strict=True)
+            zip(tickets, [outcome for each in finished for outcome in outcomes_of(self._loaded, each)], strict=True)
         )
 
     def _to_end(self, tickets: Sequence[Ticket]) -> Results:
         """An input that fails takes no other with it."""
         try:
             if self._driver is not None:
-                with precision(self._bundle):
+                with precision(self._loaded):
                     finished = list(self._driver.run(tickets))
                 return self._results(finished)
             alike, results = defaultdict[Depth, list[Ticket]](list), Results()
@@ -70,7 +70,7 @@ class Batcher(ABC):
                 alike[Depth(each.cap, each.threshold)].append(each)
             for depth, group in alike.items():
                 results += zip(
-                    group, infer(self._bundle, [each.sample for each in group], depth, len(group)), strict=True
+                    group, infer(self._loaded, [each.sample for each in group], depth, len(group)), strict=True
                 )
             return results
         except Exception as error:
@@ -95,8 +95,8 @@ class DepthWise(Batcher):
 
     _driver: Driver
 
-    def __init__(self, bundle: Bundle, driver: Driver, batch_size: int) -> None:
-        super().__init__(bundle, driver, batch_size)
+    def __init__(self, loaded: LoadedModel, driver: Driver, batch_size: int) -> None:
+        super().__init__(loaded, driver, batch_size)
         self._running: dict[int, list[Cohort]] = {}  # By the block that they need next.
         self._length = 1.0  # The tokens of a recent input.
 
@@ -114,7 +114,7 @@ class DepthWise(Batcher):
         if not (tickets or new):
             return []
         try:
-            with precision(self._bundle):
+            with precision(self._loaded):
                 every = Cohort.joined([*cohorts, driver.start(new)] if new else cohorts)
                 self._length = len(every.owners) / len(every.jobs)
                 finished, left = driver.advance(every)

@@ -18,8 +18,8 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from haltwise.errors import suggest
-from haltwise.extension.fusion import Fused
-from haltwise.extension.modality import Modality
+from haltwise.interfaces.fusion import Fused
+from haltwise.interfaces.modality import Modality
 
 UPLOAD_SECONDS = 60
 _PLAIN_FORM = "application/x-www-form-urlencoded"

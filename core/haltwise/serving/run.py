@@ -4,8 +4,8 @@ import ipaddress
 import socket
 from typing import Any
 
-from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError, import_extra, notice
+from haltwise.inference.predictor import Model
 from haltwise.serving.settings import Settings
 
 _SHUTDOWN_SECONDS = 30
@@ -36,6 +36,6 @@ def make_server(model: Model, settings: Settings) -> Any:
     from haltwise.serving.app import make_app
     from haltwise.serving.service import Service
 
-    service = Service(model._bundle, settings)
+    service = Service(model._loaded, settings)
     options: dict[str, Any] = {"log_level": "error", "access_log": False, "proxy_headers": False, "ws": "none"}
     return uvicorn.Server(uvicorn.Config(make_app(service), timeout_graceful_shutdown=_SHUTDOWN_SECONDS, **options))

@@ -13,15 +13,15 @@ from typing import Any, final
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from haltwise.data.samples import Sample, check_values
 from haltwise.data.store import Input, Windows, read_input
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.depths import Depth, Outcome, choose_depth
-from haltwise.deploy.inference import joined, span_of
-from haltwise.deploy.predictor import prediction_of
-from haltwise.deploy.stepping import eager_backend
 from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.inference.depths import Depth, Outcome, choose_depth
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import prediction_of
+from haltwise.inference.running import joined, span_of
+from haltwise.inference.stepping import eager_backend
+from haltwise.interfaces.samples import Sample, check_values
 from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
 from haltwise.serving.metrics import Metrics
 from haltwise.serving.pacing import pacer_for
@@ -40,13 +40,13 @@ class Service:
 
     worker: Worker
 
-    def __init__(self, bundle: Bundle, settings: Settings) -> None:
-        self.bundle, self.settings, self.held = bundle, settings, 0
-        self.batcher, self._usual = _batcher(bundle, settings), choose_depth(bundle, None, None)
+    def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
+        self.loaded, self.settings, self.held = loaded, settings, 0
+        self.batcher, self._usual = _batcher(loaded, settings), choose_depth(loaded, None, None)
         self._pacer = pacer_for(self._usual.threshold, settings)
-        self._reader = Reader(bundle.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
+        self._reader = Reader(loaded.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
         self.threads = ThreadPoolExecutor(_READING_THREADS, "haltwise-reading")
-        self.metrics = Metrics(bundle.config.core.max_steps)
+        self.metrics = Metrics(loaded.config.core.max_steps)
         self.metrics.queue.set_function(lambda: self.held)
         self.metrics.threshold.set_function(lambda: math.nan if (now := self.depth().threshold) is None else now)
 
@@ -96,13 +96,13 @@ class Service:
             self.held -= count
 
     def _depth_for(self, budget: Budget, count: int) -> Depth:
-        cap = max(self.bundle.config.core.max_steps, self._usual.steps)
+        cap = max(self.loaded.config.core.max_steps, self._usual.steps)
         if budget.steps is not None and budget.max_steps is not None:
             raise HaltwiseError("give either steps, which are exact, or max_steps, not both.")
         if (budget.steps or 0) > cap:
             raise HaltwiseError(f"steps is {budget.steps}; this server takes at most {cap}.")
         is_own = budget.threshold is not None or budget.steps is not None
-        depth = choose_depth(self.bundle, budget.threshold, budget.steps) if is_own else self.depth(own=count)
+        depth = choose_depth(self.loaded, budget.threshold, budget.steps) if is_own else self.depth(own=count)
         return Depth(min(depth.steps, budget.max_steps or cap), depth.threshold)
 
     async def _outcomes(self, inputs: Sequence[Given], depth: Depth, notices: dict[str, None]) -> list[Outcome]:
@@ -120,12 +120,12 @@ class Service:
         ]
 
     def _read(self, inputs: Sequence[Given], notices: dict[str, None]) -> list[Input]:
-        bundle, items = self.bundle, list[Input]()
+        loaded, items = self.loaded, list[Input]()
         for index, given in enumerate(inputs):
             with _named(given, index, notices):
-                items.append(item := read_input(bundle.modality, bundle.task, given.source))
+                items.append(item := read_input(loaded.modality, loaded.task, given.source))
                 if isinstance(item, Sample):
-                    check_values(item, bundle.channels)
+                    check_values(item, loaded.channels)
         return items
 
     async def _windows(self, given: Given, index: int, windows: Windows, depth: Depth) -> Outcome:
@@ -139,7 +139,7 @@ class Service:
         while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
             parts += await self.worker.outcomes(samples, depth)
             spans += map(span_of, samples)
-        return joined(self.bundle, parts, spans)
+        return joined(self.loaded, parts, spans)
 
 
 @contextmanager
@@ -163,11 +163,11 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
         raise HaltwiseError(f"input {index} cannot be read: {type(error).__name__}: {plain(str(error))}") from error
 
 
-def _batcher(bundle: Bundle, settings: Settings) -> Batcher:
+def _batcher(loaded: LoadedModel, settings: Settings) -> Batcher:
     try:
-        driver = bundle.driver or Driver(eager_backend(bundle), bundle.network.core)
+        driver = loaded.driver or Driver(eager_backend(loaded), loaded.network.core)
     except HaltwiseError as error:
         if settings.batching == "depth":
             notice(f"this model is served in whole batches: {error}")
-        return WholeBatches(bundle, None, settings.batch_size)
-    return (DepthWise if settings.batching == "depth" else WholeBatches)(bundle, driver, settings.batch_size)
+        return WholeBatches(loaded, None, settings.batch_size)
+    return (DepthWise if settings.batching == "depth" else WholeBatches)(loaded, driver, settings.batch_size)

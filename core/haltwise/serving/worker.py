@@ -7,8 +7,8 @@ from typing import final
 
 import torch
 
-from haltwise.data.samples import Sample
-from haltwise.deploy.depths import Depth, Outcome
+from haltwise.inference.depths import Depth, Outcome
+from haltwise.interfaces.samples import Sample
 from haltwise.serving.batching import Batcher, Results, Ticket
 
 _PATIENCE_SECONDS = 0.01

@@ -13,10 +13,10 @@ from typing import Any, final
 import torch
 from filelock import FileLock, Timeout
 
-from haltwise.deploy.folder import CHECKPOINT, check_destination, holds_model
 from haltwise.errors import HaltwiseError, notice
+from haltwise.inference.folder import CHECKPOINT, check_destination, holds_model
 from haltwise.outputs import check_writable, remove_leftovers, write_outputs
-from haltwise.training.basis import Basis
+from haltwise.training.fingerprint import RunFingerprint
 
 FORMAT = 1
 _LOCK = ".training"
@@ -38,7 +38,7 @@ class Position:
 @dataclass
 class Checkpoint:
     run: str  # Names the run, in MLflow too.
-    bases: dict[str, Basis]
+    bases: dict[str, RunFingerprint]
     position: Position = field(default_factory=Position)
     parts: dict[str, Any] = field(default_factory=dict)  # Weights, optimizer and so on: tensors in plain containers.
 
@@ -65,7 +65,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 raise ValueError("a checksum is wrong")
         stored = torch.load(path, map_location="cpu", weights_only=True)
         if stored["format"] <= FORMAT:
-            bases = {name: Basis(*each).stored() for name, each in json.loads(stored["bases"]).items()}
+            bases = {name: RunFingerprint(*each).stored() for name, each in json.loads(stored["bases"]).items()}
             return Checkpoint(stored["run"], bases, Position(**stored["position"]), dict(stored["parts"]))
     except PermissionError as error:
         raise HaltwiseError(f"{path} cannot be read: {error.strerror}.") from error

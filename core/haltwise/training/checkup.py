@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from haltwise.analysis.pictures import save_picture
 from haltwise.config.layers import ALONE, ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import Problems, gathering, give_notices
-from haltwise.deploy.folder import check_stream
 from haltwise.errors import HaltwiseError
-from haltwise.extension.registry import Plugins, Registry
-from haltwise.training.origin import Donor, donors_of, with_core_of
+from haltwise.inference.folder import check_stream
+from haltwise.registry.registry import Plugins, Registry
+from haltwise.report.pictures import save_picture
+from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 
 _DRAWN_EXAMPLES = 9
@@ -40,9 +40,9 @@ def check_data(
     if path is not None and path.suffix.lower() != ".png":
         raise HaltwiseError(f"the picture is a PNG, so {path} must end in .png.")
     layers, registry = read_layers(config, overrides), Registry(plugins)
-    with donors_of(layers.given("init"), registry) as donors:
-        streams = (with_core_of(donors[0], layers) if donors else layers).streams()
-        return _check_streams(streams, stream, data, partial(_check, registry=registry, donors=donors), path)
+    with init_checkpoints(layers.given("init"), registry) as inits:
+        streams = (with_core_of(inits[0], layers) if inits else layers).streams()
+        return _check_streams(streams, stream, data, partial(_check, registry=registry, inits=inits), path)
 
 
 def _check_streams(
@@ -67,13 +67,13 @@ def _check_streams(
 
 
 def _check(
-    layers: Layers, data: DataSource, path: Path | None, registry: Registry, donors: Sequence[Donor]
+    layers: Layers, data: DataSource, path: Path | None, registry: Registry, inits: Sequence[InitCheckpoint]
 ) -> dict[str, Any]:
     problems: Problems = {}
     prepared = None
     try:
         with gathering(problems):
-            prepared = prepare(layers, data, registry, donors)
+            prepared = prepare(layers, data, registry, inits)
     except HaltwiseError:
         give_notices(problems)  # There will be no report, and they may explain why.
         raise
@@ -97,20 +97,20 @@ def _check(
 
 
 def _describe(prepared: Prepared) -> dict[str, Any]:
-    bundle = prepared.bundle
+    loaded = prepared.loaded
     stores = {"train": prepared.train, "validation": prepared.validation, "test": prepared.test}
     counts = {name: Counter[str]() for name in stores}
     for name, store in stores.items():
         for target in store.targets:
-            counts[name].update(bundle.task.count(target))
+            counts[name].update(loaded.task.count(target))
     extents = sorted((extent for store in stores.values() for extent in store.extents), key=math.prod)
     quantiles = [[round(side, 2) for side in extents[index]] for index in (0, len(extents) // 2, -1)]
     return {
-        "modality": bundle.config.modality.name,
-        "task": bundle.config.task.name,
+        "modality": loaded.config.modality.name,
+        "task": loaded.config.task.name,
         "splits": {name: len(store) for name, store in stores.items()},
         "groups": {name: len({each.group for each in store.examples} - {None}) for name, store in stores.items()},
-        "counted": bundle.task.counted,
+        "counted": loaded.task.counted,
         "classes": {
             label: {name: counts[name][label] for name in stores}
             for label, _ in sum(counts.values(), Counter[str]()).most_common()
@@ -126,4 +126,4 @@ def _draw(prepared: Prepared, path: Path) -> None:
     store = prepared.train
     chosen = random.Random(0).sample(range(len(store)), min(len(store), _DRAWN_EXAMPLES))
     shown = [(store.examples[index], store.task.as_answer(store.targets[index])) for index in chosen]
-    save_picture(prepared.bundle, shown, path)
+    save_picture(prepared.loaded, shown, path)

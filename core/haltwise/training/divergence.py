@@ -6,29 +6,31 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from haltwise.data.loading import Share
+from haltwise.data.loading import RankBatch
 from haltwise.training.checkpoint import Position
 from haltwise.training.preparation import Prepared
-from haltwise.training.team import SharedError, Team
+from haltwise.training.process_group import ProcessGroup, SharedError
 
 _SHOWN = 8
 
 
-def check_loss(loss: Tensor, stream: Prepared, share: Share, team: Team, position: Position) -> None:
+def check_loss(loss: Tensor, stream: Prepared, rank_batch: RankBatch, group: ProcessGroup, position: Position) -> None:
     is_finite = bool(loss.isfinite())
-    if team.sums([not is_finite])[0]:
-        value = next(each for each in team.gather(None if is_finite else loss.item()) if each is not None)
-        _stop(f"the loss is {value}", stream, share, team, position)
+    if group.sums([not is_finite])[0]:
+        value = next(each for each in group.gather(None if is_finite else loss.item()) if each is not None)
+        _stop(f"the loss is {value}", stream, rank_batch, group, position)
 
 
-def check_gradients(model: nn.Module, stream: Prepared, share: Share, team: Team, position: Position) -> None:
+def check_gradients(
+    model: nn.Module, stream: Prepared, rank_batch: RankBatch, group: ProcessGroup, position: Position
+) -> None:
     """They have been averaged, so every process sees the same."""
     if not nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None]).isfinite():
-        _stop("the gradient is not finite", stream, share, team, position)
+        _stop("the gradient is not finite", stream, rank_batch, group, position)
 
 
-def _stop(what: str, stream: Prepared, share: Share, team: Team, position: Position) -> NoReturn:
-    everyones = team.gather((share.indices, _culprits(stream, share)))
+def _stop(what: str, stream: Prepared, rank_batch: RankBatch, group: ProcessGroup, position: Position) -> NoReturn:
+    everyones = group.gather((rank_batch.indices, _culprits(stream, rank_batch)))
     batch, culprits = (sorted({index for each in everyones for index in each[part]}) for part in (0, 1))
     lower = "lower optimizer.lr and optimizer.matrix_lr, or use trainer.precision=32, and pass --resume"
     if 0 < len(culprits) < len(batch):
@@ -40,12 +42,14 @@ def _stop(what: str, stream: Prepared, share: Share, team: Team, position: Posit
     )
 
 
-def _culprits(stream: Prepared, share: Share) -> list[int]:
+def _culprits(stream: Prepared, rank_batch: RankBatch) -> list[int]:
     """The examples whose own loss, at full depth, is not finite."""
-    network = stream.bundle.network
+    network = stream.loaded.network
     with torch.no_grad():
-        losses = network.head.loss(network.head(network.core(network.encoder(share.batch))), share.targets)
-    return [index for index, is_finite in zip(share.indices, losses.isfinite().tolist(), strict=True) if not is_finite]
+        losses = network.head.loss(network.head(network.core(network.encoder(rank_batch.batch))), rank_batch.targets)
+    return [
+        index for index, is_finite in zip(rank_batch.indices, losses.isfinite().tolist(), strict=True) if not is_finite
+    ]
 
 
 def _named(stream: Prepared, indices: Sequence[int]) -> str:

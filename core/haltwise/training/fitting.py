@@ -15,12 +15,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
-from haltwise.training.keeping import Keeper, Stopped
+from haltwise.training.checkpointing import CheckpointCallback, Stopped
 from haltwise.training.module import HaltingModule
+from haltwise.training.process_group import ProcessGroup
 from haltwise.training.reporting import Reporter
-from haltwise.training.team import Team
-from haltwise.training.tracking import Tracker
 
 _OURS: dict[str, Any] = {
     "logger": False,
@@ -40,19 +40,19 @@ _OURS: dict[str, Any] = {
 
 def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
     """For the part of the run that is left. `device`, where the user named one, takes the place of `accelerator`."""
-    options, team, position = module.config.trainer, module.team, module.position
+    options, group, position = module.config.trainer, module.group, module.position
     arguments = options.model_dump()
     known = inspect.signature(Trainer).parameters.keys() - _OURS.keys() - {"plugins"}
     for key in arguments.keys() - known:
         raise HaltwiseError(f"unknown config key 'trainer.{key}'. {suggest(key, known)}")
     if not (options.max_epochs or options.max_steps or options.max_time):
         raise HaltwiseError("training would never end. Set trainer.max_epochs, trainer.max_steps or trainer.max_time.")
-    is_listed = isinstance(options.devices, list) and len(options.devices) == team.node_size
+    is_listed = isinstance(options.devices, list) and len(options.devices) == group.node_size
     arguments.update(
-        devices=options.devices if is_listed and (device is None or device.type != "cpu") else team.node_size,
-        num_nodes=team.size // team.node_size,
+        devices=options.devices if is_listed and (device is None or device.type != "cpu") else group.node_size,
+        num_nodes=group.size // group.node_size,
         # Which weights a batch reaches depends on its depths and its stream, and so differs between processes.
-        strategy=DDPStrategy(find_unused_parameters=True) if team.size > 1 else "auto",
+        strategy=DDPStrategy(find_unused_parameters=True) if group.size > 1 else "auto",
         max_epochs=options.max_epochs or -1,
         max_steps=max(1, options.max_steps - position.updates) if options.max_steps else -1,
         max_time=None,
@@ -60,13 +60,15 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
     )
     if device is not None:
         arguments["accelerator"] = device.type
-        if device.type != "cpu" and device.index is not None and team.node_size == 1:
+        if device.type != "cpu" and device.index is not None and group.node_size == 1:
             arguments["devices"] = [device.index]
     if isinstance(every := arguments.get("val_check_interval"), int) and arguments.get("check_val_every_n_epoch", 1):
-        arguments["val_check_interval"] = min(1.0, (every + 0.5) / len(module.course))  # A resumed epoch is shorter.
+        arguments["val_check_interval"] = min(
+            1.0, (every + 0.5) / len(module.batch_sampler)
+        )  # A resumed epoch is shorter.
     try:
         with _quiet_lightning():
-            trainer = Trainer(**arguments, **_OURS, plugins=[_Started(team)])
+            trainer = Trainer(**arguments, **_OURS, plugins=[_Started(group)])
     except Exception as error:
         raise HaltwiseError(f"Lightning refuses the trainer settings: {error}") from error
     trainer.fit_loop.epoch_progress.increment_by(position.epoch)
@@ -74,7 +76,7 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
 
 
 def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder: Path, tracker: Tracker | None) -> None:
-    """From the checkpoint's position to the end. Only the leader has a tracker."""
+    """From the checkpoint's position to the end. Only rank 0 has a tracker."""
     limits, position, reporter = module.config.trainer, module.position, Reporter(tracker, module)
     if checkpoint.parts:
         module.restore(checkpoint.parts)
@@ -90,11 +92,11 @@ def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder:
         (position.seconds, limits.max_time),
     )
     if all(limit is None or count < limit for count, limit in done):
-        trainer.callbacks += [reporter, Keeper(module, save)]  # type: ignore[attr-defined]
+        trainer.callbacks += [reporter, CheckpointCallback(module, save)]  # type: ignore[attr-defined]
         _run(trainer, module)
     module.to(trainer.strategy.root_device).eval()
-    for buffer in module.buffers() if module.team.size > 1 else ():  # Such as a batch norm's, which each has moved.
-        buffer.copy_(module.team.from_leader(buffer.cpu()))
+    for buffer in module.buffers() if module.group.size > 1 else ():  # Such as a batch norm's, which each has moved.
+        buffer.copy_(module.group.broadcast(buffer.cpu()))
     if trainer.should_stop and limits.max_epochs and position.epoch < limits.max_epochs:
         notice(
             f"trainer.max_time ended training in epoch {position.epoch + (position.batch > 0)} of {limits.max_epochs}. "
@@ -118,9 +120,9 @@ def _run(trainer: Trainer, module: HaltingModule) -> None:
 class _Started(LightningEnvironment):
     """Tells Lightning that the processes exist, so that it neither starts any nor probes for a cluster."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         super().__init__()
-        self._team = team
+        self._team = group
 
     @property
     def creates_processes_externally(self) -> bool:

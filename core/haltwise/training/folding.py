@@ -11,12 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.config.schema import Config, Fold
-from haltwise.data.samples import Batch, Sample
-from haltwise.deploy.bundle import Bundle
 from haltwise.errors import HaltwiseError
-from haltwise.halting.network import Network
-from haltwise.model.recurrence import Core
-from haltwise.model.shape import letters
+from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.core import Core
+from haltwise.model.options import letters
 from haltwise.model.tokens import Readout, Tokens
 
 
@@ -61,7 +61,7 @@ class Folding:
 
 
 @torch.no_grad()
-def start_folding(config: Config, teacher: Bundle, samples: Sequence[Sample]) -> tuple[Config, Folding]:
+def start_folding(config: Config, teacher: LoadedModel, samples: Sequence[Sample]) -> tuple[Config, Folding]:
     """The config with its folded schedule."""
     theirs, blocks = teacher.config.core, config.fold.blocks or 1
     if blocks >= (count := len(set(theirs.schedule or "A"))):

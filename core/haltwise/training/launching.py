@@ -28,17 +28,17 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 from haltwise.config.schema import Trainer
 from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.progress import say, silence
-from haltwise.training.team import Team
+from haltwise.training.process_group import ProcessGroup
 
 _Result = TypeVar("_Result")
 _MEETING = timedelta(minutes=15)
-# The others wait while the leader checks the data or chooses the threshold. One that dies is noticed at once.
+# The others wait while rank 0 checks the data or chooses the threshold. One that dies is noticed at once.
 _WAITING = timedelta(hours=24)
 _PROCESSES_A_CORE = 4
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 
 
-def launch(work: Callable[[Team], _Result], options: Trainer, device: torch.device | None) -> _Result:
+def launch(work: Callable[[ProcessGroup], _Result], options: Trainer, device: torch.device | None) -> _Result:
     """Do `work` in every process that the settings ask for, and return this one's result."""
     kind = options.accelerator if device is None else device.type
     is_cuda = kind in ("auto", "gpu", "cuda") and torch.cuda.is_available()
@@ -46,36 +46,36 @@ def launch(work: Callable[[Team], _Result], options: Trainer, device: torch.devi
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() and _number("WORLD_SIZE") > 1:
         return _join_torchrun(work, backend, count, options.num_nodes)
     if count * options.num_nodes == 1:
-        return work(Team())
+        return work(ProcessGroup())
     node = _node_rank(options.num_nodes)
-    team = Team(node * count, options.num_nodes * count, count)
+    group = ProcessGroup(node * count, options.num_nodes * count, count)
     with tempfile.TemporaryDirectory(prefix="haltwise-") as scratch, _share_of_cores(count):
         meeting = None if options.num_nodes > 1 else str(Path(scratch, "meeting"))
-        with _workers(work, team, backend, meeting, Path(scratch)) as workers:
-            return take_part(work, team, backend, meeting, workers)
+        with _workers(work, group, backend, meeting, Path(scratch)) as workers:
+            return take_part(work, group, backend, meeting, workers)
 
 
 def take_part(
-    work: Callable[[Team], _Result],
-    team: Team,
+    work: Callable[[ProcessGroup], _Result],
+    group: ProcessGroup,
     backend: str,
     meeting: str | None,
     workers: Sequence[subprocess.Popen[bytes]] = (),
 ) -> _Result:
     """The processes of one machine meet through a file, and so open no port to the network."""
-    _connect(team, backend, meeting, workers)
+    _connect(group, backend, meeting, workers)
     try:
-        return _work_in(team, work)
+        return _work_in(group, work)
     finally:
         dist.destroy_process_group()
 
 
-def _work_in(team: Team, work: Callable[[Team], _Result]) -> _Result:
+def _work_in(group: ProcessGroup, work: Callable[[ProcessGroup], _Result]) -> _Result:
     try:
-        if team.is_leader:
-            return work(team)
+        if group.is_rank_zero:
+            return work(group)
         with silence(), diverted_notices():
-            return work(team)
+            return work(group)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)):
             raise HaltwiseError(
@@ -114,49 +114,53 @@ def _number(variable: str) -> int:
     return int(os.environ[variable])
 
 
-def _join_torchrun(work: Callable[[Team], _Result], backend: str, count: int, nodes: int) -> _Result:
+def _join_torchrun(work: Callable[[ProcessGroup], _Result], backend: str, count: int, nodes: int) -> _Result:
     node_size = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else count
-    team = Team(_number("RANK"), _number("WORLD_SIZE"), node_size)
-    if count not in (1, node_size) or nodes not in (1, team.size // node_size) or team.size % node_size:
+    group = ProcessGroup(_number("RANK"), _number("WORLD_SIZE"), node_size)
+    if count not in (1, node_size) or nodes not in (1, group.size // node_size) or group.size % node_size:
         raise HaltwiseError(
-            f"{team.size} processes were started, {node_size} of them on this node. "
+            f"{group.size} processes were started, {node_size} of them on this node. "
             "Start as many on each node, and leave trainer.devices and trainer.num_nodes out, or make them agree."
         )
     if not dist.is_initialized():  # The group outlives the run, since torchrun's store serves only one.
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            with _interface(is_local=team.size == node_size):
+            with _interface(is_local=group.size == node_size):
                 dist.init_process_group(backend, timeout=_WAITING)
         else:
-            _connect(team, backend, None, ())
+            _connect(group, backend, None, ())
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return _work_in(team, work)
+    return _work_in(group, work)
 
 
-def _connect(team: Team, backend: str, meeting: str | None, workers: Sequence[subprocess.Popen[bytes]]) -> None:
+def _connect(
+    group: ProcessGroup, backend: str, meeting: str | None, workers: Sequence[subprocess.Popen[bytes]]
+) -> None:
     address = None if meeting else (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
     is_local, deadline = address is None or _is_loopback(address[0]), time.monotonic() + _MEETING.total_seconds()
     if address is not None:
-        say(f"Waiting for {team.size} processes at {address[0]}:{address[1]}.")
+        say(f"Waiting for {group.size} processes at {address[0]}:{address[1]}.")
     try:
-        store = FileStore(meeting or "", team.size) if address is None else _tcp_store(team, address, is_local)
-        store.set(f"here/{team.rank}", "")
-        while not store.check([f"here/{rank}" for rank in range(team.size)]):
+        store = FileStore(meeting or "", group.size) if address is None else _tcp_store(group, address, is_local)
+        store.set(f"here/{group.rank}", "")
+        while not store.check([f"here/{rank}" for rank in range(group.size)]):
             if any(each.poll() is not None for each in workers):
                 raise HaltwiseError("a process of this run ended before it began to work.")
             if time.monotonic() > deadline:
-                raise HaltwiseError(f"not all {team.size} processes came within {_MEETING}. Check each NODE_RANK.")
+                raise HaltwiseError(f"not all {group.size} processes came within {_MEETING}. Check each NODE_RANK.")
             time.sleep(0.05)
         with _interface(is_local=is_local):
-            dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=_WAITING)
+            dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_WAITING)
     except (OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise HaltwiseError(f"the processes cannot meet: {cause}. Check MASTER_ADDR and MASTER_PORT.") from error
 
 
-def _tcp_store(team: Team, address: tuple[str, int], is_local: bool) -> Store:
+def _tcp_store(group: ProcessGroup, address: tuple[str, int], is_local: bool) -> Store:
     """Left to itself, torch listens on every interface."""
-    listener = socket.create_server(address).detach() if team.is_leader and is_local else None
-    return TCPStore(*address, team.size, team.is_leader, _MEETING, wait_for_workers=False, master_listen_fd=listener)
+    listener = socket.create_server(address).detach() if group.is_rank_zero and is_local else None
+    return TCPStore(
+        *address, group.size, group.is_rank_zero, _MEETING, wait_for_workers=False, master_listen_fd=listener
+    )
 
 
 def _is_loopback(host: str) -> bool:
@@ -201,11 +205,11 @@ def _cores() -> int:
 
 @contextmanager
 def _workers(
-    work: Callable[[Team], object], team: Team, backend: str, meeting: str | None, scratch: Path
+    work: Callable[[ProcessGroup], object], group: ProcessGroup, backend: str, meeting: str | None, scratch: Path
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     """The other processes of this node. Each ends when its standard input closes, so none outlives this one."""
     workers: list[subprocess.Popen[bytes]] = []
-    if team.node_size > 1:
+    if group.node_size > 1:
         try:
             (scratch / "work").write_bytes(cloudpickle.dumps(work))
         except Exception as error:
@@ -214,9 +218,9 @@ def _workers(
                 "Give the data as files, or start the program with torchrun."
             ) from error
     try:
-        for rank in range(team.rank + 1, team.rank + team.node_size):
+        for rank in range(group.rank + 1, group.rank + group.node_size):
             (brief := scratch / str(rank)).write_bytes(
-                pickle.dumps((sys.path, vars(replace(team, rank=rank)), backend, meeting))
+                pickle.dumps((sys.path, vars(replace(group, rank=rank)), backend, meeting))
             )
             command = [sys.executable, "-P", "-m", "haltwise.training.worker", str(brief), str(scratch / "work")]
             workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))

@@ -1,4 +1,4 @@
-"""Muon for the hidden matrices, and AdamW for all else."""
+"""Muon for the hidden matrices and AdamW for all else, and the schedule of their rates."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, final
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.config.schema import Optimizer
-from haltwise.halting.network import Network
+from haltwise.interfaces.network import Network
 
 _SMALLEST_MATRIX = 16  # Thinner ones, such as a first convolution, have too few directions to even out.
 _GATE_LR_FACTOR = 5.0  # The gate starts far from its answer, and chases labels that move.
 _MOMENTUM = 0.95
+_TIME_SLACK = 0.05
 
 
 @final
@@ -98,3 +99,21 @@ def make_optimizer(
         groups[kind].setdefault("params", []).append(weight)
     used = [{**group, "lr": group["peak_lr"]} for group in groups.values() if "params" in group]
     return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=is_fused)
+
+
+def training_progress(updates: int, total_updates: float, seconds: float, max_seconds: float | None) -> float:
+    """From 0 to 1. `total_updates` is infinite if only time limits the run.
+
+    Under both limits the clock takes over only once it is clearly ahead, so a run that fits its time is repeatable.
+    """
+    if max_seconds is None:
+        return min(updates / total_updates, 1.0)
+    slack = _TIME_SLACK if total_updates < float("inf") else 0.0
+    return min(max(updates / total_updates, (seconds / max_seconds - slack) / (1 - slack)), 1.0)
+
+
+def learning_rate_factor(progress: float, warmup: float) -> float:
+    """A straight rise over `warmup`, then a straight fall to zero. The first update still moves."""
+    if progress < warmup:
+        return max(progress / warmup, 0.01)
+    return (1 - progress) / (1 - warmup)

@@ -1,6 +1,7 @@
 """Everything before the first update: from a config and data to a fresh model and checked splits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import final
@@ -12,57 +13,57 @@ from haltwise.config.schema import Config
 from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
-from haltwise.data.samples import Batch, Sample
 from haltwise.data.splits import Record, make_splits, seen_in
 from haltwise.data.store import SampleStore
-from haltwise.deploy.bundle import Bundle, build, build_modality, with_names
-from haltwise.deploy.depths import Depth
-from haltwise.deploy.folder import read_record
-from haltwise.errors import HaltwiseError, describe
-from haltwise.extension.objective import Objective
-from haltwise.extension.options import parse_options
-from haltwise.extension.registry import Registry
-from haltwise.extension.task import Task
+from haltwise.errors import HaltwiseError, describe, suggest
+from haltwise.inference.depths import Depth
+from haltwise.inference.folder import read_record
+from haltwise.inference.loaded import LoadedModel, build, build_modality, share, with_names
+from haltwise.interfaces.examples import located
+from haltwise.interfaces.objective import Objective
+from haltwise.interfaces.options import parse_options
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Tokens
-from haltwise.training.basis import Basis, digest_of, settings_of
+from haltwise.registry.registry import Registry
+from haltwise.training.fingerprint import RunFingerprint, digest_of, settings_of
 from haltwise.training.folding import Folding
-from haltwise.training.origin import Donor, with_task_of
-from haltwise.training.recognition import recognise
+from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of, with_task_of
+from haltwise.training.recognition import labelled_by, recognise
 from haltwise.training.starting import start, usual_sample
-from haltwise.training.unlabelled import labelled_by
 
 
 @final
 @dataclass(frozen=True)
 class Prepared:
-    bundle: Bundle
+    loaded: LoadedModel
     objective: Objective
     train: SampleStore
     validation: SampleStore
     test: SampleStore
     record: Record
     places_a_token: float
-    basis: Basis
+    fingerprint: RunFingerprint
     inherited: tuple[str, ...] = ()  # The parts whose weights came from another model.
     folding: Folding | None = None
 
     @property
     def pretrained(self) -> set[torch.Tensor]:
         """The weights that another library's training made, which a usual learning rate would ruin."""
-        network, core = self.bundle.network, self.bundle.config.core
+        network, core = self.loaded.network, self.loaded.config.core
         # A pretrained core that serves another modality has no source, but still has its exits.
-        slow = {"encoder", "core", "head"} if self.bundle.source else {"core"} if core.exits != "none" else set()
+        slow = {"encoder", "core", "head"} if self.loaded.source else {"core"} if core.exits != "none" else set()
         parts = slow.intersection(self.inherited)
         return {*network.encoder.pretrained(), *(weight for part in parts for weight in network.part(part))}
 
     @property
     def halts(self) -> bool:
-        return self.objective.trains_gate or not self.bundle.network.stop_rule.needs_gate
+        return self.objective.trains_gate or not self.loaded.network.stop_rule.needs_gate
 
     @property
     def watched_depth(self) -> Depth:
         """How validation runs during training. The threshold that ships is chosen afterwards."""
-        config = self.bundle.config
+        config = self.loaded.config
         threshold = self.objective.usual_threshold if config.halting.threshold is None else config.halting.threshold
         return Depth(config.core.max_steps, threshold if self.halts else None)
 
@@ -71,56 +72,61 @@ def prepare(
     layers: Layers,
     data: DataSource,
     registry: Registry,
-    donors: Sequence[Donor] = (),
+    inits: Sequence[InitCheckpoint] = (),
     stream: str = ALONE,
-    like: Basis | None = None,
+    like: RunFingerprint | None = None,
 ) -> Prepared:
     """With `like`, the data and the settings must be the ones that it was made from."""
-    own = next((each for each in donors if each.stream == stream), donors[0] if donors else None)
+    own = next((each for each in inits if each.stream == stream), inits[0] if inits else None)
     with reporting():
-        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, donors, stream, like)
+        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, inits, stream, like)
 
 
 def _prepare(
-    layers: Layers, data: DataSource, registry: Registry, donors: Sequence[Donor], stream: str, like: Basis | None
+    layers: Layers,
+    data: DataSource,
+    registry: Registry,
+    inits: Sequence[InitCheckpoint],
+    stream: str,
+    like: RunFingerprint | None,
 ) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
     if layers.resolve().data.labels == "model":
-        config, examples = labelled_by(donors, stream, layers, data, registry)
+        config, examples = labelled_by(inits, stream, layers, data, registry)
     else:
         config, examples = recognise(layers, data, registry)
     config, objective = choose_objective(config, registry)
     build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
     splits, record = make_splits(examples, config.data, task.strata)
-    if donors:
-        theirs = [read_record(each.folder, each.stream) for each in donors]
+    if inits:
+        theirs = [read_record(each.folder, each.stream) for each in inits]
         seen = {key for each in theirs for key in seen_in(each)}
         record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})} if seen else record
     digest = digest_of(splits, record)
     if like is not None:
         like.check_data(digest, config)
-    first = start(config, registry, task, splits["train"], donors, stream, like and like.states)
+    first = start(config, registry, task, splits["train"], inits, stream, like and like.states)
 
-    bundle, cache = first.bundle, SampleCache.of(config.data)
-    basis = Basis(settings_of(bundle.config), digest, bundle.states)
+    loaded, cache = first.loaded, SampleCache.of(config.data)
+    fingerprint = RunFingerprint(settings_of(loaded.config), digest, loaded.states)
     if like is not None:
-        like.check_settings(basis.settings)
-    usual = usual_sample(bundle.modality, splits["train"])
-    bundle.channels, stride = (None, None) if usual is None else (usual.channels, _encode(bundle, usual).stride)
-    checked = partial(SampleStore, modality=bundle.modality, task=bundle.task, stride=stride, channels=bundle.channels)
+        like.check_settings(fingerprint.settings)
+    usual = usual_sample(loaded.modality, splits["train"])
+    loaded.channels, stride = (None, None) if usual is None else (usual.channels, _encode(loaded, usual).stride)
+    checked = partial(SampleStore, modality=loaded.modality, task=loaded.task, stride=stride, channels=loaded.channels)
     validation = checked(splits["validation"], cache=cache)
     train = checked(splits["train"], cache=cache, is_for_training=True)
     test = checked(splits["test"])  # Checked now, though never used in training.
     if not len(train):
         raise HaltwiseError("every training example was left out, for the reasons in the notices.")
     longest = max(train.lengths)
-    places_a_token = longest / _encode(bundle, train.whole(train.lengths.index(longest))).values.shape[1]
+    places_a_token = longest / _encode(loaded, train.whole(train.lengths.index(longest))).values.shape[1]
     return Prepared(
-        bundle, objective, train, validation, test, record, places_a_token, basis, first.inherited, first.folding
+        loaded, objective, train, validation, test, record, places_a_token, fingerprint, first.inherited, first.folding
     )
 
 
@@ -149,11 +155,11 @@ def choose_objective(config: Config, registry: Registry) -> tuple[Config, Object
 
 
 @torch.no_grad()
-def _encode(bundle: Bundle, sample: Sample) -> Tokens:
+def _encode(loaded: LoadedModel, sample: Sample) -> Tokens:
     """Shows how much the encoder shortens an input."""
-    encoder = bundle.config.encoder
+    encoder = loaded.config.encoder
     try:
-        tokens = bundle.network.eval().encoder(Batch.of([sample]))
+        tokens = loaded.network.eval().encoder(Batch.of([sample]))
     except (RuntimeError, IndexError) as error:
         settings = " ".join(f"encoder.{name}={value}" for name, value in encoder.options.items())
         raise HaltwiseError(
@@ -164,5 +170,48 @@ def _encode(bundle: Bundle, sample: Sample) -> Tokens:
         raise HaltwiseError(
             f"the encoder {encoder.name!r} must return batch.tokens(...), not a {type(tokens).__name__}."
         )
-    bundle.network.train()
+    loaded.network.train()
     return tokens
+
+
+def prepare_streams(
+    layers: Layers, data: DataSource, registry: Registry, like: Mapping[str, RunFingerprint] | None = None
+) -> dict[str, Prepared]:
+    sources, prepared = data_by_stream(layers.streams(), data), {}
+    if like is not None and list(like) != list(sources):
+        raise HaltwiseError(f"the run began with other streams: {', '.join(like) or 'a single one'}.")
+    if ALONE not in sources and layers.given("fold", "blocks"):
+        raise HaltwiseError("a joint model cannot be folded. Fold a model of one stream, and start from that.")
+    with init_checkpoints(layers.given("init"), registry) as inits:
+        streams = (with_core_of(inits[0], layers) if inits else layers).streams()
+        for name, its_layers in streams.items():  # A mistake in the last should not wait for the data of the first.
+            with located(f"streams.{name}") if name else nullcontext():
+                its_layers.resolve()
+        for name, its_layers in streams.items():
+            with located(f"stream {name}") if name else nullcontext():
+                prepared[name] = prepare(its_layers, sources[name], registry, inits, name, like[name] if like else None)
+    share(each.loaded for each in prepared.values())
+    for loaded in (each.loaded for each in prepared.values()):
+        for weight in (weight for part in loaded.config.freeze for weight in loaded.network.part(part)):
+            weight.requires_grad_(False)
+    for each in prepared.values():
+        parts = ("encoder", "core", "exits", "head", *["gate"] * each.objective.trains_gate)
+        if not any(weight.requires_grad for part in parts for weight in each.loaded.network.part(part)):
+            raise HaltwiseError("everything is frozen, so there is nothing to train. Take a part out of `freeze`.")
+    return prepared
+
+
+def data_by_stream(streams: Collection[str], data: DataSource) -> Mapping[str, DataSource]:
+    if ALONE in streams:
+        return {ALONE: data}
+    given = data if isinstance(data, Mapping) else {}
+    if unknown := [name for name in given if name not in streams]:
+        raise HaltwiseError(
+            f"there is no stream {unknown[0]!r}. {suggest(unknown[0], streams, listed_as='The streams')}"
+        )
+    if missing := [name for name in streams if name not in given]:
+        raise HaltwiseError(
+            f"this config is joint, and has no data for {' or '.join(missing)}. Give --data NAME=PATH once for each "
+            f"stream, or leave one out with streams.{missing[0]}=null."
+        )
+    return given

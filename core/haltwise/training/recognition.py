@@ -1,4 +1,4 @@
-"""Finds the examples, and the modality that reads them where the config names none."""
+"""Finds the training examples: their modality where the config names none, and labels where they have none."""
 
 import os
 from collections import Counter
@@ -9,13 +9,21 @@ from haltwise.config.layers import Layers
 from haltwise.config.schema import Component, Config
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
-from haltwise.data.examples import Example
-from haltwise.deploy.bundle import build
+from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
-from haltwise.extension.fusion import FUSED, part_of
-from haltwise.extension.modality import Modality
-from haltwise.extension.registry import Registry
-from haltwise.extension.task import Task
+from haltwise.evaluation.scoring import run_depth
+from haltwise.inference.depths import Depth
+from haltwise.inference.devices import choose_device
+from haltwise.inference.folder import check_stream
+from haltwise.inference.loaded import build
+from haltwise.inference.predictor import Model, unlabelled_examples
+from haltwise.interfaces.examples import Example
+from haltwise.interfaces.fusion import FUSED, part_of
+from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.task import Task
+from haltwise.progress import say
+from haltwise.registry.registry import Registry
+from haltwise.training.init_checkpoint import InitCheckpoint
 
 _PROBED_EXAMPLES = 50
 
@@ -109,3 +117,26 @@ def _infer_modality(
             f"Set {key}=NAME to one of {', '.join(modalities)}."
         )
     return winners[0]
+
+
+def labelled_by(
+    inits: Sequence[InitCheckpoint], stream: str, layers: Layers, data: DataSource, registry: Registry
+) -> tuple[Config, list[Example]]:
+    """At its full depth. Labels that the data may have are not read, and nor is its test split."""
+    if not inits:
+        raise HaltwiseError("these inputs are to be labelled by a model, so name one with --init.")
+    named = {each.stream: each for each in inits}
+    init = inits[0] if len(inits) == 1 else named[check_stream(stream, named)]
+    teacher, config = init.load(registry), layers.resolve(init.config.modality.name)
+    if config.task.name != init.config.task.name:
+        raise HaltwiseError(f"{init.name} answers the task {init.config.task.name!r}, not {config.task.name!r}.")
+    teacher.config = teacher.config.model_copy(update={"data": config.data})  # For the columns of this data.
+    teacher.network.to(choose_device(None if config.trainer.accelerator != "cpu" else "cpu"))
+    examples = unlabelled_examples(Model({init.stream: teacher}, init.folder), data)
+    examples = [each for each in examples if each.split != "test"]
+    store = SampleStore(examples, teacher.modality, teacher.task, channels=teacher.channels, is_labelled=False)
+    say(f"Labelling {len(store):,} inputs with the answers of {init.name}. Validation measures agreement with them.")
+    outcomes = run_depth(teacher, store, Depth(teacher.config.core.max_steps), config.data.batch_size, "Labelling")
+    pairs = zip(store.examples, outcomes, strict=True)
+    config = config.model_copy(update={"parts": init.config.parts})
+    return config, [replace(example, target=teacher.task.as_target(outcome.answer)) for example, outcome in pairs]

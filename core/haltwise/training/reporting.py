@@ -10,13 +10,13 @@ from typing import Any, final
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from haltwise.analysis.palette import depths_in_training
-from haltwise.analysis.scoring import score
 from haltwise.data.store import SampleStore
-from haltwise.deploy.depths import Outcome
+from haltwise.evaluation.scoring import score
+from haltwise.inference.depths import Outcome
 from haltwise.progress import progress_bar, say
+from haltwise.report.palette import depths_in_training
+from haltwise.tracking.tracker import Tracker
 from haltwise.training.module import HaltingModule
-from haltwise.training.tracking import Tracker
 
 _LINES = 12  # At most about this many epochs get a line of their own.
 _SAMPLES = 10
@@ -48,7 +48,7 @@ def _metric_name(name: str) -> str:
 
 @final
 class Reporter(Callback):
-    """Every process takes part, and the leader, which alone has a tracker, reports for all."""
+    """Every process takes part, and rank 0, which alone has a tracker, reports for all."""
 
     def __init__(self, tracker: Tracker | None, module: HaltingModule) -> None:
         self.tracker, self.module = tracker, module
@@ -74,10 +74,10 @@ class Reporter(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        team, own = self.module.team, {name: each.item() * batch.weight for name, each in outputs.items()}
+        group, own = self.module.group, {name: each.item() * batch.weight for name, each in outputs.items()}
         own["loss"] = outputs["loss"].item() * trainer.accumulate_grad_batches  # As it was differentiated.
-        for name, total in zip(own, team.sums(list(own.values())), strict=True):
-            self.recent[under(self.module.names[batch.stream], f"train/{name}")].append(total / team.size)
+        for name, total in zip(own, group.sums(list(own.values())), strict=True):
+            self.recent[under(self.module.names[batch.stream], f"train/{name}")].append(total / group.size)
         self.batches += 1
         description = f"Epoch {trainer.current_epoch + 1}, loss {own['loss']:.3f}"
         self.bar.update(self.job, completed=self.module.progress, description=description)
@@ -105,12 +105,12 @@ class Reporter(Callback):
         if self.tracker is None or not by_stream:
             return
         for index, outcomes in by_stream.items():
-            name, bundle, store = module.names[index], module.streams[index].bundle, module.streams[index].validation
+            name, loaded, store = module.names[index], module.streams[index].loaded, module.streams[index].validation
             scores, metric = (
-                score(bundle.task, list(outcomes.values()), [store.targets[each] for each in outcomes]),
-                bundle.task.metric,
+                score(loaded.task, list(outcomes.values()), [store.targets[each] for each in outcomes]),
+                loaded.task.metric,
             )
-            flat = flat_scores(scores, under(name, "validation"), bundle.config.core.max_steps)
+            flat = flat_scores(scores, under(name, "validation"), loaded.config.core.max_steps)
             self.tracker.log_metrics({**flat, under(name, "validation/examples"): len(outcomes)}, updates)
             self.shares[name][updates] = scores["depth_shares"]
             if has_line:

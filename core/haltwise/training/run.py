@@ -13,21 +13,20 @@ import torch
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
-from haltwise.deploy.devices import named_device
-from haltwise.deploy.folder import FILES, TRACE, came_from, plugins_needed, read_folder
-from haltwise.deploy.predictor import Model
 from haltwise.errors import HaltwiseError
-from haltwise.extension.registry import Plugins, Registry
+from haltwise.inference.devices import named_device
+from haltwise.inference.folder import FILES, TRACE, came_from, plugins_needed, read_folder
+from haltwise.inference.predictor import Model
 from haltwise.progress import say
+from haltwise.registry.registry import Plugins, Registry
 from haltwise.training.checkpoint import Checkpoint, checkpoint_to_resume, claiming
 from haltwise.training.launching import launch
-from haltwise.training.preparation import Prepared
-from haltwise.training.streams import data_by_stream, prepare_streams
+from haltwise.training.preparation import Prepared, data_by_stream, prepare_streams
+from haltwise.training.process_group import ProcessGroup
 from haltwise.training.summary import closing, opening, warn_about_choice
-from haltwise.training.team import Team
 
 if TYPE_CHECKING:
-    from haltwise.training.tracking import Tracker
+    from haltwise.tracking.tracker import Tracker
 
 _CHOSEN = ("threshold", "steps", "validation", "has_gate")
 
@@ -74,36 +73,36 @@ class Job:
     overwrite: bool = False
     same_as: Record | None = None  # A record whose training split the data must give.
 
-    def run(self, team: Team) -> Model:
-        streams, checkpoint = self._prepare(team)
+    def run(self, group: ProcessGroup) -> Model:
+        streams, checkpoint = self._prepare(group)
 
         # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
+        from haltwise.training.checkpointing import exiting_on_sigterm
         from haltwise.training.fitting import fit, make_trainer
-        from haltwise.training.keeping import exiting_on_sigterm
         from haltwise.training.module import HaltingModule
 
-        module = HaltingModule(streams, team, checkpoint.position)
-        trainer, bundles = (
-            team.each(lambda: make_trainer(module, self.device)),
-            {n: e.bundle for n, e in streams.items()},
+        module = HaltingModule(streams, group, checkpoint.position)
+        trainer, models = (
+            group.each(lambda: make_trainer(module, self.device)),
+            {n: e.loaded for n, e in streams.items()},
         )
         with exiting_on_sigterm(), ExitStack() as stack:
-            tracker = team.lead(lambda: self._open(streams, checkpoint, stack))
+            tracker = group.on_rank_zero(lambda: self._open(streams, checkpoint, stack))
             fit(trainer, module, checkpoint, self.folder, tracker)
-            team.lead(lambda: self._finish(streams, checkpoint, tracker) if tracker else None)
-        for name, bundle in bundles.items():
-            vars(bundle).update(team.from_leader({key: getattr(bundle, key) for key in _CHOSEN}))
-            warn_about_choice(name, bundle)
-            say(closing(name, bundle))
+            group.on_rank_zero(lambda: self._finish(streams, checkpoint, tracker) if tracker else None)
+        for name, loaded in models.items():
+            vars(loaded).update(group.broadcast({key: getattr(loaded, key) for key in _CHOSEN}))
+            warn_about_choice(name, loaded)
+            say(closing(name, loaded))
         say(f"Saved {self.folder}")
-        return Model(bundles, self.folder)
+        return Model(models, self.folder)
 
-    def _prepare(self, team: Team) -> tuple[dict[str, Prepared], Checkpoint]:
-        """First the leader, and then the others after its example, so that only its disk need hold the checkpoint."""
-        first = team.lead(self._prepare_first)
-        checkpoint = team.from_leader(first and first[1])
+    def _prepare(self, group: ProcessGroup) -> tuple[dict[str, Prepared], Checkpoint]:
+        """First rank 0, and then the others after its example, so that only its disk need hold the checkpoint."""
+        first = group.on_rank_zero(self._prepare_first)
+        checkpoint = group.broadcast(first and first[1])
         assert checkpoint is not None
-        streams = team.each(
+        streams = group.each(
             lambda: first[0] if first else prepare_streams(self.layers, self.data, self.registry, checkpoint.bases)
         )
         return streams, checkpoint
@@ -113,16 +112,16 @@ class Job:
         streams = prepare_streams(self.layers, self.data, self.registry, earlier and earlier.bases)
         if self.same_as is not None and any(each.record["train"] != self.same_as["train"] for each in streams.values()):
             raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
-        bases = {name: each.basis for name, each in streams.items()}
+        bases = {name: each.fingerprint for name, each in streams.items()}
         return streams, replace(earlier, bases=bases) if earlier else Checkpoint(uuid.uuid4().hex, bases)
 
     def _open(self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, stack: ExitStack) -> "Tracker":
-        from haltwise.training.tracking import Tracker
+        from haltwise.tracking.tracker import Tracker
 
         stack.enter_context(claiming(self.folder))
         if not self.resume:  # Another run may have come while the data was checked.
             checkpoint_to_resume(self.folder, resume=False, overwrite=self.overwrite)
-        options = next(iter(streams.values())).bundle.config.tracking
+        options = next(iter(streams.values())).loaded.config.tracking
         tracker = Tracker(options, self.folder.absolute().name, self.folder, checkpoint.run)
         stack.enter_context(tracker.running())
         say(opening(streams))
@@ -138,8 +137,8 @@ class Job:
         if came_from(self.folder, checkpoint.mark):  # It may have been calibrated since.
             say("This run had already finished. To train for longer, raise its limits.")
             for name, saved in read_folder(self.folder, self.registry, {}).items():
-                vars(streams[name].bundle).update({key: getattr(saved, key) for key in _CHOSEN})
-                streams[name].bundle.config, streams[name].bundle.network.stop_rule = (
+                vars(streams[name].loaded).update({key: getattr(saved, key) for key in _CHOSEN})
+                streams[name].loaded.config, streams[name].loaded.network.stop_rule = (
                     saved.config,
                     saved.network.stop_rule,
                 )
@@ -152,9 +151,9 @@ class Job:
 def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]:
     params: dict[str, Any] = {}
     for name, source in data_by_stream(streams, data).items():
-        prepared, needed = streams[name], plugins_needed(streams[name].bundle)
+        prepared, needed = streams[name], plugins_needed(streams[name].loaded)
         own = {
-            **prepared.bundle.config.model_dump(mode="json"),
+            **prepared.loaded.config.model_dump(mode="json"),
             "source": Path(source).absolute() if isinstance(source, str | os.PathLike) else type(source).__name__,
             "examples": {"train": len(prepared.train), "validation": len(prepared.validation)},
             "plugins": {each["kind"]: f"{each['package']} {each['version'] or ''}" for each in needed},

@@ -1,4 +1,4 @@
-"""The model before its first update: fresh, or with the parts that a donor can give."""
+"""The model before its first update: fresh, or with the parts that an init checkpoint can give."""
 
 import json
 from collections import Counter
@@ -11,17 +11,17 @@ import torch
 
 from haltwise.config.schema import Config
 from haltwise.data.datasets import Sources, source_of
-from haltwise.data.examples import Example, located
 from haltwise.data.problems import for_each
-from haltwise.data.samples import Batch, Sample, check_values
-from haltwise.deploy.bundle import Bundle, assemble, build_modality
 from haltwise.errors import HaltwiseError, diverted_notices, notice
-from haltwise.extension.modality import Modality
-from haltwise.extension.registry import Registry
-from haltwise.extension.task import Task
 from haltwise.halting.rollouts import unroll
+from haltwise.inference.loaded import LoadedModel, assemble, build_modality
+from haltwise.interfaces.examples import Example, located
+from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.samples import Batch, Sample, check_values
+from haltwise.interfaces.task import Task
+from haltwise.registry.registry import Registry
 from haltwise.training.folding import Folding, start_folding
-from haltwise.training.origin import Donor, encoder_donor, inherit, with_encoder_of
+from haltwise.training.init_checkpoint import InitCheckpoint, inherit, init_for_encoder, with_encoder_of
 
 _PROBED_SAMPLES = 9
 _FOLD_SAMPLES, _POOLED_SAMPLES, _TOKEN_SAMPLES = 16, 32, 8
@@ -30,7 +30,7 @@ _FOLD_SAMPLES, _POOLED_SAMPLES, _TOKEN_SAMPLES = 16, 32, 8
 @final
 @dataclass(frozen=True)
 class Start:
-    bundle: Bundle
+    loaded: LoadedModel
     inherited: tuple[str, ...]  # The parts whose weights came from another model.
     folding: Folding | None = None
 
@@ -40,54 +40,58 @@ def start(
     registry: Registry,
     task: Task,
     examples: Sequence[Example],
-    donors: Sequence[Donor],
+    inits: Sequence[InitCheckpoint],
     stream: str,
     states: Mapping[str, Any] | None,
 ) -> Start:
     """`states` is what the modality and the task learned, if they have been fitted before."""
-    donor = encoder_donor(donors, config, stream)
-    if donor is not None:
-        (modality := build_modality(taken := with_encoder_of(donor, config), registry)).restore(
-            donor.states["modality"]
-        )
+    init = init_for_encoder(inits, config, stream)
+    if init is not None:
+        (modality := build_modality(taken := with_encoder_of(init, config), registry)).restore(init.states["modality"])
         usual = usual_sample(modality, examples[: 2 * _PROBED_SAMPLES])
         # A pretrained encoder is never given up over bad inputs, which are reported later.
-        fits = donor.source or (usual and donor.channels in (None, usual.channels))
-        config, donor = (taken, donor) if fits else (config, None)
-    fitted = states or (donor and donor.states)
+        fits = init.source or (usual and init.channels in (None, usual.channels))
+        config, init = (taken, init) if fits else (config, None)
+    fitted = states or (init and init.states)
     learned = fitted["modality"] if fitted else _fit_modality(build_modality(config, registry), examples)
-    task_state, keeps_head = _task_state(config, task, examples, donor)
-    giver = donor or max(donors, key=lambda each: each.config.task.name == config.task.name, default=None)
-    config = _with_frozen_parts(config, has_pretrained_encoder=bool(donor and donor.source))
+    task_state, keeps_head = _task_state(config, task, examples, init)
+    core_init = init or max(inits, key=lambda each: each.config.task.name == config.task.name, default=None)
+    config = _with_frozen_parts(config, has_pretrained_encoder=bool(init and init.source))
     folding = None
     if config.fold.blocks is not None:
-        if donor is None:
+        if init is None:
             raise HaltwiseError("fold.blocks needs --init, with a model of this modality whose stack is to be folded.")
-        config, folding = start_folding(config, donor.load(registry), _some_samples(modality, examples, _FOLD_SAMPLES))
+        config, folding = start_folding(config, init.load(registry), _some_samples(modality, examples, _FOLD_SAMPLES))
     torch.manual_seed(config.seed)
-    bundle = assemble(
+    loaded = assemble(
         config, registry, {"modality": as_saved(learned, "modality"), "task": states["task"] if states else task_state}
     )
-    inherited = () if giver is None else _parts_to_take(bundle, giver, has_encoder=bool(donor), has_head=keeps_head)
-    if fresh := [part for part in config.freeze if part not in inherited and bundle.network.part(part)]:
-        why = f"that of {giver.name} does not fit this modality, task or settings" if giver else "there is no --init"
+    inherited = (
+        () if core_init is None else _parts_to_take(loaded, core_init, has_encoder=bool(init), has_head=keeps_head)
+    )
+    if fresh := [part for part in config.freeze if part not in inherited and loaded.network.part(part)]:
+        why = (
+            f"that of {core_init.name} does not fit this modality, task or settings"
+            if core_init
+            else "there is no --init"
+        )
         raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
-    if giver is not None:
-        _check_giver(config, giver, has_encoder=donor is not None)
-        inherit(bundle, giver, [part for part in inherited if not (folding and part == "core")])
-        if donor and donor.source:
-            bundle.source = {"model": donor.source["model"], "has_head": keeps_head and donor.source["has_head"]}
+    if core_init is not None:
+        _check_init(config, core_init, has_encoder=init is not None)
+        inherit(loaded, core_init, [part for part in inherited if not (folding and part == "core")])
+        if init and init.source:
+            loaded.source = {"model": init.source["model"], "has_head": keeps_head and init.source["has_head"]}
     if folding is not None:
-        folding.fill(bundle.network.core)
-    if donor is None:
-        bundle.network.encoder.fetch()
-    if bundle.network.core.exits.are_untrained:
-        _standardise_exits(bundle, examples)
-    return Start(bundle, inherited, folding)
+        folding.fill(loaded.network.core)
+    if init is None:
+        loaded.network.encoder.fetch()
+    if loaded.network.core.exits.are_untrained:
+        _standardise_exits(loaded, examples)
+    return Start(loaded, inherited, folding)
 
 
-def _check_giver(config: Config, giver: Donor, *, has_encoder: bool) -> None:
-    theirs = giver.config
+def _check_init(config: Config, core_init: InitCheckpoint, *, has_encoder: bool) -> None:
+    theirs = core_init.config
     if (
         {"core", "head"} <= set(config.freeze)
         and theirs.core.schedule
@@ -97,17 +101,17 @@ def _check_giver(config: Config, giver: Donor, *, has_encoder: bool) -> None:
             f"the frozen head reads step {theirs.core.max_steps}, so core.max_steps cannot be lower. "
             f"Leave it out, and afterwards run --steps {config.core.max_steps}."
         )
-    if giver.source and not has_encoder:
+    if core_init.source and not has_encoder:
         notice(
-            f"{giver.name} is a model of {theirs.modality.name} alone, and this data is not. "
+            f"{core_init.name} is a model of {theirs.modality.name} alone, and this data is not. "
             "Only its core is taken, and the encoder starts untrained."
         )
 
 
 @torch.no_grad()
-def _standardise_exits(bundle: Bundle, examples: Sequence[Example]) -> None:
-    network, is_pooled = bundle.network.eval(), bundle.config.core.exits == "pooled"
-    if samples := _some_samples(bundle.modality, examples, _POOLED_SAMPLES if is_pooled else _TOKEN_SAMPLES):
+def _standardise_exits(loaded: LoadedModel, examples: Sequence[Example]) -> None:
+    network, is_pooled = loaded.network.eval(), loaded.config.core.exits == "pooled"
+    if samples := _some_samples(loaded.modality, examples, _POOLED_SAMPLES if is_pooled else _TOKEN_SAMPLES):
         readouts = unroll(network, network.encoder(Batch.of(samples)), None, torch.ones(len(samples)))
         network.core.exits.standardise(
             each.pooled() if is_pooled else each.values[~each.is_padding] for each in readouts
@@ -121,14 +125,16 @@ def _some_samples(modality: Modality, examples: Sequence[Example], count: int) -
     return [each for each in samples if each.channels == samples[0].channels]
 
 
-def _task_state(config: Config, task: Task, examples: Sequence[Example], donor: Donor | None) -> tuple[Any, bool]:
-    """Also whether the donor's head answers the same question. One that is frozen is kept, with its own labels."""
-    if donor is None or (donor.config.task.name, donor.config.core.pooling) != (config.task.name, config.core.pooling):
+def _task_state(
+    config: Config, task: Task, examples: Sequence[Example], init: InitCheckpoint | None
+) -> tuple[Any, bool]:
+    """Also whether the head of `init` answers the same question. One that is frozen is kept, with its own labels."""
+    if init is None or (init.config.task.name, init.config.core.pooling) != (config.task.name, config.core.pooling):
         return as_saved(task.fit(examples), "task"), False
     if "head" in config.freeze or config.data.labels == "model":
-        return donor.states["task"], True
+        return init.states["task"], True
     ours = as_saved(task.fit(examples), "task")
-    adopted = task.adopt(ours, donor.states["task"])
+    adopted = task.adopt(ours, init.states["task"])
     return (ours, False) if adopted is None else (adopted, True)
 
 
@@ -139,15 +145,15 @@ def _with_frozen_parts(config: Config, *, has_pretrained_encoder: bool) -> Confi
     return config.model_copy(update={"freeze": tuple(dict.fromkeys(parts))})
 
 
-def _parts_to_take(bundle: Bundle, donor: Donor, *, has_encoder: bool, has_head: bool) -> tuple[str, ...]:
-    ours, theirs = bundle.config.core, donor.config.core
+def _parts_to_take(loaded: LoadedModel, init: InitCheckpoint, *, has_encoder: bool, has_head: bool) -> tuple[str, ...]:
+    ours, theirs = loaded.config.core, init.config.core
     is_pooled_alike = ours.pooling == theirs.pooling
     has_exits = ours.exits != "none" and (ours.exits, ours.exit_ratio) == (theirs.exits, theirs.exit_ratio)
     takes = {
         "encoder": has_encoder,
         "core": True,
         "exits": has_exits and is_pooled_alike and ours.max_steps <= theirs.max_steps,
-        "gate": is_pooled_alike and (donor.has_gate or donor.source is None),
+        "gate": is_pooled_alike and (init.has_gate or init.source is None),
         "head": has_head,
     }
     return tuple(part for part, is_taken in takes.items() if is_taken)

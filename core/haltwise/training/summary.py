@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 
-from haltwise.analysis.collapse import depth_collapse
-from haltwise.analysis.scoring import FEW_EXAMPLES
-from haltwise.deploy.bundle import Bundle
-from haltwise.deploy.folder import plugins_needed
 from haltwise.errors import notice
+from haltwise.evaluation.scoring import FEW_EXAMPLES
+from haltwise.halting.collapse import depth_collapse
+from haltwise.inference.folder import plugins_needed
+from haltwise.inference.loaded import LoadedModel
 from haltwise.training.preparation import Prepared
 
 
 def opening(streams: Mapping[str, Prepared]) -> str:
-    bundles = [each.bundle for each in streams.values()]
-    config, needed = bundles[0].config, [each for bundle in bundles for each in plugins_needed(bundle)]
+    models = [each.loaded for each in streams.values()]
+    config, needed = models[0].config, [each for loaded in models for each in plugins_needed(loaded)]
     outside = {f"{each['package']} {each['version'] or ''}".strip() for each in needed if each["package"] != "haltwise"}
     limits = {"epochs": config.trainer.max_epochs, "updates": config.trainer.max_steps, "s": config.trainer.max_time}
-    weights = sum(weight.numel() for weight in {each for bundle in bundles for each in bundle.network.parameters()})
-    kinds = ", ".join(f"{each.config.modality.name} {each.config.task.name}" for each in bundles)
+    weights = sum(weight.numel() for weight in {each for loaded in models for each in loaded.network.parameters()})
+    kinds = ", ".join(f"{each.config.modality.name} {each.config.task.name}" for each in models)
     lines = [f"Plugins: {', '.join(sorted(outside))}."] if outside else []
     lines.append(
         f"Training {kinds}: {weights:,} weights, {config.core.max_steps} steps, "
@@ -26,31 +26,31 @@ def opening(streams: Mapping[str, Prepared]) -> str:
         counts = f"{len(each.train):,} train, {len(each.validation):,} validation, {len(each.test):,} test"
         lines.append(f"{name or 'Examples'}: {counts}.")
         if each.inherited:
-            parts = (part + " (frozen)" * (part in each.bundle.config.freeze) for part in each.inherited)
+            parts = (part + " (frozen)" * (part in each.loaded.config.freeze) for part in each.inherited)
             lines.append(f"Taken from --init: {', '.join(parts)}.")
         if each.folding is not None:
             lines.append(f"Folding its layers into {config.core.schedule}.")
     return "\n".join(lines)
 
 
-def closing(stream: str, bundle: Bundle) -> str:
-    validation, metric, lead = bundle.validation, bundle.task.metric, f"{stream}: " if stream else ""
+def closing(stream: str, loaded: LoadedModel) -> str:
+    validation, metric, lead = loaded.validation, loaded.task.metric, f"{stream}: " if stream else ""
     chosen = validation["chosen"]
     fixed = ", ".join(f"{each['metrics'][metric]:.4f} at {each['steps']}" for each in validation["by_steps"])
     lines = [f"{lead}Validation {metric} by fixed depth: {fixed}."]
-    if bundle.threshold is not None:
+    if loaded.threshold is not None:
         reached = f"{chosen['metrics'][metric]:.4f} at {chosen['mean_steps']:.2f} steps"
-        lines.append(f"{lead}Halting at threshold {bundle.threshold:g}: {reached}.")
+        lines.append(f"{lead}Halting at threshold {loaded.threshold:g}: {reached}.")
     return "\n".join(lines)
 
 
-def warn_about_choice(stream: str, bundle: Bundle) -> None:
-    validation, core = bundle.validation, bundle.config.core
-    warnings = [bundle.task.diagnose(validation["chosen"]["metrics"])]
-    if bundle.threshold is not None:
+def warn_about_choice(stream: str, loaded: LoadedModel) -> None:
+    validation, core = loaded.validation, loaded.config.core
+    warnings = [loaded.task.diagnose(validation["chosen"]["metrics"])]
+    if loaded.threshold is not None:
         if (
             validation["examples"] < FEW_EXAMPLES
-            and bundle.config.halting.threshold is None
+            and loaded.config.halting.threshold is None
             and core.min_steps < core.max_steps
         ):
             warnings.append(

@@ -19,10 +19,10 @@ def main(brief: Path, work: Path) -> int:
     sys.path[:], place, backend, meeting = pickle.loads(brief.read_bytes())
 
     from haltwise.training.launching import take_part
-    from haltwise.training.team import SharedError, Team
+    from haltwise.training.process_group import ProcessGroup, SharedError
 
     try:
-        take_part(pickle.loads(work.read_bytes()), Team(**place), backend, meeting)
+        take_part(pickle.loads(work.read_bytes()), ProcessGroup(**place), backend, meeting)
     except (SharedError, KeyboardInterrupt):
         return 1
     except Exception as error:

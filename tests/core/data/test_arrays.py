@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import haltwise
 import toys
 from haltwise import HaltwiseError
-from haltwise.data import numpyfiles
+from haltwise.data.formats import numpyfiles
 
 Y = np.arange(40) % 2
 X = np.random.default_rng(0).normal(Y[:, None, None], size=(40, 10, 3)).astype(np.float32)
@@ -21,7 +21,7 @@ def contents(data, overrides=None):
     stores = {"train": prepared.train, "validation": prepared.validation, "test": prepared.test}
     return {
         name: sorted(
-            (store[index].values.flatten().tolist(), prepared.bundle.task.count(store.targets[index]).popitem())
+            (store[index].values.flatten().tolist(), prepared.loaded.task.count(store.targets[index]).popitem())
             for index in range(len(store))
         )
         for name, store in stores.items()

@@ -16,7 +16,7 @@ def pairs(prepared):
 
 
 def labels(prepared):
-    return prepared.bundle.states["task"]["labels"]
+    return prepared.loaded.states["task"]["labels"]
 
 
 def test_csv_tsv_and_jsonl_give_the_same_examples_and_splits(tmp_path):
@@ -50,8 +50,8 @@ def test_splits_are_found_by_name_and_the_vocabulary_is_fitted_on_train(tmp_path
     toys.write_csv(tmp_path / "test.csv", [("text", "label"), *toys.texts(2, seed=1)])
     prepared = toys.prepare(tmp_path)
     assert (len(prepared.train.examples), len(prepared.validation.examples), len(prepared.test)) == (150, 40, 6)
-    assert "zebra" not in json.dumps(prepared.bundle.states)
-    assert prepared.bundle.task.encode("猫", None) == 2  # Though validation has no other class.
+    assert "zebra" not in json.dumps(prepared.loaded.states)
+    assert prepared.loaded.task.encode("猫", None) == 2  # Though validation has no other class.
 
 
 def test_a_split_column_is_honoured(tmp_path):
@@ -106,7 +106,7 @@ def test_text_files_in_class_folders(tmp_path):
     for index, (text, label) in enumerate(toys.texts()):
         (tmp_path / label).mkdir(exist_ok=True)
         (tmp_path / label / f"{index}.txt").write_text(text, encoding="utf-16")
-    assert "Ġmartini" in toys.prepare(tmp_path).bundle.states["modality"]["tokenizer"]["model"]["vocab"]
+    assert "Ġmartini" in toys.prepare(tmp_path).loaded.states["modality"]["tokenizer"]["model"]["vocab"]
 
 
 def test_unreadable_layouts_list_the_readers(tmp_path):
@@ -130,7 +130,7 @@ def test_a_torchvision_dataset_with_its_own_transforms(tmp_path):
 def test_datasets_by_split_and_of_other_shapes():
     clips = [{"audio": (toys.tone(200 + 50 * n), 8000), "label": torch.tensor(n % 2)} for n in range(20)]
     prepared = toys.prepare({"train": clips[:14], "val": clips[14:]})
-    assert (prepared.bundle.config.modality.name, labels(prepared)) == ("audio", ["0", "1"])
+    assert (prepared.loaded.config.modality.name, labels(prepared)) == ("audio", ["0", "1"])
     assert len(prepared.validation.examples) == 6
     with pytest.raises(HaltwiseError, match=r"item 0.*\(input, target\) pair"):
         toys.prepare(["no label"])

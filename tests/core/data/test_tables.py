@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.data.tables import Row, column_name, read_table
+from haltwise.data.formats.tables import Row, column_name, read_table
 from haltwise.errors import HaltwiseError, Notice
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")

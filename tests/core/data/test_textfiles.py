@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.data.textfiles import read_text
 from haltwise.errors import HaltwiseError, Notice
+from haltwise.textfiles import read_text
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 

@@ -9,8 +9,8 @@ import haltwise
 from haltwise.engine.cohort import Cohort, Job
 from haltwise.engine.driver import Driver
 from haltwise.engine.eager import Eager
-from haltwise.halting.rules import Cumulative, Gated, Summed
-from haltwise.halting.untrained import Change, Confidence, Patience
+from haltwise.halting.rules import Change, Confidence, Cumulative, Patience, Summed
+from haltwise.interfaces.network import Gated
 from haltwise_classification.head import ClassHead
 from haltwise_classification.tagging_head import TagHead
 from haltwise_text.encoder import TextEmbedding

@@ -11,11 +11,11 @@ import haltwise
 import toys
 from haltwise.config.layers import read_layers
 from haltwise.halting.act import Act, step_weights
+from haltwise.halting.controller import DepthController
 from haltwise.halting.ponder import Ponder, halting_logs
 from haltwise.halting.reinforce import Reinforce
 from haltwise.halting.rollouts import segment_losses, token_shares
 from haltwise.halting.rules import Cumulative, Summed
-from haltwise.halting.steering import Steering
 from haltwise.halting.supervised import Supervised, divergence, is_best_stop
 from haltwise.model.stopping import forced_depths
 from haltwise_asr.head import CtcHead
@@ -210,11 +210,11 @@ def test_every_objective_trains_every_head_on_every_kind_of_segment(objective, h
 
 @pytest.mark.parametrize("target", [1.5, 3.0])
 def test_steering_finds_the_weight_of_a_slow_plant(target):
-    steering, depth, gate = Steering(target), 4.0, haltwise.Gate(4)
+    controller, depth, gate = DepthController(target), 4.0, haltwise.Gate(4)
     for look in range(200):
-        steering.observe(depth, look / 200, gate)
-        depth += 0.1 * (1 + 3 / (1 + steering.factor) - depth)
-    assert (depth, steering.factor) == pytest.approx((target, 3 / (target - 1) - 1), rel=0.05)
+        controller.observe(depth, look / 200, gate)
+        depth += 0.1 * (1 + 3 / (1 + controller.factor) - depth)
+    assert (depth, controller.factor) == pytest.approx((target, 3 / (target - 1) - 1), rel=0.05)
     assert (gate.segment_out.bias.item() > -3) == (target < 2.5)
 
 
@@ -231,7 +231,7 @@ def test_a_gate_is_trained_alone_on_a_frozen_model(tmp_path):
     gated = toys.train(
         toys.texts(), tmp_path / "gated", {"freeze": ["encoder", "core", "head"]}, init=tmp_path / "fixed"
     )
-    before, after = (each._bundle.network.state_dict() for each in (fixed, gated))
+    before, after = (each._loaded.network.state_dict() for each in (fixed, gated))
     assert {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"gate"}
     assert haltwise.evaluate(gated, toys.texts())["mean_steps"] < 3
 

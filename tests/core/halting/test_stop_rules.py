@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import haltwise
-from haltwise.halting.rules import Cumulative
-from haltwise.halting.untrained import Change, Confidence, Patience
+from haltwise.halting.rules import Change, Confidence, Cumulative, Patience
 
 
 def scores_over(rule, steps, *, is_pooled=False, logits=None):

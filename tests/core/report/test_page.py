@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 
 import haltwise
 import toys
-from haltwise.analysis.palette import BLUE, ORANGE, depth_colour, ink_on
 from haltwise.cli import main
+from haltwise.report.palette import BLUE, ORANGE, depth_colour, ink_on
 from traces import planted
 
 MARKUP = "<img src=x onerror=alert(1)></script>$\\frac$&amp;"
@@ -99,7 +99,7 @@ def test_a_run_a_folder_and_a_trace_are_compared_and_the_report_is_logged(traine
     report = json.loads(capsys.readouterr().out)
     assert [each["name"] for each in report["sources"]] == ["audio", "text", "mine"]
     assert report["sources"][1]["mean_steps"] == pytest.approx(
-        trained("text").model._bundle.validation["chosen"]["mean_steps"]
+        trained("text").model._loaded.validation["chosen"]["mean_steps"]
     )
     figures = {file.name for file in (tmp_path / "figures").iterdir() if Image.open(file).format == "PNG"}
     assert {

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from haltwise.analysis.collapse import depth_collapse
-from haltwise.analysis.details import Details
-from haltwise.analysis.tracefile import checked
+from haltwise.halting.collapse import depth_collapse
 from haltwise.report import findings
+from haltwise.report.details import Details
 from haltwise.report.profiles import profiles
 from haltwise.report.statistics import difference
+from haltwise.report.tracefile import checked
 from traces import planted
 
 

@@ -3,8 +3,8 @@ import torch
 
 import haltwise
 import toys
-from haltwise.deploy.stepping import eager_backend
 from haltwise.engine.driver import Driver
+from haltwise.inference.stepping import eager_backend
 from haltwise.serving.batching import DepthWise, Ticket, WholeBatches
 from haltwise.serving.pacing import Pacer
 
@@ -19,14 +19,14 @@ def no_gradients():
 
 def make(kind, name, batch_size):
     """A batcher, and the number of inputs in each step that it takes."""
-    bundle, sizes = haltwise.load(STORED / name, device="cpu")._bundle, []
-    driver = Driver(eager_backend(bundle), bundle.network.core)
+    loaded, sizes = haltwise.load(STORED / name, device="cpu")._loaded, []
+    driver = Driver(eager_backend(loaded), loaded.network.core)
     advance = driver.advance
     driver.advance = lambda cohort: sizes.append(len(cohort.jobs)) or advance(cohort)
-    batcher = kind(bundle, driver, batch_size)
+    batcher = kind(loaded, driver, batch_size)
 
     def add(*caps):
-        tickets = [Ticket(bundle.modality.read("the spy"), cap) for cap in caps]
+        tickets = [Ticket(loaded.modality.read("the spy"), cap) for cap in caps]
         batcher.waiting.extend(tickets)
         return tickets
 

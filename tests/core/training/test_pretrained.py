@@ -14,9 +14,9 @@ import toys
 from haltwise import HaltwiseError
 from haltwise.config.layers import read_layers
 from haltwise.demo import files
-from haltwise.extension.registry import Registry
+from haltwise.registry.registry import Registry
 from haltwise.training.folding import phases
-from haltwise.training.streams import prepare_streams
+from haltwise.training.preparation import prepare_streams
 
 FAST = {"optimizer.pretrained_lr": 3e-3, "trace.examples": 0, "trace.curves": False}
 
@@ -94,7 +94,7 @@ def test_exits_are_distilled_from_unlabelled_inputs(converted, tmp_path, kind):
 def test_a_folded_stack_shares_its_matrices_and_still_learns(converted, trained, tmp_path):
     data = trained("text").data
     train("classify", data, tmp_path, converted("minilm")[1], fold__blocks=2, trainer__max_epochs=30)
-    blocks = (model := haltwise.load(tmp_path))._bundle.network.core.blocks
+    blocks = (model := haltwise.load(tmp_path))._loaded.network.core.blocks
     assert len({block.attention_in.weight for block in blocks}) == 2
     assert len({block.attention_norm.weight for block in blocks}) == 3
     assert sum(name.endswith("attention_in.weight") for name in load_file(tmp_path / "model.safetensors")) == 2
@@ -147,7 +147,7 @@ def test_a_timm_stem_gets_its_weights_once_and_its_cost_is_counted(trained, tmp_
     toys.train(data, tmp_path, {"encoder": stem, "modality.size": 16, "trainer.max_epochs": 1})
     model = haltwise.load(tmp_path)
     (theirs,) = fetched
-    torch.testing.assert_close(model._bundle.network.encoder.backbone.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(model._loaded.network.encoder.backbone.state_dict(), theirs.state_dict())
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
         theirs(torch.zeros(1, 3, 16, 16))
     report = haltwise.bench(model, data)
@@ -158,6 +158,6 @@ def test_a_timm_stem_gets_its_weights_once_and_its_cost_is_counted(trained, tmp_
 @pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "test_vit"])
 def test_other_kinds_of_backbone_serve_as_stems(trained, name):
     stem = {"name": "image_timm", "model": name, "stride": 16, "pretrained": False}
-    bundle = toys.prepare(trained("image").data, {"encoder": stem, "modality.size": 40}).bundle
-    batch = haltwise.Batch.of([bundle.modality.read(next(trained("image").data.glob("*/*.png")))])
-    assert bundle.network.encoder(batch).values.shape == (1, 9, 32)
+    loaded = toys.prepare(trained("image").data, {"encoder": stem, "modality.size": 40}).loaded
+    batch = haltwise.Batch.of([loaded.modality.read(next(trained("image").data.glob("*/*.png")))])
+    assert loaded.network.encoder(batch).values.shape == (1, 9, 32)

@@ -203,7 +203,7 @@ def test_a_write_that_fails_leaves_the_last_good_state(tmp_path, monkeypatch, co
 def test_a_number_that_is_not_finite_names_the_examples_and_keeps_the_checkpoint(tmp_path, monkeypatch, fault):
     rows = [("text", "label"), ("a rare one", "rare"), *toys.texts()]
     data, real = toys.write_csv(tmp_path / "texts.csv", rows), ClassHead.loss
-    rare = toys.prepare(data).bundle.states["task"]["labels"].index("rare")
+    rare = toys.prepare(data).loaded.states["task"]["labels"].index("rare")
 
     def poisoned(head, output, targets):
         losses, is_rare = real(head, output, targets), torch.tensor(targets) == rare

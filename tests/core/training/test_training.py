@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 import haltwise
 import toys
 from haltwise import HaltwiseError, Notice
-from haltwise.halting.fixed import Fixed
-from haltwise.training.optimizer import MuonAdamW, orthogonalise
-from haltwise.training.schedule import learning_rate_factor, training_progress
+from haltwise.halting.rollouts import Fixed
+from haltwise.training.optimizer import MuonAdamW, learning_rate_factor, orthogonalise, training_progress
 
 BRIEF = {"trainer.max_epochs": 1}
 

@@ -1,0 +1,214 @@
+"""Sets a model's threshold from what its user wants: a depth, a latency, or a bound on what is lost."""
+
+import math
+import os
+import random
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, final
+
+from haltwise.config.schema import Component
+from haltwise.data.discovery import DataSource
+from haltwise.errors import HaltwiseError, notice
+from haltwise.evaluation.calibration_data import calibration_store
+from haltwise.evaluation.scoring import drop
+from haltwise.evaluation.selection import choose_depths, threshold_for_steps
+from haltwise.evaluation.sweep import Sweep
+from haltwise.evaluation.timing import time_runs
+from haltwise.halting.thresholds import FINE_THRESHOLDS, examples_needed, highest_within, learn_then_test
+from haltwise.inference.depths import Depth, Outcome, choose_depth
+from haltwise.inference.depths import mean_steps as executed_steps
+from haltwise.inference.folder import write_stop_rules
+from haltwise.inference.loaded import LoadedModel, build
+from haltwise.inference.predictor import Model, open_model, with_data
+from haltwise.registry.registry import Plugins
+
+_TIMED_BATCHES, _TIMED_REPEATS = 100, 3
+
+
+@final
+@dataclass(frozen=True)
+class _Goal:
+    max_drop: float | None
+    confidence: float | None
+    mean_steps: float | None
+    latency_ms: float | None
+    steps: int | None
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.max_drop, self.mean_steps, self.latency_ms, self.steps)) != 1:
+            raise HaltwiseError("give one of --max-drop, --mean-steps, --latency-ms and --steps.")
+        if self.confidence is not None and not self.max_drop:
+            raise HaltwiseError("--confidence goes with a --max-drop above 0.")
+        if self.max_drop is not None and not 0 <= self.max_drop < 1:
+            raise HaltwiseError(f"--max-drop is {self.max_drop:g}; it must be a fraction, such as 0.01 for a point.")
+        if self.confidence is not None and not 0 < self.confidence < 1:
+            raise HaltwiseError(f"--confidence is {self.confidence:g}; it must lie between 0 and 1, such as 0.95.")
+        if self.latency_ms is not None and not 0 < self.latency_ms < math.inf:
+            raise HaltwiseError(f"--latency-ms is {self.latency_ms:g}; it must be above 0.")
+
+
+def calibrate(
+    model: Model | str | os.PathLike[str],
+    data: DataSource,
+    *,
+    max_drop: float | None = None,
+    confidence: float | None = None,
+    mean_steps: float | None = None,
+    latency_ms: float | None = None,
+    steps: int | None = None,
+    batch_size: int = 1,
+    stop_rule: str | None = None,
+    split: str | None = None,
+    stream: str | None = None,
+    device: str | None = None,
+    plugins: Plugins = (),
+) -> dict[str, Any]:
+    """Choose the threshold for one goal, save it in the model's folder, and return what `calibrate --json` prints.
+
+    `latency_ms` bounds the 95th percentile for a batch of `batch_size`. `stop_rule` also changes the rule.
+    `steps` saves a fixed depth in place of halting, until the next calibration.
+    """
+    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, steps, batch_size)
+    opened = open_model(model, stream, device, plugins)
+    done = {
+        each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
+    }
+    write_stop_rules(opened._folder, done)
+    for name, loaded in done.items():  # Only now, so that a refusal leaves a loaded model as it was.
+        vars(opened._streams[name]).update(vars(loaded))
+    reports = {name: dict(loaded.calibration) for name, loaded in done.items()}
+    return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
+
+
+def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> LoadedModel:
+    if goal.steps is not None:
+        return _at_fixed_depth(model, data, goal.steps, split)
+    loaded, core = _with_rule(model._loaded, stop_rule), model._loaded.config.core
+    if goal.mean_steps is not None and not core.min_steps <= goal.mean_steps <= core.max_steps:
+        raise HaltwiseError(
+            f"--mean-steps is {goal.mean_steps:g}; this model takes {core.min_steps} to {core.max_steps}."
+        )
+    is_guaranteed = goal.confidence is not None
+    needs_labels = goal.max_drop is not None and not is_guaranteed
+    sweep = Sweep(loaded, calibration_store(model, data, split, needs_labels=needs_labels, needs_unseen=is_guaranteed))
+    threshold, found = None, dict[str, Any]()
+    if goal.max_drop is not None and goal.confidence is not None:
+        threshold, found = _with_guarantee(sweep, goal.max_drop, goal.confidence)
+    elif goal.latency_ms is not None:
+        threshold, found = _within_latency(sweep, goal.latency_ms, goal.batch_size)
+    elif goal.mean_steps is not None:
+        threshold = threshold_for_steps(sweep, goal.mean_steps)
+    if sweep.store.is_labelled:
+        tolerance = goal.max_drop if needs_labels and goal.max_drop is not None else loaded.config.halting.max_drop
+        choice = choose_depths(sweep, tolerance, halts=True, threshold=threshold)
+        threshold = choice["chosen"]["threshold"]
+        if split in (None, "validation"):  # The baselines of `bench` are never chosen on the test split.
+            keeps_curve = not needs_labels and stop_rule is None
+            loaded.validation = choice | ({"by_threshold": loaded.validation["by_threshold"]} if keeps_curve else {})
+    assert threshold is not None
+    loaded.threshold, loaded.steps = threshold, None
+    loaded.calibration = {
+        "threshold": threshold,
+        "stop_rule": loaded.config.stop_rule.name,
+        **_figures(sweep, sweep.at(threshold)),
+        "guaranteed": is_guaranteed,
+        "goal": {name: value for name, value in vars(goal).items() if value is not None and name != "batch_size"},
+        **found,
+    }
+    return loaded
+
+
+def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | None) -> LoadedModel:
+    choose_depth(model._loaded, None, steps)
+    sweep = Sweep(model._loaded, calibration_store(model, data, split, needs_labels=False, needs_unseen=False))
+    report = {"threshold": None, **_figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
+    return replace(model._loaded, steps=steps, calibration=report)
+
+
+def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    figures = {"examples": len(outcomes), "mean_steps": executed_steps(outcomes), "max_steps": sweep.cap}
+    if not sweep.store.is_labelled:
+        return figures
+    task, (ours, full) = sweep.loaded.task, (sweep.scores(each)["metrics"] for each in (outcomes, sweep.at(1.0)))
+    return {**figures, "metric": task.metric, "metrics": ours, "full_metrics": full, "drop": drop(task, ours, full)}
+
+
+def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
+    """A copy that shares the weights."""
+    config, network = loaded.config, copy(loaded.network)
+    if loaded.driver and (name not in (None, config.stop_rule.name) or loaded.threshold is None):
+        raise HaltwiseError(
+            "an export holds only the stop rule that it was made with. Calibrate the model, and export again."
+        )
+    if name not in (None, config.stop_rule.name):
+        network.stop_rule = rule = build(loaded.registry, "stop_rule", Component(name=name))
+        config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})
+    if network.stop_rule.needs_gate and not loaded.has_gate:
+        way_out = "or pass --stop-rule confidence, which needs none"
+        raise HaltwiseError(f"this model has no gate. Train one with `haltwise train distil --init`, {way_out}.")
+    if network.core.exits.are_untrained:
+        notice("this model's exits are untrained, so halting will cost it much. Run `haltwise train distil --init`.")
+    objective = loaded.registry.load_all("objective").get(config.halting.objective) if name else None
+    if objective and network.stop_rule.needs_gate and name != objective.default_stop_rule:
+        notice(f"this gate was trained for the rule {objective.default_stop_rule!r}, and may do worse under {name!r}.")
+    return replace(loaded, config=config, network=network)
+
+
+def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[float, dict[str, Any]]:
+    task, needed = sweep.loaded.task, examples_needed(tolerance, confidence)
+    if len(sweep.store) < needed:
+        reachable = math.ceil(-1000 * math.expm1(math.log1p(-confidence) / len(sweep.store))) / 1000
+        raise HaltwiseError(
+            f"a guarantee of {tolerance:g} at confidence {confidence:g} needs at least {needed:,} unseen examples, and "
+            f"there are {len(sweep.store):,}. Add more, which need no labels, or ask for "
+            f"--max-drop {reachable:g} or more."
+        )
+
+    def risks_at(threshold: float) -> list[float]:
+        pairs = zip(sweep.at(threshold), sweep.at(1.0), strict=True)
+        risks = [task.risk(ours.answer, full.answer) for ours, full in pairs]
+        sweep.forget(threshold)
+        if not all(0 <= each <= 1 for each in risks):
+            raise HaltwiseError(f"{type(task).__name__}.risk must lie from 0 to 1, or nothing can be guaranteed.")
+        return risks
+
+    threshold = learn_then_test(_until_shallowest(sweep), risks_at, tolerance, confidence)
+    statement = (
+        f"With confidence {confidence:g}, on new inputs that are drawn independently and as these were, the mean "
+        f"disagreement with this model's own full depth is at most {tolerance:g}. An input's disagreement is "
+        f"{task.risk_meaning}. This bounds neither {task.metric} itself nor any one input."
+    )
+    return threshold, {"risk": math.fsum(risks_at(threshold)) / len(sweep.store), "guarantee": statement}
+
+
+def _until_shallowest(sweep: Sweep) -> Iterator[float]:
+    for threshold in FINE_THRESHOLDS:
+        is_last = sweep.steps_at(threshold) <= sweep.loaded.config.core.min_steps
+        yield threshold
+        if is_last:
+            return
+
+
+def _within_latency(sweep: Sweep, budget_ms: float, batch_size: int) -> tuple[float, dict[str, Any]]:
+    loaded, store = sweep.loaded, sweep.store
+    if len(store) < batch_size:
+        raise HaltwiseError(
+            f"{len(store):,} examples cannot fill a batch of {batch_size:,}. Give more, or a smaller one."
+        )
+    timed = sorted(random.Random(0).sample(range(len(store)), min(len(store), _TIMED_BATCHES * batch_size)))
+
+    def p95(depth: Depth) -> float:
+        return time_runs({"": (loaded, depth)}, store, timed, batch_size, _TIMED_REPEATS)[0][""].latency_ms(95)
+
+    latency_at = cache(lambda threshold: p95(Depth(sweep.cap, threshold)))
+    if (sides := highest_within(budget_ms, latency_at, halvings=8)) is None:
+        steps = loaded.config.core.min_steps
+        raise HaltwiseError(
+            f"{budget_ms:g} ms cannot be met on {loaded.device} at batch {batch_size}: the 95th percentile is "
+            f"{latency_at(0.0):.2f} ms at the lowest threshold, and {p95(Depth(steps)):.2f} ms with --steps {steps}."
+        )
+    return sides[0], {"latency_ms": latency_at(sides[0]), "batch_size": batch_size, "device": str(loaded.device)}

@@ -1,0 +1,102 @@
+"""Chooses, on validation data, the threshold that ships and the fixed depth that it must beat."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from haltwise.errors import notice
+from haltwise.evaluation.scoring import drop, paired_interval
+from haltwise.evaluation.sweep import Sweep
+from haltwise.halting.thresholds import highest_within
+from haltwise.interfaces.network import StopRule
+from haltwise.interfaces.task import Task
+
+_THRESHOLDS = (
+    1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,
+    0.4, 0.3, 0.2, 0.1, 0.05, 0.02,
+)  # fmt: skip
+_CURVE_STRIDE = 3
+_NEGLIGIBLE_STEPS = 0.05
+_TOLERATED_DOUBT = 0.005
+_TOLERATED_MISS = 0.1  # Of a target depth.
+
+_Scores = dict[str, Any]
+
+
+def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: float | None = None) -> dict[str, Any]:
+    """Scores at every fixed depth and at the thresholds, and the choice from each, under one tolerance.
+
+    With a given `threshold`, the baselines may lose as much as that does, if it is more than `max_drop`.
+    """
+    task = sweep.loaded.task
+    by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in range(1, sweep.cap + 1)]
+    chosen, by_threshold, rival = by_steps[-1], [], sweep.rival
+    if threshold is not None:
+        by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
+        max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
+    elif halts:
+        chosen, by_threshold = _by_quality(sweep, None, max_drop, by_steps[-1])
+    rivals = None if rival is None else _by_quality(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
+    return {
+        "examples": len(sweep.store),
+        "max_drop": max_drop,
+        "chosen": chosen,
+        "fixed_steps": pick_steps(task, by_steps, max_drop),
+        "confidence_threshold": rivals,
+        "by_steps": by_steps,
+        "by_threshold": by_threshold,
+    }
+
+
+def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
+    """The choice, and all that were tried. Past the first failure, only the model's own rule goes on, for a curve."""
+    task, tried, index, has_failed = sweep.loaded.task, list[_Scores](), 0, False
+    scores, scored = full, sweep.at(1.0)
+    while index < len(_THRESHOLDS) and not (rule and has_failed):
+        outcomes = sweep.at(_THRESHOLDS[index], rule)
+        if not all(map(operator.is_, outcomes, scored)):
+            scores, scored = sweep.scores(outcomes), outcomes
+        tried.append({"threshold": _THRESHOLDS[index], **{key: scores[key] for key in scores if key != "steps"}})
+        has_failed |= drop(task, scores["metrics"], full["metrics"]) > max_drop
+        if scores["mean_steps"] <= sweep.loaded.config.core.min_steps:
+            break
+        index += _CURVE_STRIDE if has_failed else 1
+
+    def worst_drop(index: int) -> float:
+        outcomes = sweep.at(_THRESHOLDS[index], rule)
+        interval = paired_interval(task, outcomes, sweep.at(1.0), sweep.store.targets)
+        return -interval["low"] if task.higher_is_better else interval["high"]
+
+    return pick_threshold(task, tried, full, max_drop, worst_drop), tried
+
+
+def threshold_for_steps(sweep: Sweep, target: float) -> float:
+    """The one whose executed depth is nearest to a target."""
+    sides = highest_within(target, sweep.steps_at, halvings=11) or (0.0,)
+    threshold = min(sides, key=lambda each: abs(sweep.steps_at(each) - target))
+    if abs((reached := sweep.steps_at(threshold)) - target) > _TOLERATED_MISS * target:
+        notice(f"no threshold gives {target:g} steps under this stop rule; the nearest gives {reached:.2f}.")
+    return threshold
+
+
+def pick_steps(task: Task, by_steps: Sequence[_Scores], max_drop: float) -> int:
+    full = by_steps[-1]["metrics"]
+    return next(int(each["steps"]) for each in by_steps if drop(task, each["metrics"], full) <= max_drop)
+
+
+def pick_threshold(
+    task: Task, cautious_first: Sequence[_Scores], full: _Scores, max_drop: float, worst_drop: Callable[[int], float]
+) -> _Scores:
+    """Go down until quality first fails: a threshold that passes below a failure is luck.
+
+    On few examples, answers spoilt and answers mended can also cancel by luck, so go back up while the
+    `worst_drop` that the data allows is too large. Of what is left, take the most cautious that is nearly the
+    cheapest, because the last few per cent of the steps go to the hardest inputs and buy the most quality.
+    """
+    passed = list(takewhile(lambda each: drop(task, each["metrics"], full["metrics"]) <= max_drop, cautious_first))
+    while passed and worst_drop(len(passed) - 1) > max_drop + _TOLERATED_DOUBT:
+        passed.pop()
+    passed = passed or [cautious_first[0]]
+    cheapest = min(each["mean_steps"] for each in passed)
+    return next(each for each in passed if each["mean_steps"] <= cheapest * (1 + _NEGLIGIBLE_STEPS))

@@ -1,1 +1,0 @@
-"""What plugins implement, and how haltwise finds them."""

@@ -1,0 +1,293 @@
+"""The model folder: weights in safetensors, all else in JSON, and nothing that runs."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from haltwise.config.layers import ALONE
+from haltwise.config.schema import Config
+from haltwise.data.splits import Record
+from haltwise.engine.sessions import Manifest
+from haltwise.errors import HaltwiseError, describe, suggest
+from haltwise.inference.graphs import hollow, manifest_of, open_graphs, stored_weights
+from haltwise.inference.loaded import LoadedModel, adjust, assemble, components, share
+from haltwise.interfaces.examples import located
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.options import parse_options
+from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
+from haltwise.registry.hooks import spoken
+from haltwise.registry.registry import Registry
+
+FORMAT = 1
+WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
+TRACE, CHECKPOINT = "validation-trace.csv", "checkpoint.pt"
+_SHARED = "core."  # In a joint model, every other weight's name begins with its stream's and a slash.
+
+
+class _Facts(BaseModel):
+    """What a description holds for a model, beside its config and its plugins' states."""
+
+    channels: tuple[NonNegativeInt, ...] | None
+    threshold: float | None = Field(ge=0, le=1)
+    steps: PositiveInt | None
+    has_gate: bool
+    calibration: dict[str, Any]
+    validation: dict[str, Any]
+    source: dict[str, Any] | None
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Refuse, before any training, a folder that holds a model or cannot be written."""
+    if not overwrite and holds_model(folder):
+        raise HaltwiseError(f"{folder} already holds a model. Choose another --out, or pass --overwrite.")
+    check_writable(folder, folder)
+
+
+def holds_model(folder: Path) -> bool:
+    finish_writing(folder)
+    return any((folder / name).exists() for name in FILES)
+
+
+def write_folder(
+    folder: Path,
+    models: Mapping[str, LoadedModel],
+    records: Mapping[str, Record],
+    extras: Mapping[str, bytes] = {},
+    *,
+    checkpoint: str | None = None,
+) -> None:
+    """A failure leaves an earlier model whole. Other files are left alone. `checkpoint` marks where it came from."""
+    weights = {
+        _stored_name(stream, name): tensor.cpu().contiguous().clone()
+        for stream, loaded in models.items()
+        for name, tensor in stored_weights(loaded).items()
+    }
+    described = {stream: _describe(loaded) for stream, loaded in models.items()}
+    stored = save(weights)
+    description = {
+        "format": FORMAT,
+        "haltwise": version("haltwise"),
+        "weights_crc32": zlib.crc32(stored),
+        "checkpoint": checkpoint,
+        **described.get(ALONE, {"streams": described}),
+    }
+    splits = json.dumps(records.get(ALONE, {"streams": records})).encode()
+    files = {**extras, WEIGHTS: stored, SPLITS: splits, DESCRIPTION: json.dumps(description, indent=1).encode()}
+    write_together(folder, files)
+
+
+def came_from(folder: Path, checkpoint: str) -> bool:
+    """Whether the folder holds a sound model that was written with this mark."""
+    try:
+        _check_weights(folder)
+        return bool(_read_description(folder).get("checkpoint") == checkpoint)
+    except HaltwiseError:
+        return False
+
+
+def write_stop_rules(folder: Path, models: Mapping[str, LoadedModel]) -> None:
+    """Save these streams' rules and thresholds. Settings that were overridden for this run alone stay as they were."""
+    description = _read_description(folder)
+    for stream, loaded in models.items():
+        stored, new = description if stream == ALONE else description["streams"][stream], _describe(loaded)
+        stored.update({key: new[key] for key in ("plugins", "stop_rule", "validation")})
+        stored["config"]["stop_rule"] = new["config"]["stop_rule"]
+    write_outputs({folder / DESCRIPTION: json.dumps(description, indent=1).encode()})
+
+
+def _stored_name(stream: str, name: str) -> str:
+    return name if stream == ALONE or name.startswith(_SHARED) else f"{stream}/{name}"
+
+
+def _describe(loaded: LoadedModel) -> dict[str, Any]:
+    config = loaded.config.model_dump(mode="json")
+    del config["tracking"]  # A server's address may hold a password, and the folder is made to be passed on.
+    del config["init"]
+    return {
+        "plugins": plugins_needed(loaded),
+        "config": config,
+        "stop_rule": {
+            "name": "none" if loaded.threshold is None else loaded.config.stop_rule.name,
+            "threshold": loaded.threshold,
+            "steps": loaded.steps,
+            "has_gate": loaded.has_gate,
+            "calibration": loaded.calibration,
+        },
+        "source": loaded.source,
+        "channels": loaded.channels,
+        "validation": loaded.validation,
+        "task": loaded.states["task"],
+        "modality": loaded.states["modality"],
+        **manifest_of(loaded),
+    }
+
+
+def plugins_needed(loaded: LoadedModel) -> list[dict[str, str | None]]:
+    entries = [loaded.registry.find(kind, name) for kind, name in components(loaded.config)]
+    return [
+        {
+            "kind": each.kind,
+            "name": each.name,
+            "plugin": each.plugin.name,
+            "package": each.plugin.package,
+            "version": each.plugin.version,
+        }
+        for each in entries
+    ]
+
+
+def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
+    """Each stream's, which needs none of its plugins."""
+    description = _read_description(folder)
+    with _intact(folder):
+        described = dict(description.get("streams") or {ALONE: description})
+        for each in described.values():
+            _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"], each["stop_rule"]
+        return described
+
+
+def _read_description(folder: Path) -> Any:
+    finish_writing(folder)
+    if not (folder / DESCRIPTION).is_file():
+        if (folder / CHECKPOINT).is_file():
+            raise HaltwiseError(f"{folder} holds a run that has not finished. Repeat its command with --resume.")
+        cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
+        raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
+    description = _read_json(folder / DESCRIPTION)
+    with _intact(folder):
+        if description["format"] > FORMAT:
+            raise HaltwiseError(
+                f"{folder} has format {description['format']}, and this haltwise reads up to {FORMAT}. Upgrade it."
+            )
+    return description
+
+
+def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
+    """One stream's, by their names in its network."""
+    _check_weights(folder)
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as stored:
+            names = {key: key.removeprefix(f"{stream}/") for key in stored.keys()}  # noqa: SIM118
+            return {name: stored.get_tensor(key) for key, name in names.items() if _stored_name(stream, name) == key}
+    except (OSError, SafetensorError) as error:
+        raise _bad_weights(folder) from error
+
+
+def _check_weights(folder: Path) -> None:
+    """A changed byte among the weights would otherwise load, and give wrong answers."""
+    wanted, found = _read_description(folder).get("weights_crc32"), 0
+    try:
+        with (folder / WEIGHTS).open("rb") as file:
+            while block := file.read(1 << 20):
+                found = zlib.crc32(block, found)
+    except OSError as error:
+        raise _bad_weights(folder) from error
+    if wanted not in (None, found):
+        raise _bad_weights(folder)
+
+
+def read_folder(
+    folder: Path, registry: Registry, overrides: Mapping[str, Any], stream: str | None = None
+) -> dict[str, LoadedModel]:
+    """Every stream, or the one named."""
+    described, models = read_descriptions(folder), {}
+    for name in described if stream is None else [check_stream(stream, described)]:
+        description = described[name]
+        with _intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]):
+            for needed in description["plugins"]:
+                _require(needed, registry)
+            config = adjust(parse_options(Config, description["config"]), registry, overrides)
+            loaded = _assemble(folder, config, registry, description)
+            vars(loaded).update(_Facts.model_validate(description | description["stop_rule"]))
+            manifest = Manifest.model_validate(description["onnx"]) if "onnx" in description else None
+        if not fill(loaded.network.eval(), read_weights(folder, name), hollow(loaded.network) if manifest else ()):
+            raise _bad_weights(folder)
+        if manifest:
+            with _intact(folder):
+                loaded.driver = open_graphs(folder, manifest, loaded)
+        models[name] = loaded
+    share(models.values())
+    return models
+
+
+def _assemble(folder: Path, config: Config, registry: Registry, description: Mapping[str, Any]) -> LoadedModel:
+    try:
+        return assemble(config, registry, {"modality": description["modality"], "task": description["task"]})
+    except HaltwiseError:
+        raise
+    except Exception as error:  # A plugin may raise anything at a state that it did not write.
+        raise HaltwiseError(
+            f"{folder / DESCRIPTION} is damaged, or does not suit the installed plugins: {describe(error)}."
+        ) from error
+
+
+def fill(network: Network, weights: Mapping[str, Tensor], absent: Collection[str] = ()) -> bool:
+    """Whether these were all of a network's weights, in their shapes. If so, it now has them."""
+    own = {name: each for name, each in network.distinct_weights().items() if name not in absent}
+    if {name: each.shape for name, each in own.items()} != {name: each.shape for name, each in weights.items()}:
+        return False
+    network.load_state_dict(weights, strict=False)
+    return True
+
+
+def check_stream(stream: str, known: Collection[str]) -> str:
+    if stream not in known:
+        way_out = "It is not a joint model." if ALONE in known else suggest(stream, known, listed_as="Its streams")
+        raise HaltwiseError(f"this model has no stream {stream!r}. {way_out}")
+    return stream
+
+
+def read_record(folder: Path, stream: str) -> Record:
+    record = _read_json(folder / SPLITS)
+    with contextlib.suppress(KeyError, TypeError):
+        record = record["streams"][stream]
+    if not (isinstance(record, dict) and {"train", "validation"} <= record.keys()):
+        raise HaltwiseError(f"{folder / SPLITS} is damaged: it does not list the splits.")
+    return record
+
+
+@contextlib.contextmanager
+def _intact(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged at {error.errors()[0]['loc'][0]!r}.") from error
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
+
+
+def _bad_weights(folder: Path) -> HaltwiseError:
+    return HaltwiseError(f"{folder / WEIGHTS} is missing, damaged or from another model.")
+
+
+def _require(needed: dict[str, Any], registry: Registry) -> None:
+    if not any((entry.kind, entry.name) == (needed["kind"], needed["name"]) for entry in registry.entries):
+        package = needed["package"]
+        if needed["version"]:
+            way_out = f"Install {package}; the model was trained with version {needed['version']}."
+        elif package.endswith(".py"):
+            way_out = f"Pass --plugin {package}, or install its package."
+        else:
+            way_out = f"Define {package} and pass it to haltwise.register, or put it in a file for --plugin."
+        if why := registry.why_absent(needed.get("plugin") or package):
+            way_out = f"The {why}"
+        raise HaltwiseError(
+            f"this model needs the {spoken(needed['kind'])} {needed['name']!r}, which is missing. {way_out}"
+        )
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise HaltwiseError(f"{path} is missing or damaged: {error}.") from error

@@ -1,0 +1,215 @@
+"""A task knows the targets and the metrics; its head holds the weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, final
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from haltwise.errors import HaltwiseError
+from haltwise.interfaces import options as base
+from haltwise.interfaces.examples import Example
+from haltwise.interfaces.samples import Batch, Sample, Segments
+from haltwise.model.tokens import Readout, Tokens
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Answer = Mapping[str, Any]
+
+
+@final
+@dataclass(frozen=True)
+class Adequacy:
+    """How far stopping early is as good as going on, from 0 to 1: what the supervised gate learns."""
+
+    segments: Float[Tensor, "batch segment"]
+    inputs: Float[Tensor, " batch"]
+
+
+class Head(nn.Module, ABC):
+    """Turns a read-out into a task's output. It never learns which modality it serves."""
+
+    signal_count: ClassVar[int] = 0
+    doubt_count: ClassVar[int] = 0
+    is_pooled: ClassVar[bool] = False
+    """Whether it answers from the pooled read-out, rather than from each token."""
+
+    @abstractmethod
+    def forward(self, readout: Readout) -> Any: ...
+
+    @abstractmethod
+    def loss(self, output: Any, targets: Sequence[Any]) -> Float[Tensor, " batch"]:
+        """One loss an example, in nats. `targets` come from `Task.encode`."""
+
+    @abstractmethod
+    def adequacy(self, early: Readout, final: Readout) -> Adequacy:
+        """Compare the read-out after some step with the one after the last."""
+
+    def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:
+        """What goes into the core where there is a loss to take. A head that writes appends its targets."""
+        return tokens
+
+    def signals(self, pooled: Float[Tensor, "batch pooled"]) -> Float[Tensor, "batch signal"]:
+        """`signal_count` numbers an input that help the gate, such as the head's confidence."""
+        return pooled[:, :0]
+
+    def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
+        """`doubt_count` numbers from 0 to 1 for each token's read-out, which help the gate of its segment."""
+        return tokens[..., :0]
+
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"] | None:
+        """The probabilities in each choice that it makes from a read-out: an input's if `is_pooled`, else a token's.
+
+        The rules `confidence` and `patience` need them, and so does distillation.
+        """
+        return None
+
+
+class Task(ABC):
+    """Only `head`, `encode`, `decode` and `metrics` must be written."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
+    metric: str
+    """The key of `metrics` by which thresholds are chosen and depths compared."""
+    higher_is_better: ClassVar[bool] = True
+    target_kind: ClassVar[str] = "label"
+    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes" or a kind of your own."""
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Headers under which a table usually holds the target."""
+    allows_empty_targets: ClassVar[bool] = False
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """Options that a user may change after training."""
+    risk_meaning: ClassVar[str] = "1 if its answer differs, and else 0"
+    """What `risk` measures, for the statement of a guarantee."""
+    counted: ClassVar[str] = "classes"
+    """What `count` counts."""
+    formats: ClassVar[tuple[str, ...]] = ()
+    """What `write` offers."""
+    joins: ClassVar[bool] = False
+    """Whether it has `join`. If so, a long input is answered in windows rather than cut."""
+    axes: ClassVar[int | None] = None
+    """How many axes an input must have, if that matters: 2 for boxes."""
+    takes_flags: ClassVar[bool] = False
+    """Whether a target may be a 0 or 1 for each label: a table's columns, by name, or a row of a matrix."""
+    labels_places: ClassVar[bool] = False
+    """Whether a target has a part for each place or segment, which augmentation must leave where it is."""
+    only_modality: ClassVar[str | None] = None
+    """The one modality that it works with, if it is tied to one."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def toy_target(self, index: int, sample: Sample) -> Any:
+        """For `check_plugin`: a made-up target for the `index`-th toy input, as a reader would give it."""
+        return str(index % 2)
+
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        """The kind of each target. A split that is cut takes a fair share of each kind."""
+        return [""] * len(targets)
+
+    def fit(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """Learn the labels from the training split. The result is saved, as JSON."""
+        return {}
+
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        """What `fit` would have returned for a head, made in another library, whose outputs have these names."""
+        return {"labels": list(labels), "counts": [1] * len(labels)}
+
+    def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The state with which a head that was made for `theirs` can learn the data that gave `ours`, if it can."""
+        return ours if ours == theirs or ("labels" in ours and ours["labels"] == theirs.get("labels")) else None
+
+    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take up what `fit` returned. Called before anything below, in training and after loading."""
+
+    @abstractmethod
+    def head(self, dim: int) -> Head:
+        """`dim` is the width of what it reads: a token's read-out, or if it `is_pooled`, an input's."""
+
+    def check(self, target: Any, sample: Sample) -> Any:
+        """The user's target, mended once into the form in which everything below gets it."""
+        return target
+
+    def obstacle(self, target: Any, sample: Sample, stride: int) -> str | None:
+        """Why a sound example cannot be trained on at `stride` places a token. It is listed, and left out of train."""
+        return None
+
+    def attach(self, target: Any, sample: Sample) -> Sample:
+        """Before augmentation, give the sample the `boxes` that must move with it."""
+        return sample
+
+    @abstractmethod
+    def encode(self, target: Any, sample: Sample) -> Any:
+        """A target as the head's loss takes it. Raise `HaltwiseError` for one that cannot be used."""
+
+    @abstractmethod
+    def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
+        """The head's output as one JSON-ready answer an input. Users do not see keys that start with "_"."""
+
+    def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        """One answer from those for overlapping windows, each of which lies at its span of the source."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def metrics(self, answers: Sequence[Answer], targets: Sequence[Any]) -> dict[str, float]:
+        """Score decoded answers. A figure for one class is called "name/class"."""
+
+    def resampler(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
+        """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
+        return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        """Name a collapse that the validation metrics show after training, and its remedy."""
+        return None
+
+    def count(self, target: Any) -> Mapping[str, int]:
+        """The classes in a target, for `data check`."""
+        return {}
+
+    def as_answer(self, target: Any) -> Answer:
+        """A target in the form of an answer, to be drawn."""
+        return {"label": str(target)}
+
+    def as_target(self, answer: Answer) -> Any:
+        """An answer in the form of a target, to learn from inputs that have no labels."""
+        if "label" not in answer:
+            raise HaltwiseError(f"{type(self).__name__} cannot learn from a model's answers: it has no `as_target`.")
+        return answer["label"]
+
+    def caption(self, answer: Answer) -> str:
+        """An answer in a few words, for traces."""
+        shown = next(iter(answer.values()), "")
+        return " ".join(map(str, shown)) if isinstance(shown, list) else str(shown)
+
+    def is_correct(self, answer: Answer, target: Any) -> bool | None:
+        """Whether an answer is wholly right; `None` if that has no meaning."""
+        wanted = self.as_answer(target)
+        return all(answer[key] == value for key, value in wanted.items()) if wanted.keys() <= answer.keys() else None
+
+    def risk(self, answer: Answer, full: Answer) -> float:
+        """From 0 to 1, how far an answer departs from full depth's. This is what `calibrate` can guarantee."""
+        return float(self.caption(answer) != self.caption(full))
+
+    def segment_labels(self, answer: Answer, target: Any, segments: Segments) -> Sequence[str] | None:
+        """What lies in each segment, for a task whose labels have places. The report sets depth against it."""
+        return None
+
+    def draw(self, answer: Answer, axes: "Axes") -> None:
+        """Add an answer to the modality's drawing of its input."""
+        axes.set_title(self.caption(answer)[:60], parse_math=False)
+
+    def summarise(self, answer: Answer) -> list[str]:
+        """The cells of an answer's line in a terminal."""
+        shown = ((name, value) for name, value in answer.items() if name not in ("input", "steps"))
+        return [f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}" for name, value in shown]
+
+    def sample_row(self, answer: Answer, target: Any) -> Mapping[str, str] | None:
+        """A row for the table of validation samples in MLflow, if that table would tell anything."""
+        return None
+
+    def write(self, format: str, examples: Sequence[Example], answers: Sequence[Answer]) -> str:
+        """All the answers as the text of a file, in one of `formats`."""
+        raise NotImplementedError

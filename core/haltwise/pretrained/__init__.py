@@ -1,0 +1,1 @@
+"""Models of other libraries: fetched, mapped onto our core, and checked against the original."""

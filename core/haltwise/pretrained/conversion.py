@@ -1,0 +1,140 @@
+"""From a pretrained model of another library to a model folder."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltwise.config.layers import ALONE
+from haltwise.config.schema import Config
+from haltwise.errors import HaltwiseError, describe, diverted_notices
+from haltwise.inference.folder import DESCRIPTION, check_destination, fill, write_folder
+from haltwise.inference.loaded import LoadedModel, assemble, build
+from haltwise.inference.predictor import Model
+from haltwise.interfaces.examples import located
+from haltwise.interfaces.options import parse_options
+from haltwise.interfaces.samples import Batch
+from haltwise.model.options import letters
+from haltwise.pretrained.family import Conversion, Family, Outputs
+from haltwise.pretrained.hub import Pretrained
+from haltwise.registry.hooks import summary
+from haltwise.registry.registry import Plugins, Registry
+
+_CHECKED_INPUTS = 3
+_TOLERANCE = 1e-3  # Rounding gives under 1e-4, and a layer that is mapped wrongly far more.
+
+
+def convert(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], *, overwrite: bool = False, plugins: Plugins = ()
+) -> Model:
+    """Save a pretrained model, given by its name on the Hugging Face Hub or in timm, or by its folder, as one of ours.
+
+    It is first run beside the original, and refused if they differ. It halts only once it has been trained.
+    """
+    folder = Path(out).expanduser()
+    check_destination(folder, overwrite=overwrite)
+    if folder.exists() and Path(model).expanduser().resolve() == folder.resolve():
+        raise HaltwiseError(f"{folder} holds the original, whose weights would be overwritten. Choose another --out.")
+    return convert_with(os.fspath(model), folder, Registry(plugins))
+
+
+def convert_with(name: str, folder: Path, registry: Registry) -> Model:
+    family = find_family(name, registry)
+    with located(f"{name} cannot be converted"), torch.random.fork_rng(devices=[]):
+        try:
+            loaded = _assemble(conversion := family.convert(), registry)
+        except KeyError as error:
+            raise HaltwiseError(f"it lacks {error}, so it is damaged or an unusual variant.") from error
+        except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+            raise HaltwiseError(f"it is damaged or an unusual variant: {describe(error)}") from error
+        loaded.source = {"model": family.pretrained.name, "has_head": bool(conversion.head)}
+        error_found = _check(loaded, family)
+    loaded.source = {**loaded.source, "error": error_found}
+    write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
+    return Model({ALONE: loaded}, folder)
+
+
+def find_family(name: str, registry: Registry) -> Family:
+    if (Path(name).expanduser() / DESCRIPTION).is_file():
+        raise HaltwiseError(f"{name} is already a haltwise model.")
+    families = list(registry.load_all("family").values())
+    if "/" not in name and not Path(name).expanduser().exists():
+        name = next(filter(None, (each.repository(name) for each in families)), name)
+    pretrained = Pretrained(name)
+    for cls in families:
+        if cls.recognises(pretrained):
+            family: Family = cls(pretrained)
+            return family
+    kind = pretrained.config.get("model_type") or pretrained.config.get("architecture") or "unknown"
+    listed = "".join(f"\n  {summary(each)}" for each in families)
+    raise HaltwiseError(f"{name} is of the kind {str(kind)[:60]!r}, which cannot be converted. These can:{listed}")
+
+
+def original(loaded: LoadedModel, family: Family | None = None) -> Callable[[Sequence[Any]], Outputs]:
+    """The model that this one was converted from, in its own library, on the same device and in the same precision."""
+    assert loaded.source is not None
+    family = family or find_family(loaded.source["model"], loaded.registry)
+    run = family.original(loaded.modality, loaded.device, with_head=loaded.source["has_head"])
+
+    @torch.inference_mode()
+    def answer(decoded: Sequence[Any]) -> Outputs:
+        with torch.autocast(loaded.device.type, loaded.autocast, enabled=loaded.autocast is not None):
+            outputs = run(decoded)
+        outputs.states[-1].flatten()[0].item()  # Waits for an accelerator.
+        return outputs
+
+    return answer
+
+
+def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
+    core = {
+        "rotary": False,
+        "exits": "auto",
+        "schedule": letters(len(conversion.blocks)),
+        **conversion.settings["core"],
+    }
+    config = parse_options(Config, {**conversion.settings, "core": core})
+    task = build(registry, "task", config.task).named(conversion.labels)
+    loaded = assemble(config, registry, {"modality": conversion.state, "task": task})
+    network = loaded.network.eval()
+    parts: dict[str, Mapping[str, Tensor]] = {
+        "encoder": conversion.encoder,
+        "core.block": conversion.blocks[0],
+        **{f"core.other_blocks.{index}": each for index, each in enumerate(conversion.blocks[1:])},
+        "core.read_out": conversion.read_out,
+        "head": conversion.head,
+    }
+    weights = {f"{part}.{name}": weight for part, each in parts.items() for name, weight in each.items()}
+    fresh = {
+        name: each for name, each in network.distinct_weights().items() if name.startswith(("gate.", "core.exits."))
+    }
+    step = {"core.step_embedding.project.weight": torch.zeros_like(network.core.step_embedding.project.weight)}
+    if not fill(network, {**fresh, **step, **weights}):
+        raise HaltwiseError("its weights do not have the shapes that its config.json gives.")
+    loaded.has_gate = False
+    loaded.validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
+    return loaded
+
+
+@torch.inference_mode()
+def _check(loaded: LoadedModel, family: Family) -> float:
+    """The largest relative error of our padded batch, against the original on each input alone."""
+    modality, network, theirs, worst = loaded.modality, loaded.network, original(loaded, family), 0.0
+    with diverted_notices():
+        sources = [modality.decode(each) for each in modality.toy_sources()[:_CHECKED_INPUTS]]
+        batch = Batch.of([modality.read(each) for each in sources])
+        readout = network.core(network.encoder(batch))
+        answers = loaded.task.decode(network.head(readout), batch)
+        for source, values, is_padding, answer in zip(
+            sources, readout.values, readout.is_padding, answers, strict=True
+        ):
+            outputs, ours = theirs([source]), values[~is_padding]
+            (states,) = outputs.states
+            error = float((ours - states).norm() / states.norm()) if ours.shape == states.shape else 1.0
+            scores = (abs(each["score"] - answer["score"]) for each in outputs.answers if "score" in each)
+            if not (worst := max(error, worst, *scores)) <= _TOLERANCE:
+                raise HaltwiseError(f"it is an unusual variant: our result differs from its own by {worst:.2g}.")
+    return worst

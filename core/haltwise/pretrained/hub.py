@@ -1,0 +1,152 @@
+"""Another library's model, as files: a folder, or a name on the Hugging Face Hub."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, final
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from haltwise.errors import HaltwiseError
+from haltwise.textfiles import read_text
+
+_CONFIG = "config.json"
+_SMALL_FILES = ("*.json", "*.txt", "*.model")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+@final
+class Pretrained:
+    """Only its config is fetched at first, so that an unsupported model is refused quickly. No code from it runs."""
+
+    def __init__(self, name: str) -> None:
+        path = Path(name).expanduser()
+        self._is_local = path.exists()
+        if not self._is_local and (not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists()):
+            raise HaltwiseError(f"{name}: there is no such folder, and it is no name on the Hugging Face Hub.")
+        self.name = str(path.absolute()) if self._is_local else name
+        self.config: dict[str, Any] = _read_json(self._fetch([_CONFIG]) / _CONFIG)
+        if not self.config:
+            raise HaltwiseError(f"{name} has no {_CONFIG}. Give the folder that `save_pretrained` wrote, or a name.")
+
+    @cached_property
+    def folder(self) -> Path:
+        """With all but the weights."""
+        return self._fetch(_SMALL_FILES)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """One of its JSON files, or nothing if it has none."""
+        return _read_json(self.folder / file)
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """In float32, by their names in the files, less the model type that a model with a head puts first."""
+        found: dict[str, Tensor] = {}
+        for file in self._weight_files():
+            try:
+                found |= load_file(file) if file.suffix != ".bin" else torch.load(file, "cpu", weights_only=True)
+            except Exception as error:
+                raise HaltwiseError(f"{file} is damaged, or holds more than weights.") from error
+        prefix = f"{self.config.get('model_type', '').replace('xlm-', '')}."
+        return {_renamed(name.removeprefix(prefix)): weight.float() for name, weight in found.items()}
+
+    def take(self, layers: Mapping[str, str | Sequence[str]], prefix: str = "") -> dict[str, Tensor]:
+        """The weights and biases of its layers, under our names. Several are stacked, and a missing bias is zero."""
+        taken: dict[str, Tensor] = {}
+        for ours, theirs in layers.items():
+            names = [prefix + each for each in ([theirs] if isinstance(theirs, str) else theirs)]
+            weights = [self.weights[f"{name}.weight"] for name in names]
+            biases = [self.weights.get(f"{n}.bias", torch.zeros(len(w))) for n, w in zip(names, weights, strict=True)]
+            taken |= {f"{ours}.weight": torch.cat(weights), f"{ours}.bias": torch.cat(biases)}
+        return taken
+
+    def has_architecture(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.config.get("architectures") or ())
+
+    def labels(self, count: int) -> list[str]:
+        """The names of a head's outputs, in their order."""
+        names = self.config.get("id2label") or {}
+        return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+
+    def load(self, auto_class: str, **options: Any) -> Any:
+        """Through transformers: `load("AutoTokenizer")`."""
+        if auto_class.startswith("AutoModel"):
+            self._weight_files()
+            options = {"dtype": torch.float32, **options}
+        with _quiet_transformers() as transformers:
+            try:
+                return getattr(transformers, auto_class).from_pretrained(
+                    self.folder, trust_remote_code=False, **options
+                )
+            except Exception as error:
+                raise HaltwiseError(f"transformers' {auto_class} cannot load it: {_first_line(error)}") from error
+
+    def _weight_files(self) -> list[Path]:
+        for pattern in _WEIGHT_FILES:
+            if files := sorted(self._fetch([pattern]).glob(pattern)):
+                return files
+        raise HaltwiseError("it has no weights: neither model.safetensors nor pytorch_model.bin.")
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        if self._is_local:
+            return Path(self.name)
+        from huggingface_hub import snapshot_download
+        from tqdm.auto import tqdm
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            """Shown only for a download that takes a while."""
+
+            def __init__(self, *given: Any, name: object = None, **options: Any) -> None:
+                options |= {"delay": 2, "leave": False, "disable": None}
+                super().__init__(*given, **options)
+
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=Bar))
+        except Exception as error:
+            raise HaltwiseError(
+                f"{self.name} is no folder, and could not be fetched from the Hugging Face Hub. Check its spelling, "
+                f"and log in if it is private or gated. ({_first_line(error)})"
+            ) from error
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    """Its report of unused weights is about a head that we left out on purpose."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise HaltwiseError("this needs the `pretrained` extra: pip install 'transformers>=5,<6'.") from error
+    logs: Any = transformers.logging
+    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logs.set_verbosity(level)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
+def _renamed(name: str) -> str:
+    return next((name.removesuffix(old) + new for old, new in _OLD_NORMS.items() if name.endswith(old)), name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(read_text(path)) if path.is_file() else {}
+    except ValueError as error:
+        raise HaltwiseError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(settings, dict):
+        raise HaltwiseError(f"{path} must hold a JSON object.")
+    return settings
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") + "."

@@ -1,0 +1,131 @@
+"""Shows depth over an input itself: tinted words, a heat map on a picture, or a band under a sequence."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+
+from haltwise.data.store import Input
+from haltwise.errors import describe, diverted_notices, notice
+from haltwise.inference.depths import Outcome
+from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.examples import Example
+from haltwise.interfaces.task import Task
+from haltwise.report.details import Exhibit, Panel
+from haltwise.report.palette import depth_colour, ink_on
+from haltwise.report.placing import Placed, placed, short_name
+
+_SHOWN_CHARACTERS = 1500
+_NUMBERED_SEGMENTS = 24
+
+
+def exhibit(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome, cap: int, **fields: Any) -> Exhibit:
+    parts = [list(group) for _, group in groupby(placed(loaded, example, item, outcome), key=lambda each: each.part)]
+    answer = outcome.answer if type(loaded.task).draw is not Task.draw else None  # The default is only a caption.
+    return Exhibit(
+        name=short_name(example),
+        mean_steps=outcome.mean_steps,
+        prediction=loaded.task.caption(outcome.answer)[:_SHOWN_CHARACTERS],
+        panels=[_panel(windows, loaded.task, answer, cap) for windows in parts],
+        **fields,
+    )
+
+
+def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | None, cap: int) -> Panel:
+    first = windows[0]
+    places = np.concatenate([each.segments.places.numpy() for each in windows])
+    depths = np.concatenate(
+        [np.pad(each.depths, (0, len(each.segments.places) - len(each.depths))) for each in windows]
+    )
+    places, depths = places[depths > 0], depths[depths > 0].astype(int)
+    if (text := first.text) is not None:
+        return Panel(part=first.part, words=_words(text, places.astype(int).tolist(), depths.tolist()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
+        try:
+            with diverted_notices():
+                return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, task, answer))
+        except Exception as error:
+            notice(f"the {first.kind} plugin's drawing failed, so a plain strip is shown: {describe(error)}")
+            return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, None, None))
+
+
+def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[str, int]]:
+    words, shown_to = [], 0
+    for (start, end), depth in sorted(zip(places, depths, strict=True)):
+        if start >= _SHOWN_CHARACTERS:
+            break
+        piece = text[max(start, shown_to) : min(end, _SHOWN_CHARACTERS)]
+        words += [(text[shown_to:start] + piece[: len(piece) - len(piece.lstrip())], 0), (piece.lstrip(), depth)]
+        shown_to = max(shown_to, min(end, _SHOWN_CHARACTERS))
+    rest = text[shown_to:_SHOWN_CHARACTERS] + " …" * (len(text) > _SHOWN_CHARACTERS)
+    return [word for word in [*words, (rest, 0)] if word[0]]
+
+
+def _picture(
+    piece: Placed, places: Any, depths: Any, cap: int, task: Task | None, answer: Mapping[str, Any] | None
+) -> str:
+    """Without a task, the input itself is not drawn."""
+    is_flat = places.shape[1] == 2
+    figure = Figure(
+        figsize=(4.4, 1.1 if is_flat and not task else 2.5 if is_flat else 3.3), dpi=130, layout="constrained"
+    )
+    if is_flat and task:
+        axes, band = figure.subplots(2, height_ratios=[6, 1])
+    else:
+        axes = band = figure.subplots()
+    if task and piece.modality:
+        piece.modality.draw(piece.source, axes)
+    if is_flat:
+        start, end = places[:, 0].min(), places[:, 1].max()
+        left, right = axes.get_xlim()
+        is_aligned = task and abs(left - start) <= 0.1 * (end - start) and left < right <= end + 0.1 * (end - start)
+        band.set(xlim=(left, right) if is_aligned else (start, end), ylim=(0, 1), yticks=[])
+        band.set_xlabel(
+            axes.get_xlabel() if is_aligned and axes.get_xlabel() else piece.segments.unit, parse_math=False
+        )
+        if is_aligned:
+            axes.set(xlabel="", xticks=[])
+        places = np.stack([places[:, 0], 0 * depths, places[:, 1], 0 * depths + 1], axis=1)
+    elif not task:
+        band.set(xlim=(places[:, 0].min(), places[:, 2].max()), ylim=(places[:, 3].max(), places[:, 1].min()))
+    _tint(band, places, depths, cap, alpha=1 if is_flat else 0.45)
+    if task and answer:
+        task.draw(answer, axes)
+        axes.set_title("")  # The page gives the answer as text.
+    figure.savefig(
+        buffer := io.BytesIO(), format="jpeg", bbox_inches="tight", pad_inches=0.03, pil_kwargs={"quality": 88}
+    )
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _tint(axes: Axes, boxes: Any, depths: Any, cap: int, *, alpha: float) -> None:
+    (left, right), palette = sorted(axes.get_xlim()), {depth: depth_colour(depth, cap) for depth in set(depths)}
+    is_seen = (boxes[:, 0] < right) & (boxes[:, 2] > left)
+    boxes, depths = boxes[is_seen], depths[is_seen]
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+    is_few = len(depths) <= _NUMBERED_SEGMENTS
+    tiles = PolyCollection(list(corners), facecolors=[palette[each] for each in depths], alpha=alpha)
+    tiles.set(edgecolor="white", linewidth=0.6 * is_few)
+    axes.add_collection(tiles, autolim=False)
+    for (x0, y0, x1, y1), depth in zip(boxes, depths, strict=True) if is_few else ():
+        if x1 - x0 > (right - left) / 45:
+            plate = {"facecolor": palette[depth], "linewidth": 0, "pad": 1}
+            middle = (x0 + x1) / 2, (y0 + y1) / 2
+            axes.text(
+                *middle,
+                str(depth),
+                ha="center",
+                va="center",
+                color=ink_on(palette[depth]),
+                fontsize=9,
+                bbox=plate,
+                clip_on=True,
+            )

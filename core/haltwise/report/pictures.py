@@ -1,0 +1,73 @@
+"""Inputs with their targets, answers or depths: as pictures, and as a page that explains them."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from haltwise.data.datasets import source_of
+from haltwise.data.store import read_input
+from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.inference.depths import Outcome
+from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.examples import Example
+from haltwise.outputs import check_output, write_outputs
+from haltwise.report.exhibits import exhibit
+from haltwise.report.page import render
+
+_COLUMNS = 3
+_SHEET_INCHES = (4.2, 3.2)
+_SINGLE_INCHES = (10.0, 7.5)
+MOST_INPUTS = 100
+
+
+def save_picture(loaded: LoadedModel, shown: Sequence[tuple[Example, Mapping[str, Any]]], path: Path) -> None:
+    """One input large, or several on a sheet, each under its answer. The modality and the task do the drawing."""
+    columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
+    width, height = _SINGLE_INCHES if len(shown) == 1 else _SHEET_INCHES
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    with diverted_notices(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
+        for number, (example, answer) in enumerate(shown, start=1):
+            axes = figure.add_subplot(rows, columns, number)
+            loaded.modality.draw(source_of(example), axes)
+            loaded.task.draw(answer, axes)
+            name = Path(example.source).name if isinstance(example.source, os.PathLike) else example.where
+            axes.text(1.01, 0, name[-45:], transform=axes.transAxes, rotation=90, fontsize=7, parse_math=False)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, format="png", dpi=110, bbox_inches="tight")
+        except OSError as error:
+            raise HaltwiseError(f"{path}: the picture could not be saved: {error.strerror}.") from error
+
+
+def picture_path(folder: Path, example: Example, number: int) -> Path:
+    """Named after the input's file, and never an existing file, which might be that input."""
+    stem = Path(example.source).stem if isinstance(example.source, os.PathLike) else f"input-{number}"
+    path, copy = folder / f"{stem}.png", 1
+    while path.exists():
+        copy += 1
+        path = folder / f"{stem}-{copy}.png"
+    return path
+
+
+def check_explainable(path: Path, count: int) -> None:
+    check_output(path, ".html")
+    if count > MOST_INPUTS:
+        raise HaltwiseError(
+            f"a page explains up to {MOST_INPUTS} inputs, but there are {count:,}. See `haltwise trace`."
+        )
+
+
+def explain(loaded: LoadedModel, answered: Sequence[tuple[Example, Outcome]], cap: int, path: Path) -> None:
+    exhibits = [
+        exhibit(
+            loaded, example, read_input(loaded.modality, loaded.task, source_of(example)), outcome, cap, kind="given"
+        )
+        for example, outcome in answered
+    ]
+    write_outputs({path.expanduser(): render("explanation.html", exhibits=exhibits, cap=cap)})

@@ -1,0 +1,114 @@
+"""A trace as a CSV file, with a row for each segment."""
+
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from haltwise.data.formats.delimited import find_header
+from haltwise.data.formats.tables import column_name
+from haltwise.errors import HaltwiseError
+from haltwise.textfiles import read_text
+
+REQUIRED = ("example", "modality", "segment", "tokens", "steps", "max_steps")
+COLUMNS = (
+    *REQUIRED, "start", "end", "unit", "x0", "y0", "x1", "y1", "text", "segment_label", "input", "label", "prediction",
+    "loss", "correct", "stream", "part", "task", "min_steps", "threshold", "objective", "stop_rule", "penalty",
+)  # fmt: skip
+COUNTS = ("segment", "tokens", "steps", "max_steps", "min_steps")
+MEASURES = ("start", "end", "x0", "y0", "x1", "y1", "loss", "threshold", "penalty")
+MAX_BYTES = 1 << 30
+MAX_STEPS = 10_000
+
+_UNREAD = ("text", "input", "prediction")  # They may be most of a file, and no statistic needs them.
+_FLAGS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0, "": np.nan, "nan": np.nan}
+_HEAD_CHARACTERS = 200_000
+# Where a spreadsheet may begin a cell, whichever delimiter it expects, and what it would then run as a formula.
+_CELL = r"(^|[;\t\r\n])"
+_LIVE = r"""(?=\s*'|[\t\r]|[\s"]*[=+\-@])"""
+_DEFUSED = re.compile(_CELL + "'")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+def as_csv(frame: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run gets an apostrophe in front, which `read_trace` takes off again."""
+    texts = {
+        name: frame[name].astype("category").map(defused)
+        for name in frame
+        if name not in (*COUNTS, *MEASURES, "example", "correct")
+    }
+    text: str = frame.assign(**texts).to_csv(index=False, lineterminator="\n", float_format="%.9g")
+    return text.encode(errors="replace")
+
+
+def defused(text: object) -> object:
+    return re.sub(_CELL + _LIVE, r"\1'", text) if isinstance(text, str) and not _NUMBER.fullmatch(text) else text
+
+
+def read_trace(path: Path) -> pd.DataFrame:
+    if path.stat().st_size > MAX_BYTES:
+        raise HaltwiseError(f"{path} is over the limit of {MAX_BYTES >> 30} GB for a trace. Trace fewer examples.")
+    text = read_text(path)
+    head = text if len(text) < _HEAD_CHARACTERS else text[:_HEAD_CHARACTERS].rpartition("\n")[0]
+    header = find_header(head, path, is_expected=lambda cell: column_name(cell) in COLUMNS)
+    names = [] if header is None else [column_name(cell) for cell in header.record.cells]
+    if header is None or not set(REQUIRED) <= set(names):
+        missing = ", ".join(name for name in REQUIRED if name not in names)
+        raise HaltwiseError(f"{path} is not a trace: it lacks the columns {missing}. `haltwise trace` writes one.")
+    wanted = {names.index(name): name for name in COLUMNS if name in names and name not in _UNREAD}
+    body = io.BytesIO(
+        text.encode().split(b"\n", header.record.last_line)[-1] if text.count("\n") >= header.record.last_line else b""
+    )
+    del text
+    try:
+        frame = pd.read_csv(
+            body, sep=header.delimiter, header=None, names=range(len(names)), usecols=list(wanted), index_col=False,
+            dtype=str, na_filter=False, skipinitialspace=True, chunksize=100_000,
+        )  # fmt: skip
+        pieces = [checked(piece.rename(columns=wanted), str(path), is_defused=True) for piece in frame]
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise HaltwiseError(f"{path} cannot be read as a table: {error}. Trace again.") from error
+    return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame(columns=list(REQUIRED))
+
+
+def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.DataFrame:
+    """With numbers as numbers, `correct` as 1, 0 or NaN, and all else as text. Each distinct cell is parsed once."""
+    if missing := [name for name in REQUIRED if name not in frame]:
+        raise HaltwiseError(f"{where} is not a trace: it lacks the columns {', '.join(missing)}.")
+    is_empty_or_header = frame["steps"].isin(["", "steps"]) & frame["tokens"].isin(["", "tokens"])
+    frame = frame[~is_empty_or_header]
+    columns = {}
+    for name in (name for name in COLUMNS if name in frame and name not in _UNREAD):
+        codes, distinct = pd.factorize(frame[name])
+        cells = [*(str(cell).strip() for cell in distinct.tolist()), ""]  # A missing value's code is -1.
+        if name in (*COUNTS, *MEASURES, "correct"):
+            values, is_bad = _numbers(cells, name)
+            if is_bad[codes].any():
+                row = int(is_bad[codes].argmax())
+                raise HaltwiseError(
+                    f"{where}: {name} is {cells[codes[row]]!r} in row {frame.index[row] + 1} of the data. Trace again."
+                )
+            columns[name] = values[codes]
+        else:
+            cells = [_DEFUSED.sub(r"\1", cell).strip() if is_defused and "'" in cell else cell for cell in cells]
+            columns[name] = np.array(cells, object)[codes]
+    result = pd.DataFrame(columns)
+    if ((result["steps"] > result["max_steps"]) | (result["max_steps"] > MAX_STEPS)).any():
+        raise HaltwiseError(f"{where}: steps must be at most max_steps, and that at most {MAX_STEPS:,}. Trace again.")
+    return result
+
+
+def _numbers(cells: list[str], name: str) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Also which cells hold nothing that this column allows."""
+    values, is_bad = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
+    for index, cell in enumerate(cells):
+        try:
+            values[index] = _FLAGS[cell.lower()] if name == "correct" else float(cell.replace(",", ".") or "nan")
+        except (KeyError, ValueError):
+            is_bad[index] = True
+    if name in COUNTS:
+        is_bad |= ~(np.isfinite(values) & (values >= (name != "segment")) & (values == values.round()))
+    return values, is_bad

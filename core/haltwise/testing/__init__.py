@@ -1,0 +1,1 @@
+"""The conformance check for plugins, and the template of a new one."""

@@ -1,0 +1,1 @@
+"""MLflow, behind a spool that survives a dead server or a killed run."""

@@ -1,0 +1,206 @@
+"""Every call to MLflow. One store holds all of a user's runs."""
+
+import logging
+import math
+import os
+import re
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import final
+
+from filelock import FileLock
+from platformdirs import user_data_path
+
+from haltwise.errors import HaltwiseError
+from haltwise.tracking.spool import Record, Run
+
+# MLflow reads these as it is imported. By default it reports usage, and retries a dead server for four minutes.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+SQLITE = "sqlite:///"
+_KEY_TAG = "haltwise.run"
+_LONGEST_PARAM = 6000
+
+
+@final
+class Store:
+    """A connection, made afresh after any failure. Delivering a record twice does no harm, but for a table's rows."""
+
+    def __init__(self, uri: str) -> None:
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+        if database is not None:
+            _create(database)
+        self._client = MlflowClient(uri)
+        self._artifacts = None if database is None else (database.parent / "artifacts").as_uri()
+        self._ids: dict[str, tuple[str, str]] = {}
+        self._held: dict[str, dict[str, dict[int, float] | None]] = {}  # Each run's metrics; None until fetched.
+
+    def ids(self, run: Run) -> tuple[str, str]:
+        """Its experiment's and its own. It is created if need be."""
+        if run.key not in self._ids:
+            self._held[run.key], experiment = {}, self._experiment(run.experiment)
+            if found := self._client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{run.key}'"):
+                self._held[run.key] = dict.fromkeys(found[0].data.metrics)
+            made = found[0] if found else self._client.create_run(experiment, None, {_KEY_TAG: run.key}, run.name)
+            self._ids[run.key] = experiment, made.info.run_id
+        return self._ids[run.key]
+
+    def _experiment(self, name: str) -> str:
+        if (found := self._client.get_experiment_by_name(name)) is None:
+            try:
+                return str(self._client.create_experiment(name, self._artifacts))
+            except Exception:
+                if (found := self._client.get_experiment_by_name(name)) is None:  # Another run may have been first.
+                    raise
+        return str(found.experiment_id)
+
+    def check(self, run: Run) -> None:
+        """Raises if the store does not answer."""
+        self._client.get_run(self.ids(run)[1])
+
+    def deliver(self, records: Sequence[Record], folder: Path | None) -> None:
+        """One record, or several of one run's metrics. A file that has no content lies in `folder`."""
+        first, client = records[0], self._client
+        run_id, payload = self.ids(first.run)[1], first.payload
+        if first.kind == "metrics":
+            metrics = [
+                Metric(name, value, each.payload["time"], each.payload["update"])
+                for each in records
+                for name, value in each.payload["values"].items()
+            ]
+            self._log_metrics(first.run, metrics)
+        elif first.kind == "params":
+            self._log_params(run_id, payload)
+        elif first.kind == "table":
+            client.log_table(run_id, payload, first.name)
+        elif first.kind == "status" and payload["status"] == "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        elif first.kind == "status":
+            client.set_terminated(run_id, payload["status"], payload["time"])
+        else:
+            self._log_file(run_id, first, folder)
+
+    def log_pyfunc(self, run: Run, folder: Path, packages: Sequence[str], name: str | None) -> dict[str, str | None]:
+        """Nothing is pickled. MLflow logs a model only to its global store, which is put back afterwards."""
+        from mlflow.models import ModelSignature
+        from mlflow.types import ParamSchema, ParamSpec
+
+        unset = [("threshold", "double", -1.0), ("steps", "long", -1), ("stream", "string", "")]
+        signature = ModelSignature(params=ParamSchema([ParamSpec(*each) for each in unset]))
+        earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        mlflow.set_tracking_uri(self._client.tracking_uri)
+        try:
+            with mlflow.start_run(self.ids(run)[1], nested=True), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be the user's data.
+                logged = mlflow.pyfunc.log_model(
+                    name="model",
+                    loader_module="haltwise.deploy.pyfunc",
+                    data_path=str(folder),
+                    pip_requirements=list(packages),
+                    signature=signature,
+                    registered_model_name=name,
+                )
+        finally:
+            mlflow.set_tracking_uri(earlier)  # type: ignore[arg-type]
+        registered = name and f"models:/{name}/{logged.registered_model_version}"
+        return {"run_id": self.ids(run)[1], "model_uri": registered or logged.model_uri}
+
+    def _log_metrics(self, run: Run, metrics: Sequence[Metric]) -> None:
+        """A resumed run repeats the updates since its checkpoint, and MLflow would keep both values.
+
+        The first of the two may be in the store, or may have waited in the spool and come with the second.
+        """
+        latest = {(each.key, each.step): each for each in metrics}.values()
+        new = [
+            each
+            for each in latest
+            if not math.isclose(self._history(run, each.key).get(each.step, math.nan), each.value)
+        ]
+        self._client.log_batch(self.ids(run)[1], metrics=new)
+        for each in new:
+            self._history(run, each.key)[each.step] = each.value
+
+    def _history(self, run: Run, name: str) -> dict[int, float]:
+        held = self._held[run.key]
+        if (history := held.setdefault(name, {})) is None:
+            stored = self._client.get_metric_history(self.ids(run)[1], name)
+            history = held[name] = {each.step: each.value for each in stored}
+        return history
+
+    def _log_params(self, run_id: str, params: Mapping[str, str]) -> None:
+        """MLflow refuses a whole batch in which one has changed, so a resumed run's changes become tags."""
+        held, cut = self._client.get_run(run_id).data.params, {k: v[:_LONGEST_PARAM] for k, v in params.items()}
+        new = [Param(key, value) for key, value in cut.items() if key not in held]
+        changed = [RunTag(f"resumed.{key}", value) for key, value in cut.items() if held.get(key, value) != value]
+        self._client.log_batch(run_id, params=new, tags=changed)
+
+    def _log_file(self, run_id: str, record: Record, folder: Path | None) -> None:
+        place, _, name = record.name.rpartition("/")
+        with TemporaryDirectory() as scratch:
+            if record.content is not None:
+                Path(scratch, name).write_bytes(record.content)
+            path = Path(folder if folder and record.content is None else scratch, name)
+            self._client.log_artifact(run_id, str(path), place or None)
+
+
+def _create(database: Path) -> None:
+    """Under a lock and aside: a database is ruined for good if two processes make it at once, or one dies at it."""
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{database}.lock"):
+        if not (database.exists() and database.stat().st_size):
+            for stale in database.parent.glob(".creating-*"):
+                if stale.name.partition("-")[2].startswith(f"{database.name}-"):
+                    stale.unlink()
+            aside = database.with_name(f".creating-{database.name}-{time.time_ns()}")
+            MlflowClient(f"{SQLITE}{aside}").search_experiments()
+            aside.replace(database)
+
+
+def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | None:
+    """A run's name and its model folder, downloaded; `None` if the store has no such run. `run` is an id or a name."""
+    uri = store_uri(uri)
+    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
+        return None
+    try:
+        client = MlflowClient(uri)
+        experiments = [each.experiment_id for each in client.search_experiments()]
+        field, quote = "run_id" if re.fullmatch(r"[0-9a-f]{32}", run) else "run_name", '"' if "'" in run else "'"
+        if quote in run:
+            return None
+        found = client.search_runs(
+            experiments, f"attributes.{field} = {quote}{run}{quote}", order_by=["start_time DESC"]
+        )
+        newest = next((each.info for each in found if client.list_artifacts(each.info.run_id, "model")), None)
+        if newest is None:
+            return None
+        return (newest.run_name, Path(client.download_artifacts(newest.run_id, "model", str(folder))))
+    except Exception as error:
+        raise HaltwiseError(f"cannot fetch the run {run} from {without_password(uri)}: {cause_of(error)}") from error
+
+
+def store_uri(given: str | None) -> str:
+    home = Path(os.environ.get("HALTWISE_HOME") or user_data_path("haltwise"))
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{home / 'mlflow.db'}"
+    return f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}" if uri.startswith(SQLITE) else uri
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]+):[^/@\s]+@", r"\1:***@", text)
+
+
+def cause_of(error: BaseException) -> str:
+    line = without_password(str(error).strip().partition("\n")[0])
+    plain = re.search(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", line)  # Deep in a chain of wrappers.
+    return (plain[1] or plain[2] if plain else line[:200]).rstrip(". ") + "."
