@@ -55,13 +55,16 @@ def cropped(folder):
 
 
 TEXT, PATCHES = {"vocab_size": 300, "max_position_embeddings": 40}, {"image_size": 16, "patch_size": 4}
+SEVERAL = {"problem_type": "multi_label_classification"}
 IN_TRANSFORMERS = {
     "bert": ("BertForSequenceClassification", word_pieces, TEXT | LABELS),
     "minilm": ("BertModel", word_pieces, TEXT),
     "tagger": ("BertForTokenClassification", word_pieces, TEXT | {"id2label": {0: "O", 1: "B-X", 2: "I-X"}}),
+    "multilabel": ("BertForSequenceClassification", word_pieces, TEXT | LABELS | SEVERAL),
     "roberta": ("RobertaForSequenceClassification", byte_pairs, TEXT | LABELS | {"type_vocab_size": 1}),
     "albert": ("AlbertForSequenceClassification", word_pieces, TEXT | LABELS | {"embedding_size": 8}),
     "vit": ("ViTForImageClassification", scaled, PATCHES | LABELS),
+    "multilabel-vit": ("ViTForImageClassification", scaled, PATCHES | LABELS | SEVERAL),
     "dinov2": ("Dinov2ForImageClassification", cropped, PATCHES | LABELS | {"image_size": 24}),
     "wav2vec2": ("Wav2Vec2ForCTC", letters, WAVE),
     "xls-r": ("Wav2Vec2ForCTC", letters, WAVE | {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),

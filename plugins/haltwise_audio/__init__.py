@@ -16,4 +16,4 @@ def register_encoders(register: haltwise.Register) -> None:
 
 @haltwise.hookimpl
 def register_families(register: haltwise.Register) -> None:
-    register("wav2vec2", "haltwise_audio.family:Wav2Vec2")
+    register("wav2vec2", "haltwise.pretrained.speech:Wav2Vec2")

@@ -18,6 +18,6 @@ def register_encoders(register: haltwise.Register) -> None:
 
 @haltwise.hookimpl
 def register_families(register: haltwise.Register) -> None:
-    register("vit", "haltwise_image.families:Vit")
-    register("dinov2", "haltwise_image.families:Dinov2")
-    register("timm_vit", "haltwise_image.timm_family:TimmVit")
+    register("vit", "haltwise.pretrained.vision:Vit")
+    register("dinov2", "haltwise.pretrained.vision:Dinov2")
+    register("timm_vit", "haltwise.pretrained.timm_vit:TimmVit")

@@ -16,5 +16,5 @@ def register_encoders(register: haltwise.Register) -> None:
 
 @haltwise.hookimpl
 def register_families(register: haltwise.Register) -> None:
-    register("bert", "haltwise_text.families:Bert")
-    register("albert", "haltwise_text.families:Albert")
+    register("bert", "haltwise.pretrained.text:Bert")
+    register("albert", "haltwise.pretrained.text:Albert")

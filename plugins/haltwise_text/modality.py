@@ -91,6 +91,7 @@ class Text(haltwise.Modality):
         self._halves = {} if self.options.vocabulary == "pretrained" else halves(state["tokenizer"])
         marks = self._tokenizer.encode("").ids  # A pretrained tokenizer puts one before a text, and one after it.
         self._opening, self._closing = marks[:1], marks[1:]
+        self._prompt: str = state.get("prompt", "")  # What a sentence encoder reads before every text.
 
     def encoder_options(self) -> dict[str, Any]:
         return {"token_count": self._tokenizer.get_vocab_size()}
@@ -104,6 +105,11 @@ class Text(haltwise.Modality):
         if self.options.segment == "spaced" and isinstance(source, str) and len(source) <= MAX_CHARACTERS:
             source = words if _is_words(words := haltwise.read_list(source)) and words else source
         if _is_words(source):
+            if _is_several_texts(source, is_for_tags=self.options.segment == "spaced"):
+                raise haltwise.HaltwiseError(
+                    "a text model reads one text, or a list of its words, but this is a pair or a list of texts: "
+                    f"{str(source)[:60]}. Give each as an input of its own, or join them into one string."
+                )
             source = " ".join("_".join(word.split()) or "_" for word in source)
         if not isinstance(source, str):
             raise haltwise.HaltwiseError(f"a text model reads strings, but got {type(source).__name__}.")
@@ -114,25 +120,30 @@ class Text(haltwise.Modality):
     def read(self, source: Any) -> haltwise.Sample:
         text, limit, segment = self.decode(source), self.options.max_tokens, self.options.segment
         kept = self._cut(text)
-        encoding, room = (
-            self._tokenizer.encode(kept, add_special_tokens=False),
-            limit - len(self._opening + self._closing),
-        )
-        if len(encoding) == 0:
+        encoding, shift = self._tokenizer.encode(self._prompt + kept, add_special_tokens=False), len(self._prompt)
+        every, offsets = encoding.ids, encoding.offsets
+        first = sum(end <= shift for _, end in offsets) if shift else 0
+        opening = self._opening + every[:first]
+        # A pretrained tokenizer drops invisible words, which must still get their tags.
+        if len(every) == first and not (segment == "spaced" and opening and kept.strip()):
             raise haltwise.HaltwiseError("the text is empty.")
-        if len(encoding) > room or len(kept) < len(text):
+        last = first + max(limit - len(opening + self._closing), 1)
+        if is_cut := len(every) > last or len(kept) < len(text):
             haltwise.notice(f"text longer than {limit} tokens is cut there. See modality.max_tokens.")
-        tokens, spans = encoding.ids[: max(room, 1)], encoding.offsets[: max(room, 1)]
+        tokens, spans = every[first:last], offsets[first:last]
+        if shift:
+            spans = [(max(start - shift, 0), end - shift) for start, end in spans]
         if segment == "spaced":
             ids, places = _between_spaces(kept, spans)
+            places = places[: max(ids, default=0) + 1] if is_cut else places
         elif segment == "input":
             ids, places = [0] * len(tokens), [(spans[0][0], spans[-1][1])]
         else:
-            words = encoding.word_ids if segment == "word" else (index // segment for index in range(len(tokens)))
+            words = encoding.word_ids[first:] if segment == "word" else (n // segment for n in range(len(tokens)))
             ids, places = _runs(words, spans)
-        ids = ids[:1] * len(self._opening) + ids + ids[-1:] * len(self._closing)
+        ids = (ids[:1] or [0]) * len(opening) + ids + (ids[-1:] or [0]) * len(self._closing)
         segments = haltwise.Segments(_tensor(ids), torch.from_numpy(np.array(places, np.float32)), "character")
-        return haltwise.Sample(_tensor(self._opening + tokens + self._closing), segments)
+        return haltwise.Sample(_tensor(opening + tokens + self._closing), segments)
 
     def augment(self, sample: haltwise.Sample) -> haltwise.Sample:
         """Splitting subwords teaches the pieces that a misspelt or unseen word will arrive in."""
@@ -162,8 +173,7 @@ def _between_spaces(text: str, spans: Sequence[_Span]) -> tuple[list[int], list[
     """Each token's segment, and each segment's characters. A token that is only space joins the next word."""
     words = [match.span() for match in re.finditer(r"\S+", text)] or [(0, len(text))]
     ends = [end for _, end in words]
-    ids = [min(bisect_right(ends, start), len(words) - 1) for start, _ in spans]
-    return ids, words[: max(ids) + 1]
+    return [min(bisect_right(ends, start), len(words) - 1) for start, _ in spans], words
 
 
 def _runs(keys: Iterable[object], spans: Sequence[_Span]) -> tuple[list[int], list[_Span]]:
@@ -178,6 +188,12 @@ def _runs(keys: Iterable[object], spans: Sequence[_Span]) -> tuple[list[int], li
 
 def _is_words(source: object) -> bool:
     return isinstance(source, list | tuple) and all(isinstance(word, str) for word in source)
+
+
+def _is_several_texts(items: Sequence[str], *, is_for_tags: bool) -> bool:
+    """Rather than words, some of which may hold a space, as "New York" does. Among a tagger's, all may."""
+    is_pair, phrases = isinstance(items, tuple) and len(items) == 2, sum(len(each.split()) > 1 for each in items)
+    return is_pair and phrases == 2 if is_for_tags else is_pair or 2 * phrases >= len(items) > 0
 
 
 def _too_long() -> haltwise.HaltwiseError:

@@ -61,6 +61,7 @@ class Tagging(haltwise.Task):
         self._classes = Classes(state)
         labels = self._classes.labels
         self._has_spans = "O" in labels and all(map(_SPAN_TAG.fullmatch, labels))
+        self._default_tag = "O" if "O" in labels else labels[int(np.argmax(self._classes.counts))]
 
     def head(self, dim: int) -> TagHead:
         options, classes = self.options, self._classes
@@ -86,7 +87,7 @@ class Tagging(haltwise.Task):
 
     def obstacle(self, target: Any, sample: haltwise.Sample, stride: int) -> str | None:
         ids = sample.segments.ids[(slice(None, None, stride),) * sample.segments.ids.dim()]
-        if self.options.per == "segment" and len(ids.unique()) < len(target):
+        if self.options.per == "segment" and len(ids.unique()) < len(sample.segments.ids.unique()):
             return "a tagged segment has no token. Make the segments larger, or the encoder's stride smaller."
         return None
 
@@ -95,11 +96,18 @@ class Tagging(haltwise.Task):
 
     def decode(self, output: Tags, batch: haltwise.Batch) -> list[dict[str, Any]]:
         counts = [self._count(segments) for segments in batch.segments]
-        scores, ids = output.spread(max(counts))[0].softmax(dim=2).max(dim=2)
-        return [
+        logits, is_real = output.spread(max(counts))
+        scores, ids = logits.softmax(dim=2).max(dim=2)
+        answers = [
             {"labels": [self._classes.labels[index] for index in its_ids[:count]], "scores": its_scores[:count]}
             for its_ids, its_scores, count in zip(ids.tolist(), scores.tolist(), counts, strict=True)
         ]
+        for answer, segments, are_real, count in zip(answers, batch.segments, is_real.tolist(), counts, strict=True):
+            if self.options.per == "segment" and not all(are_real[:count]):
+                # A tokenizer may drop a whole word, such as a zero-width space. The model then knows nothing of it.
+                for index in set(range(count)) - set(segments.ids.flatten().tolist()):
+                    answer["labels"][index], answer["scores"][index] = self._default_tag, 0.0
+        return answers
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """With B-, I- and O tags, F1 counts whole spans. Otherwise it is the mean over the classes."""

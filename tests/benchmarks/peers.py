@@ -23,7 +23,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime
 import torch
-import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -51,7 +50,7 @@ class States(torch.nn.Module):
 
 def preprocessing(loaded):
     if loaded.config.modality.name == "text":
-        tokenizer = transformers.AutoTokenizer.from_pretrained(loaded.source["model"]).backend_tokenizer
+        tokenizer = haltwise.Pretrained(loaded.source["model"]).load("AutoTokenizer").backend_tokenizer
         tokenizer.enable_padding()
 
         def tokenise(texts):
@@ -77,7 +76,7 @@ def onnx_sources(loaded, decoded, folder, published):
     is_text = "input_ids" in example
     axes = dict.fromkeys((0, 1) if is_text else (0,), torch.export.Dim.AUTO)
     for name, attention, opset in (("attention operator", "sdpa", 23), ("optimiser", "eager", 18)):
-        model = transformers.AutoModel.from_pretrained(loaded.source["model"], attn_implementation=attention)
+        model = haltwise.Pretrained(loaded.source["model"]).load("AutoModel", attn_implementation=attention)
         module, paths[name] = States(model, list(example)).eval(), str(folder / f"{opset}.onnx")
         given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
         if not Path(paths[name]).exists():

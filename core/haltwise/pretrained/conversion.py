@@ -1,5 +1,6 @@
 """From a pretrained model of another library to a model folder."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
-from haltwise.errors import HaltwiseError, describe, diverted_notices
+from haltwise.errors import HaltwiseError, describe, diverted_notices, notice
 from haltwise.inference.folder import DESCRIPTION, check_destination, fill, write_folder
 from haltwise.inference.loaded import LoadedModel, assemble, build
 from haltwise.inference.predictor import Model
@@ -25,6 +26,7 @@ from haltwise.registry.registry import Plugins, Registry
 
 _CHECKED_INPUTS = 3
 _TOLERANCE = 1e-3  # Rounding gives under 1e-4, and a layer that is mapped wrongly far more.
+_LEAST_LOG = -60.0  # Much smaller probabilities underflow.
 
 
 def convert(
@@ -32,6 +34,7 @@ def convert(
 ) -> Model:
     """Save a pretrained model, given by its name on the Hugging Face Hub or in timm, or by its folder, as one of ours.
 
+    A name may end in `@` and a revision on the Hub.
     It is first run beside the original, and refused if they differ. It halts only once it has been trained.
     """
     folder = Path(out).expanduser()
@@ -41,7 +44,7 @@ def convert(
     return convert_with(os.fspath(model), folder, Registry(plugins))
 
 
-def convert_with(name: str, folder: Path, registry: Registry) -> Model:
+def convert_with(name: str, folder: Path, registry: Registry, *, is_for_training: bool = False) -> Model:
     family = find_family(name, registry)
     with located(f"{name} cannot be converted"), torch.random.fork_rng(devices=[]):
         try:
@@ -50,8 +53,12 @@ def convert_with(name: str, folder: Path, registry: Registry) -> Model:
             raise HaltwiseError(f"it lacks {error}, so it is damaged or an unusual variant.") from error
         except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
             raise HaltwiseError(f"it is damaged or an unusual variant: {describe(error)}") from error
-        loaded.source = {"model": family.pretrained.name, "has_head": bool(conversion.head)}
-        error_found = _check(loaded, family)
+        if left_out := " and ".join(conversion.left_out):
+            if not is_for_training:
+                raise HaltwiseError(f"its answers need its {left_out}. To train without that, give it as --init.")
+            notice(f"{name} is taken without its {left_out}, so its answers are not the original's.")
+        loaded.source = {"model": family.pretrained.reference, "has_head": bool(conversion.head)}
+        error_found = _check(loaded, family, conversion.labels)
     loaded.source = {**loaded.source, "error": error_found}
     write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
     return Model({ALONE: loaded}, folder)
@@ -61,8 +68,9 @@ def find_family(name: str, registry: Registry) -> Family:
     if (Path(name).expanduser() / DESCRIPTION).is_file():
         raise HaltwiseError(f"{name} is already a haltwise model.")
     families = list(registry.load_all("family").values())
-    if "/" not in name and not Path(name).expanduser().exists():
-        name = next(filter(None, (each.repository(name) for each in families)), name)
+    short, at, revision = name.partition("@")
+    if "/" not in short and not Path(name).expanduser().exists():
+        name = next(filter(None, (each.repository(short) for each in families)), short) + at + revision
     pretrained = Pretrained(name)
     for cls in families:
         if cls.recognises(pretrained):
@@ -120,21 +128,38 @@ def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
 
 
 @torch.inference_mode()
-def _check(loaded: LoadedModel, family: Family) -> float:
+def _check(loaded: LoadedModel, family: Family, labels: Sequence[str]) -> float:
     """The largest relative error of our padded batch, against the original on each input alone."""
-    modality, network, theirs, worst = loaded.modality, loaded.network, original(loaded, family), 0.0
+    modality, network, head, theirs = loaded.modality, loaded.network, loaded.network.head, original(loaded, family)
+    errors = []
     with diverted_notices():
         sources = [modality.decode(each) for each in modality.toy_sources()[:_CHECKED_INPUTS]]
         batch = Batch.of([modality.read(each) for each in sources])
         readout = network.core(network.encoder(batch))
-        answers = loaded.task.decode(network.head(readout), batch)
-        for source, values, is_padding, answer in zip(
-            sources, readout.values, readout.is_padding, answers, strict=True
-        ):
-            outputs, ours = theirs([source]), values[~is_padding]
+        answers = loaded.task.decode(output := head(readout), batch)
+        for index, (source, answer) in enumerate(zip(sources, answers, strict=True)):
+            outputs, ours = theirs([source]), readout.values[index, ~readout.is_padding[index]]
             (states,) = outputs.states
-            error = float((ours - states).norm() / states.norm()) if ours.shape == states.shape else 1.0
-            scores = (abs(each["score"] - answer["score"]) for each in outputs.answers if "score" in each)
-            if not (worst := max(error, worst, *scores)) <= _TOLERANCE:
-                raise HaltwiseError(f"it is an unusual variant: our result differs from its own by {worst:.2g}.")
-    return worst
+            gap = (ours - states).norm() if ours.shape == states.shape else math.inf
+            errors.append(("result", float(gap / states.norm())))
+            for each in outputs.answers:
+                errors.append(("head", abs(each["score"] - answer["score"]) if "score" in each else 0))
+                errors.append(("label", float("label" in each and each["label"] != answer["label"])))
+            for scores in outputs.scores:
+                found = head.beliefs(readout.pooled()[index] if head.is_pooled else ours) if labels else None
+                own = output[index] if found is None else _log_probabilities(found, labels, outputs.labels)
+                gap = (own - scores.clamp(min=_LEAST_LOG)).abs().max() if own.shape == scores.shape else math.inf
+                errors.append(("head", float(gap / scores.abs().max().clamp(1, -_LEAST_LOG))))
+    for part, error in errors:
+        if not error <= _TOLERANCE:
+            raise HaltwiseError(f"it is an unusual variant: our {part} differs from its own by {error:.2g}.")
+    return max(error for _, error in errors)
+
+
+def _log_probabilities(beliefs: Tensor, ours: Sequence[str], theirs: Sequence[str]) -> Tensor:
+    """Of each label, in their order. A head makes one choice among the labels, or says no or yes to each."""
+    if sorted(ours) != sorted(theirs):
+        raise HaltwiseError("it is an unusual variant: our labels differ from its own.")
+    logs = (beliefs[..., 0, :] if beliefs.shape[-2] == 1 else beliefs[..., 1]).log().clamp(min=_LEAST_LOG)
+    by_name, their_by_name = (torch.tensor(sorted(range(len(each)), key=each.__getitem__)) for each in (ours, theirs))
+    return logs[..., by_name[their_by_name.argsort()]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, final
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.hub import Pretrained
 
 Weights = Mapping[str, Tensor]
+Layers = Mapping[str, str | Sequence[str]]  # By our name, the layer of theirs that fills it, or several to be stacked.
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 
 
@@ -34,6 +36,8 @@ class Conversion:
     head: Weights = field(default_factory=dict)
     labels: Sequence[str] = ()
     """The names of the head's outputs."""
+    left_out: Sequence[str] = ()
+    """What else the original's answers depend on. `convert` then refuses it, and `--init` takes the rest."""
 
 
 @final
@@ -45,6 +49,10 @@ class Outputs:
     """For each, its tokens after the last layer and norm."""
     answers: Sequence[Mapping[str, Any]] = ()
     """Those of its head, in the task's form, if it was asked for them and can give them."""
+    scores: Sequence[Float[Tensor, "*token output"]] = ()
+    """For each, its head's log-probability of every label, for the input or for each token; or else its embedding."""
+    labels: Sequence[str] = ()
+    """Its own names for those labels, in its own order."""
 
 
 class Family(ABC):
@@ -112,3 +120,14 @@ class Family(ABC):
         """ImageNet has two classes called "crane". A name that is taken gets its number."""
         firsts = {label: index for index, label in reversed(list(enumerate(labels)))}
         return [label if firsts[label] == index else f"{label} ({index})" for index, label in enumerate(labels)]
+
+
+def labels_of(model: Any) -> list[str]:
+    """Of a model of transformers, as that library reads them."""
+    return Family.distinct([str(model.config.id2label[index]) for index in range(model.config.num_labels)])
+
+
+def labelled(states: Sequence[Tensor], logits: Tensor, labels: Sequence[str], task: str) -> Outputs:
+    scores = F.logsigmoid(logits) if task == "multilabel" else logits.log_softmax(dim=-1)
+    answers = Family.best_labels(logits, labels) if task == "classification" else ()
+    return Outputs(states, answers, scores.unbind(), labels)

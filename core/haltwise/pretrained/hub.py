@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any, final
 
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from haltwise.errors import HaltwiseError
 from haltwise.textfiles import read_text
 
 _CONFIG = "config.json"
 _SMALL_FILES = ("*.json", "*.txt", "*.model")
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\w[\w./-]*))?")
 _OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -26,14 +30,36 @@ class Pretrained:
     """Only its config is fetched at first, so that an unsupported model is refused quickly. No code from it runs."""
 
     def __init__(self, name: str) -> None:
-        path = Path(name).expanduser()
-        self._is_local = path.exists()
-        if not self._is_local and (not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists()):
+        """A name on the Hub may end in `@` and a branch, a tag or a commit."""
+        self._is_local = (path := Path(name).expanduser()).exists()
+        if self._is_local:
+            self.name, self._revision = str(path.absolute()), None
+        elif match := _ON_THE_HUB.fullmatch(name):
+            self.name, self._revision = match.groups()
+        else:
             raise HaltwiseError(f"{name}: there is no such folder, and it is no name on the Hugging Face Hub.")
-        self.name = str(path.absolute()) if self._is_local else name
-        self.config: dict[str, Any] = _read_json(self._fetch([_CONFIG]) / _CONFIG)
+        folder = self._fetch([_CONFIG])
+        if not self._is_local:
+            self._revision = folder.name  # A snapshot is named for its commit, from which all other files then come.
+        self.config: dict[str, Any] = _read_json(folder / _CONFIG)
         if not self.config:
             raise HaltwiseError(f"{name} has no {_CONFIG}. Give the folder that `save_pretrained` wrote, or a name.")
+
+    @property
+    def reference(self) -> str:
+        """What finds these very files again: the folder, or `name@commit`."""
+        return f"{self.name}@{self._revision}" if self._revision else self.name
+
+    def may_lack(self, file: str) -> bool:
+        """Whether only the Hub could tell if it has this file, and cannot be reached."""
+        if self._is_local or (self.folder / file).exists():
+            return False
+        try:
+            hf_hub_download(self.name, file, revision=self._revision)
+        except (EntryNotFoundError, OSError) as error:
+            is_known = try_to_load_from_cache(self.name, file, revision=self._revision) is not None
+            return isinstance(error, LocalEntryNotFoundError) and not is_known
+        return False
 
     @cached_property
     def folder(self) -> Path:
@@ -52,7 +78,7 @@ class Pretrained:
             try:
                 found |= load_file(file) if file.suffix != ".bin" else torch.load(file, "cpu", weights_only=True)
             except Exception as error:
-                raise HaltwiseError(f"{file} is damaged, or holds more than weights.") from error
+                raise HaltwiseError(f"{file} is damaged or missing, or holds more than weights.") from error
         prefix = f"{self.config.get('model_type', '').replace('xlm-', '')}."
         return {_renamed(name.removeprefix(prefix)): weight.float() for name, weight in found.items()}
 
@@ -88,31 +114,33 @@ class Pretrained:
                 raise HaltwiseError(f"transformers' {auto_class} cannot load it: {_first_line(error)}") from error
 
     def _weight_files(self) -> list[Path]:
-        for pattern in _WEIGHT_FILES:
-            if files := sorted(self._fetch([pattern]).glob(pattern)):
-                return files
+        """Those that transformers reads: one file, or the shards that its index lists. Others are left alone."""
+        for whole in _WEIGHT_FILES:
+            if (file := self._fetch([whole]) / whole).is_file():
+                return [file]
+            if shards := sorted(set(self.settings(f"{whole}.index.json").get("weight_map", {}).values())):
+                folder = self._fetch(shards)
+                return [folder / each for each in shards]
         raise HaltwiseError("it has no weights: neither model.safetensors nor pytorch_model.bin.")
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
         if self._is_local:
             return Path(self.name)
-        from huggingface_hub import snapshot_download
-        from tqdm.auto import tqdm
-
-        class Bar(tqdm):  # type: ignore[type-arg]
-            """Shown only for a download that takes a while."""
-
-            def __init__(self, *given: Any, name: object = None, **options: Any) -> None:
-                options |= {"delay": 2, "leave": False, "disable": None}
-                super().__init__(*given, **options)
-
         try:
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=Bar))
+            options: Any = {"revision": self._revision, "allow_patterns": list(patterns), "tqdm_class": _Bar}
+            return Path(snapshot_download(self.name, **options))
         except Exception as error:
             raise HaltwiseError(
-                f"{self.name} is no folder, and could not be fetched from the Hugging Face Hub. Check its spelling, "
-                f"and log in if it is private or gated. ({_first_line(error)})"
+                f"{self.reference} is no folder, and could not be fetched from the Hugging Face Hub. Check its "
+                f"spelling, and log in if it is private or gated. ({_first_line(error)})"
             ) from error
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Shown only for a download that takes a while."""
+
+    def __init__(self, *given: Any, name: object = None, **options: Any) -> None:
+        super().__init__(*given, **options | {"delay": 2, "leave": False, "disable": None})
 
 
 @contextmanager

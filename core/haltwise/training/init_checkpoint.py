@@ -64,7 +64,7 @@ def init_checkpoints(given: object, registry: Registry) -> Iterator[list[InitChe
         folder = Path(name := str(given)).expanduser()
         if not (folder / DESCRIPTION).exists() and (not folder.is_dir() or (folder / "config.json").exists()):
             say(f"Converting {name}")
-            convert_with(name, folder := Path(scratch), registry)
+            convert_with(name, folder := Path(scratch), registry, is_for_training=True)
         described = read_descriptions(folder)
         if any("onnx" in each for each in described.values()):
             raise HaltwiseError(f"{name} is an export, which cannot be trained. Give the model that it came from.")

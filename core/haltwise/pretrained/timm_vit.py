@@ -1,7 +1,6 @@
-"""How timm's ViT and DeiT map onto our encoder, blocks and heads."""
+"""ViT and DeiT from timm."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, final
 
 import timm
@@ -9,10 +8,13 @@ import torch
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
-import haltwise
-from haltwise_image.families import PRETRAINED_LR, image_options, image_state, stacks, vit_encoder
+from haltwise.errors import HaltwiseError
+from haltwise.interfaces.modality import Modality
+from haltwise.pretrained.family import Conversion, Family, Outputs, labelled
+from haltwise.pretrained.hub import Pretrained
+from haltwise.pretrained.vision import stacks, take_blocks, vision_transformer
 
-_LAYER = {
+_BLOCK = {
     "attention_norm": "norm1",
     "attention_in": "attn.qkv",
     "attention_out": "attn.proj",
@@ -24,11 +26,11 @@ _SCALES = {"attention_scale": "ls1.gamma", "feed_forward_scale": "ls2.gamma"}
 
 
 @final
-class TimmVit(haltwise.Family):
+class TimmVit(Family):
     """ViT, DeiT and DeiT III from timm, with a class token. (Its other models serve as stems: encoder=image_timm.)"""
 
     @classmethod
-    def recognises(cls, pretrained: haltwise.Pretrained) -> bool:
+    def recognises(cls, pretrained: Pretrained) -> bool:
         name = str(pretrained.config.get("architecture"))
         return name.startswith(("vit_", "deit_", "deit3_")) and timm.is_model(name)
 
@@ -39,51 +41,44 @@ class TimmVit(haltwise.Family):
         try:
             config = timm.get_pretrained_cfg(name)
         except RuntimeError as error:
-            raise haltwise.HaltwiseError(f"{name}: timm has no weights with that tag.") from error
+            raise HaltwiseError(f"{name}: timm has no weights with that tag.") from error
         return None if config is None else config.hf_hub_id
 
-    def convert(self) -> haltwise.Conversion:
-        pretrained, model, given = self.pretrained, self._model(), self._given
+    def convert(self) -> Conversion:
+        pretrained, model, given = self.pretrained, self._model(), self._preprocessing()
         if getattr(model, "cls_token", None) is None or model.global_pool != "token" or not _is_absent(model.norm_pre):
-            raise haltwise.HaltwiseError("it lacks a class token, pools otherwise, or has a norm before its blocks.")
+            raise HaltwiseError("it lacks a class token, pools otherwise, or has a norm before its blocks.")
         if given.get("crop_mode", "center") != "center" or given["interpolation"] not in ("bilinear", "bicubic"):
-            raise haltwise.HaltwiseError("its images are not cut to their middle square.")
+            raise HaltwiseError("its images are not cut to their middle square.")
         weights, first = pretrained.weights, model.blocks[0]
         leading = torch.cat([weights[name][0] for name in ("cls_token", "dist_token", "reg_token") if name in weights])
         positions = weights["pos_embed"][0]
         if not model.no_embed_class:
             leading, positions = leading + positions[: len(leading)], positions[len(leading) :]
-        encoder, options = vit_encoder(pretrained.take({"embed.proj": "patch_embed.proj"}), leading, positions)
-        size, (head, pooling) = options["grid"] * options["patch_px"], self._head()
-        return haltwise.Conversion(
-            settings={
-                "modality": image_options(size, min(given.get("crop_pct") or 0.875, 1), given["interpolation"]),
-                "encoder": options | self._pixels | {"antialias": True},
+        (head, pooling), size = self._head(), model.patch_embed.img_size[0]
+        crop, scales = min(given.get("crop_pct") or 0.875, 1), {} if _is_absent(first.ls1) else _SCALES
+        return vision_transformer(
+            {
+                "modality": {"size": size, "crop": crop, "resample": given["interpolation"]},
+                "encoder": self._pixels() | {"antialias": True},
                 "core": {
                     "dim": model.embed_dim,
                     "heads": first.attn.num_heads,
                     "mlp_ratio": first.mlp.fc1.out_features / model.embed_dim,
                     "activation": "gelu_tanh" if "tanh" in str(first.mlp.act).lower() else "gelu",
                     "norm_eps": first.norm1.eps,
-                    "layer_scale": not _is_absent(first.ls1),
                     "max_steps": len(model.blocks),
                     "pooling": pooling,
                 },
                 "task": {"name": "classification" if head else "embedding"},
-                "optimizer": {"pretrained_lr": PRETRAINED_LR},
             },
-            state=image_state(size, self._pixels) | {"rounds_crop": True},
-            encoder=encoder,
-            blocks=[self._block(f"blocks.{index}.") for index in range(len(model.blocks))],
+            {**pretrained.take({"embed.proj": "patch_embed.proj"}), "leading": leading, "positions": positions},
+            rounds_crop=True,
+            blocks=take_blocks(pretrained, "blocks.{}.", len(model.blocks), _BLOCK, scales),
             read_out={name: weights[f"norm.{name}"] for name in ("weight", "bias")},
             head=head,
             labels=self._labels(),
         )
-
-    def _block(self, prefix: str) -> dict[str, Tensor]:
-        weights = self.pretrained.weights
-        scales = {ours: weights[prefix + theirs] for ours, theirs in _SCALES.items() if prefix + theirs in weights}
-        return self.pretrained.take(_LAYER, prefix) | scales
 
     def _head(self) -> tuple[dict[str, Tensor], str]:
         """A distilled DeiT averages two heads, one on each of its two tokens."""
@@ -102,43 +97,40 @@ class TimmVit(haltwise.Family):
         if count < 2:
             return []
         if names := config.get("label_names"):
-            return self.distinct([str(each) for each in (names.values() if isinstance(names, dict) else names)])
+            return self.distinct([str(names[str(n) if isinstance(names, dict) else n]) for n in range(count)])
         if subset := infer_imagenet_subset({"num_classes": count}):
             return self.distinct(list(ImageNetInfo(subset).label_descriptions(detailed=False)))
         return [str(index) for index in range(count)]
 
-    @cached_property
-    def _given(self) -> dict[str, Any]:
-        given: dict[str, Any] = self.pretrained.config.get("pretrained_cfg", self.pretrained.config)
-        return given
+    def _preprocessing(self) -> Any:
+        return self.pretrained.config.get("pretrained_cfg", self.pretrained.config)
 
-    @property
     def _pixels(self) -> dict[str, Any]:
-        return {"pixel_mean": self._given["mean"], "pixel_std": self._given["std"]}
+        return {f"pixel_{name}": self._preprocessing()[name] for name in ("mean", "std")}
 
     def _model(self) -> Any:
         config = self.pretrained.config
         options = {**config.get("model_args", {}), "num_classes": len(self.pretrained.weights.get("head.bias", ()))}
         options = {"global_pool": config.get("global_pool"), **options}
         if unsafe := {"pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay"} & options.keys():
-            raise haltwise.HaltwiseError(f"its model_args has {min(unsafe)}, which would load other weights.")
+            raise HaltwiseError(f"its model_args has {min(unsafe)}, which would load other weights.")
         model = timm.create_model(config["architecture"], **options)
         model.load_state_dict(self.pretrained.weights)
         return model.eval()
 
     def original(
-        self, modality: haltwise.Modality, device: torch.device, *, with_head: bool
-    ) -> Callable[[Sequence[Any]], haltwise.Outputs]:
+        self, modality: Modality, device: torch.device, *, with_head: bool
+    ) -> Callable[[Sequence[Any]], Outputs]:
         labels, model = self._labels() if with_head else [], self._model().to(device)
 
-        def run(images: Sequence[Any]) -> haltwise.Outputs:
-            states, answers = list[Tensor](), list[dict[str, Any]]()
-            for pixels in stacks(modality, images, self._pixels):
+        def run(images: Sequence[Any]) -> Outputs:
+            states, logits = list[Tensor](), list[Tensor]()
+            for pixels in stacks(modality, images, self._pixels()):
                 if pixels.shape[2:] != model.patch_embed.img_size:
                     model.set_input_size(tuple(pixels.shape[2:]))
                 states += (features := model.forward_features(pixels.to(device))).unbind()
-                answers += self.best_labels(model.forward_head(features), labels) if labels else []
-            return haltwise.Outputs(states, answers)
+                logits += [model.forward_head(features)] if labels else []
+            return labelled(states, torch.cat(logits), labels, "classification") if logits else Outputs(states)
 
         return run
 

@@ -1,15 +1,19 @@
-"""How wav2vec2 maps onto our encoder, blocks and CTC head."""
+"""wav2vec2 from transformers."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torchaudio.transforms import Resample
 
-import haltwise
-from haltwise_audio.features import resampled
+from haltwise.errors import HaltwiseError
+from haltwise.interfaces.modality import Modality
+from haltwise.pretrained.family import Conversion, Family, Outputs
 
-_LAYER = {
+_BLOCK = {
     "attention_in": [f"attention.{each}_proj" for each in "qkv"],
     "attention_out": "attention.out_proj",
     "attention_norm": "layer_norm",
@@ -22,15 +26,15 @@ _WINDOW_SECONDS = 30
 
 
 @final
-class Wav2Vec2(haltwise.Family):
+class Wav2Vec2(Family):
     """wav2vec2 and XLS-R from transformers, with or without a CTC head."""
 
     model_types = ("wav2vec2",)
 
-    def convert(self) -> haltwise.Conversion:
+    def convert(self) -> Conversion:
         pretrained, config = self.pretrained, self.pretrained.load("AutoConfig")
         if config.add_adapter or config.adapter_attn_dim:
-            raise haltwise.HaltwiseError("it has adapters.")
+            raise HaltwiseError("it has adapters.")
         extractor, is_pre_norm = pretrained.load("AutoFeatureExtractor"), config.do_stable_layer_norm
         core = self.core_settings(norm="before" if is_pre_norm else "after")
         norm = {name: pretrained.weights[f"encoder.layer_norm.{name}"] for name in ("weight", "bias")}
@@ -44,7 +48,7 @@ class Wav2Vec2(haltwise.Family):
             "capitals": has_upper and not has_lower,
             "units": "characters",
         }
-        return haltwise.Conversion(
+        return Conversion(
             settings={
                 "modality": {"name": "audio", "features": "waveform", "time_mask": 0.05, "time_mask_ms": 200},
                 "encoder": {
@@ -68,7 +72,7 @@ class Wav2Vec2(haltwise.Family):
                 "is_standardised": extractor.do_normalize,
             },
             encoder=self._encoder(len(config.conv_dim)) | last_norm,
-            blocks=[pretrained.take(_LAYER, f"encoder.layers.{index}.") for index in range(core["max_steps"])],
+            blocks=[pretrained.take(_BLOCK, f"encoder.layers.{index}.") for index in range(core["max_steps"])],
             read_out=norm if is_pre_norm else {},
             head=head,
             labels=units,
@@ -82,41 +86,49 @@ class Wav2Vec2(haltwise.Family):
         layers |= {"project.0": "feature_projection.layer_norm", "project.1": "feature_projection.projection"}
         is_old = f"{_POSITIONS}weight_g" in weights
         names = ("weight_g", "weight_v") if is_old else (f"parametrizations.weight.original{n}" for n in (0, 1))
-        length, direction = (weights[_POSITIONS + name] for name in names)
+        length, direction, bias = (weights[_POSITIONS + name] for name in (*names, "bias"))
         positions = length * direction / direction.norm(dim=(0, 1), keepdim=True)  # Weight normalisation, done once.
-        return self.pretrained.take(layers) | {
-            "positions.weight": positions,
-            "positions.bias": weights[f"{_POSITIONS}bias"],
-        }
+        return self.pretrained.take(layers) | {"positions.weight": positions, "positions.bias": bias}
 
     def _head(self) -> tuple[list[str], dict[str, Tensor]]:
         """The units, and the head's weights. Our blank comes first."""
         tokenizer, head = self.pretrained.load("AutoTokenizer"), self.pretrained.take({"project": "lm_head"})
-        blank = tokenizer.pad_token_id
-        order = [blank, *(index for index in range(len(head["project.bias"])) if index != blank)]
-        units = tokenizer.convert_ids_to_tokens(order)
-        units = [" " if unit == tokenizer.word_delimiter_token else unit for unit in units]
-        return [unit.lower() if tokenizer.do_lower_case else unit for unit in units], {
-            n: w[order] for n, w in head.items()
-        }
+        units = _units(tokenizer, len(head["project.bias"]))
+        order = sorted(range(len(units)), key=lambda index: index != tokenizer.pad_token_id)
+        return [units[index] for index in order], {name: weight[order] for name, weight in head.items()}
 
     def original(
-        self, modality: haltwise.Modality, device: torch.device, *, with_head: bool
-    ) -> Callable[[Sequence[Any]], haltwise.Outputs]:
+        self, modality: Modality, device: torch.device, *, with_head: bool
+    ) -> Callable[[Sequence[Any]], Outputs]:
         model = self.pretrained.load("AutoModelForCTC" if with_head else "AutoModel").to(device)
         extractor = self.pretrained.load("AutoFeatureExtractor")
         tokenizer = self.pretrained.load("AutoTokenizer") if with_head else None
+        units = _units(tokenizer, model.config.vocab_size) if with_head else []
 
-        def run(clips: Sequence[Any]) -> haltwise.Outputs:
+        def run(clips: Sequence[Any]) -> Outputs:
             """Clip by clip, because padding changes the base model's answers."""
-            states, answers = [], []
+            states, answers, scores = [], [], []
             for samples, rate_hz in clips:
-                wave = resampled(torch.tensor(samples), rate_hz, extractor.sampling_rate).numpy()
+                wave = F.pad(torch.tensor(samples), (0, int(not len(samples))))
+                wave = _resampler(rate_hz, extractor.sampling_rate)(wave).numpy()
                 inputs = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt")
                 last, logits = self.run(model, **inputs)
                 states.append(last[0])
                 if tokenizer is not None and logits is not None:
                     answers.append({"text": " ".join(tokenizer.decode(logits[0].argmax(dim=1).tolist()).split())})
-            return haltwise.Outputs(states, answers)
+                    scores.append(logits[0].log_softmax(dim=1))
+            return Outputs(states, answers, scores, units)
 
         return run
+
+
+def _units(tokenizer: Any, count: int) -> list[str]:
+    units = tokenizer.convert_ids_to_tokens(list(range(count)))
+    units = [" " if unit == tokenizer.word_delimiter_token else unit for unit in units]
+    return [unit.lower() if tokenizer.do_lower_case else unit for unit in units]
+
+
+@cache
+def _resampler(from_hz: int, to_hz: int) -> Any:
+    """The filter of the audio modality. An odd rate is rounded, since its filter would take gigabytes."""
+    return Resample(max(25, round(from_hz / 25) * 25), to_hz, "sinc_interp_kaiser", lowpass_filter_width=32)

@@ -1,0 +1,155 @@
+"""BERT and its kin, from transformers and sentence-transformers."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, final
+
+import torch
+import torch.nn.functional as F
+from tokenizers import normalizers
+from torch import Tensor
+
+from haltwise.errors import HaltwiseError, notice
+from haltwise.interfaces.modality import Modality
+from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labelled, labels_of
+from haltwise.pretrained.sentences import SentenceSettings, read_sentence_settings
+
+_AUTO_CLASSES = {"embedding": "AutoModel", "tagging": "AutoModelForTokenClassification"}
+
+
+class Bert(Family):
+    """BERT, MiniLM, RoBERTa and XLM-RoBERTa, from transformers or sentence-transformers."""
+
+    model_types: ClassVar[tuple[str, ...]] = ("bert", "roberta", "xlm-roberta")
+    _block: ClassVar[Layers] = {
+        "attention_in": [f"attention.self.{each}" for each in ("query", "key", "value")],
+        "attention_out": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "feed_forward.1": "intermediate.dense",
+        "feed_forward.3": "output.dense",
+        "feed_forward.0": "output.LayerNorm",
+    }
+    _prefix: ClassVar[str] = "encoder.layer.{}."
+    _encoder: ClassVar[Layers] = {"norm": "embeddings.LayerNorm"}
+
+    def convert(self) -> Conversion:
+        pretrained, config, weights = self.pretrained, self.pretrained.config, self.pretrained.weights
+        if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
+            raise HaltwiseError("it is a decoder, or has relative positions.")
+        first = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
+        positions, (task, head) = weights["embeddings.position_embeddings.weight"][first:], self._head()
+        if not head and not all(name.endswith("Model") for name in config.get("architectures") or ()):
+            notice("its head serves none of our tasks and is left out, so `predict` will give embeddings.")
+        encoder = pretrained.take(self._encoder) | {
+            "embedding.weight": weights["embeddings.word_embeddings.weight"],
+            "positions.weight": positions + weights["embeddings.token_type_embeddings.weight"][0],  # One text, no pair.
+        }
+        sentences = self._sentences
+        core = self.core_settings(norm="after", pooling="first" if "hidden" in task else sentences.pooling, dropout=0.1)
+        block_count, sharing = self._sharing(core["max_steps"])
+        return Conversion(
+            settings={
+                "modality": {
+                    "name": "text",
+                    "vocabulary": "pretrained",
+                    "segment": "spaced" if task["name"] == "tagging" else "input",
+                    "max_tokens": min(sentences.max_tokens or len(positions), len(positions)),
+                    "drop_rate": 0,
+                },
+                "encoder": {
+                    "name": "text_bert",
+                    "token_count": len(encoder["embedding.weight"]),
+                    "positions": len(positions),
+                    "width": positions.shape[1] if "project" in self._encoder else None,
+                    "norm_eps": core["norm_eps"],
+                },
+                "core": core | sharing,
+                "task": task,
+                "optimizer": {"pretrained_lr": 2e-4 if core["dim"] <= 384 else 3e-5},
+            },
+            state={"tokenizer": self._tokenizer()} | ({"prompt": sentences.prompt} if sentences.prompt else {}),
+            encoder=encoder,
+            blocks=[pretrained.take(self._block, self._prefix.format(index)) for index in range(block_count)],
+            head=head,
+            labels=self.distinct(pretrained.labels(len(head.get("project.bias", ())))),
+            left_out=sentences.left_out,
+        )
+
+    def _sharing(self, layers: int) -> tuple[int, dict[str, str]]:
+        """How many blocks it has, and the core's schedule if layers share them."""
+        return layers, {}
+
+    def _head(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        pretrained, kind = self.pretrained, self.pretrained.config.get("problem_type")
+        if pretrained.has_architecture("ForTokenClassification"):
+            head = pretrained.take({"project": "classifier"})
+            return {"name": "tagging", "per": "segment", "first_token": True}, head
+        if pretrained.has_architecture("ForSequenceClassification"):
+            hidden = self._first_of("classifier.dense", "pooler", "pooler.dense")
+            head = pretrained.take({"hidden.0": hidden, "project": self._first_of("classifier.out_proj", "classifier")})
+            if len(head["project.bias"]) > 1 and kind != "regression":
+                name = "multilabel" if kind == "multi_label_classification" else "classification"
+                return {"name": name, "hidden": True}, head
+        return {"name": "embedding"}, {}
+
+    def _first_of(self, *layers: str) -> str:
+        return next((each for each in layers if f"{each}.weight" in self.pretrained.weights), layers[-1])
+
+    @cached_property
+    def _sentences(self) -> SentenceSettings:
+        return SentenceSettings() if self._head()[1] else read_sentence_settings(self.pretrained)
+
+    def _tokenizer(self) -> Any:
+        tokenizer = self.pretrained.load("AutoTokenizer")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # It makes one up when the files are missing.
+            raise HaltwiseError("it has no tokenizer. Save that in the same folder, with `save_pretrained`.")
+        backend = tokenizer.backend_tokenizer
+        if self._sentences.lowercase:
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        return json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+
+    def original(
+        self, modality: Modality, device: torch.device, *, with_head: bool
+    ) -> Callable[[Sequence[Any]], Outputs]:
+        task, sentences = self._head()[0]["name"] if with_head else "embedding", self._sentences
+        model = self.pretrained.load(_AUTO_CLASSES.get(task, "AutoModelForSequenceClassification")).to(device)
+        tokenizer, limit = self.pretrained.load("AutoTokenizer"), modality.options.max_tokens
+        labels = labels_of(model)
+
+        def run(texts: Sequence[str]) -> Outputs:
+            texts = [sentences.prompt + text for text in texts]
+            texts = [text.lower() for text in texts] if sentences.lowercase else texts
+            inputs = tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt").to(device)
+            states, logits = self.run(model, **inputs)
+            if logits is not None:
+                return labelled(states.unbind(), logits, labels, task)
+            is_real = inputs["attention_mask"][..., None]
+            parts = {"first": states[:, 0], "mean": (states * is_real).sum(dim=1) / is_real.sum(dim=1)}
+            pooled = torch.cat([parts[each] for each in sentences.pooling.split("+")], dim=1)
+            return Outputs(states.unbind(), scores=F.normalize(pooled).unbind())
+
+        return run
+
+
+@final
+class Albert(Bert):
+    """ALBERT, whose layers already share one block."""
+
+    model_types = ("albert",)
+    _block: ClassVar[Layers] = {
+        "attention_in": [f"attention.{each}" for each in ("query", "key", "value")],
+        "attention_out": "attention.dense",
+        "attention_norm": "attention.LayerNorm",
+        "feed_forward.1": "ffn",
+        "feed_forward.3": "ffn_output",
+        "feed_forward.0": "full_layer_layer_norm",
+    }
+    _prefix = "encoder.albert_layer_groups.{}.albert_layers.0."
+    _encoder: ClassVar[Layers] = {**Bert._encoder, "project": "encoder.embedding_hidden_mapping_in"}
+
+    def _sharing(self, layers: int) -> tuple[int, dict[str, str]]:
+        groups = self.pretrained.config.get("num_hidden_groups", 1)
+        if self.pretrained.config.get("inner_group_num", 1) != 1:
+            raise HaltwiseError("it has several layers in a group.")
+        return groups, {"schedule": "".join(chr(ord("A") + index * groups // layers) for index in range(layers))}
