@@ -8,43 +8,27 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import (
-    bench,
-    calibrate,
-    compare,
-    convert,
-    data,
-    demo,
-    evaluate,
-    export,
-    log_model,
-    plugins,
-    predict,
-    probe,
-    serve,
-    sync,
-    trace,
-    train,
-)
+from haltwise.cli import data, deploying, evaluation, plugins, predict, training
 from haltwise.errors import HaltwiseError, Notice, describe
 
+# What declares a command's arguments, and what runs it. Its help is the docstring of that function, or of its module.
 _COMMANDS = {
-    "demo": demo,
-    "data": data,
-    "convert": convert,
-    "train": train,
-    "sync": sync,
-    "eval": evaluate,
-    "predict": predict,
-    "calibrate": calibrate,
-    "bench": bench,
-    "trace": trace,
-    "compare": compare,
-    "export": export,
-    "serve": serve,
-    "log-model": log_model,
-    "probe": probe,
-    "plugins": plugins,
+    "demo": (training.add_demo, training.demo),
+    "data": (data.add_arguments, data.run),
+    "convert": (training.add_convert, training.convert),
+    "train": (training.add_train, training.train),
+    "sync": (training.add_sync, training.sync),
+    "eval": (evaluation.add_evaluate, evaluation.evaluate),
+    "predict": (predict.add_arguments, predict.run),
+    "calibrate": (evaluation.add_calibrate, evaluation.calibrate),
+    "bench": (evaluation.add_bench, evaluation.bench),
+    "trace": (evaluation.add_trace, evaluation.trace),
+    "compare": (evaluation.add_compare, evaluation.compare),
+    "export": (deploying.add_export, deploying.export),
+    "serve": (deploying.add_serve, deploying.serve),
+    "log-model": (deploying.add_log_model, deploying.log_model),
+    "probe": (training.add_probe, training.probe),
+    "plugins": (plugins.add_arguments, plugins.run),
 }
 
 
@@ -78,10 +62,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         prog="haltwise", description="Adaptive-depth Transformers, with halting that saves measured time."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
+    for name, (add_arguments, run) in _COMMANDS.items():
+        summary = run.__doc__ or sys.modules[run.__module__].__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_arguments(command)
         shared = command.add_argument_group("for every command")
         shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
         shared.add_argument(

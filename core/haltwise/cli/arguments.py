@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import json
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -27,14 +28,13 @@ def add_model(parser: ArgumentParser) -> None:
 
 
 def load_model(arguments: Namespace) -> "haltwise.Model":
-    return haltwise.load(
-        arguments.model,
-        stream=arguments.stream,
-        device=arguments.device,
-        precision=arguments.precision,
-        overrides=arguments.set,
-        plugins=arguments.plugin,
-    )
+    options = passed(arguments, "stream", "device", "precision", "plugins")
+    return haltwise.load(arguments.model, overrides=arguments.set, **options)
+
+
+def passed(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """Those options that the command's Python function takes under the same name."""
+    return {name: getattr(arguments, "plugin" if name == "plugins" else name) for name in names}
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -74,6 +74,11 @@ def show(arguments: Namespace, report: Mapping[str, Any], plainly: Callable[[Map
             plainly(each)
     else:
         plainly(report)
+
+
+def tell(arguments: Namespace, report: Mapping[str, Any], *lines: str) -> None:
+    """Print a report as JSON, or these lines for it."""
+    print(json.dumps(report) if arguments.json else "\n".join(lines))
 
 
 def add_split(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from pathlib import Path
 
-from haltwise.cli.arguments import add_json
+from haltwise.cli.arguments import add_json, tell
 from haltwise.cli.output import one_line, print_json, print_table
 from haltwise.errors import HaltwiseError
 from haltwise.registry.hooks import HOOKS, spoken
@@ -74,17 +74,15 @@ def _new(arguments: Namespace) -> None:
     folder = Path(arguments.target).expanduser()
     names = new_plugin(folder, Registry(arguments.plugin))
     module = folder / f"haltwise_{names['name']}.py"
-    if arguments.json:
-        print_json(
-            {"folder": str(folder), "module": str(module), "modality": names["name"], "package": names["package"]}
-        )
-        return
+    report = {"folder": str(folder), "module": str(module), "modality": names["name"], "package": names["package"]}
     place, file = shlex.quote(str(folder)), shlex.quote(str(module))
-    print(
+    tell(
+        arguments,
+        report,
         f"Made {folder}. Your modality is in {module}. Next:\n"
         f"  haltwise plugins check {place}\n"
         f"  haltwise train {place}/config.yaml --plugin {file} --data {place}/data --out runs/{names['name']}\n"
-        f"  pip install -e {place}{'/' * (folder.parent == Path())}    # after which no command needs --plugin"
+        f"  pip install -e {place}{'/' * (folder.parent == Path())}    # after which no command needs --plugin",
     )
 
 
