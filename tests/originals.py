@@ -13,6 +13,7 @@ import haltwise
 import toys
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
+NARROW = SHAPE | {"hidden_size": 16, "intermediate_size": 24}
 LABELS = {"id2label": dict(enumerate(reversed(toys.WORDS)))}
 TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
 WAVE = {"conv_dim": [8, 8, 8], "conv_kernel": [10, 8, 8], "conv_stride": [5, 8, 8], "vocab_size": 30}
@@ -73,7 +74,7 @@ IN_TIMM = {"timm-vit": "vit_tiny_patch16_224", "deit": "deit_tiny_distilled_patc
 IN_TIMM |= {"deit3": "deit3_small_patch16_224"}
 
 
-def write(kind, folder, timm_shape=TIMM):
+def write(kind, folder, timm_shape=TIMM, shape=SHAPE):
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     if kind in IN_TIMM:
@@ -85,7 +86,7 @@ def write(kind, folder, timm_shape=TIMM):
         return folder
     name, processor, settings = IN_TRANSFORMERS[kind]
     cls = getattr(hf, name)
-    shaken(cls(cls.config_class(**SHAPE, **settings))).save_pretrained(folder)
+    shaken(cls(cls.config_class(**shape, **settings))).save_pretrained(folder)
     processor(folder).save_pretrained(folder)
     return folder
 

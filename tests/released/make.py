@@ -22,6 +22,23 @@ from haltwise.demo import files  # noqa: E402
 TINY = {"core.dim": 16, "core.heads": 2, "core.max_steps": 3, "trainer.max_epochs": 6, "trainer.max_time": None}
 TINY |= {"trace.examples": 0, "trace.curves": False, "halting.target_steps": 2, "data.batch_size": 16}
 WORDS = ["the spy", "very salt", "a kitten of some"]
+PHRASES = [*WORDS, "some of the кошка 07"]
+PICTURES = ["0.png", "1.png", "halves.png"]
+# The kind of original that a model is converted from, or starts from.
+ORIGINALS = {"embedding": "minilm", "bert": "bert", "bert-words": "bert", "bert-tagger": "tagger"}
+ORIGINALS |= {"vit": "vit", "wav2vec2": "wav2vec2"}
+EXPORTED = {"export": "classification", "export-stack": "bert-tagger"}
+RESUMED = ("classification", "bert-words")
+MIXED = ("bert-words", "bert-tagger", "vit", "export-stack")
+
+
+def predictions(model, inputs):
+    results = [vars(each) for each in model.predict(inputs)]
+    for nudge in (-2e-5, 2e-5) if model.threshold else ():  # Another machine's rounding must not change a depth.
+        nudged = model.predict(inputs, threshold=model.threshold + nudge)
+        assert [each.steps for each in nudged] == [each["steps"] for each in results]
+    return results
+
 
 folder = HERE / f"format-{sys.argv[1]}"
 (folder / "inputs").mkdir(parents=True, exist_ok=True)
@@ -37,6 +54,8 @@ with tempfile.TemporaryDirectory() as scratch:
     for file in ("texts.csv", "speech/clips/0.wav", "objects/images/0.png", "pictures/red/1.png"):
         if not (folder / "inputs" / Path(file).name).exists():
             shutil.copy(file, folder / "inputs")
+    if not (folder / "inputs/halves.png").exists():
+        shutil.copy("questions/0.png", folder / "inputs/halves.png")
     several = [(text, f"{label};any") for text, label in toys.texts(15)]
     tagged = [(text, " ".join("B-X" if word.isascii() else "O" for word in text.split())) for text, _ in toys.texts(15)]
     cases = {
@@ -61,26 +80,47 @@ with tempfile.TemporaryDirectory() as scratch:
         "joint": ("joint.yaml", {"words": texts, "pictures": pictures}, {}, WORDS),
         "embedding": (None, None, {}, WORDS),
         "export": (None, None, {}, WORDS),
+        "bert": (None, None, {}, WORDS),
+        "bert-words": ("classify", texts, {"modality.segment": "word", "halting.gates": "segment"}, WORDS),
+        "bert-tagger": ("tag", tagged, {}, PHRASES),
+        "vit": (
+            "classify",
+            questions,
+            {"data.input_column": "picture", "modality.segment_px": 8, "halting.gates": "segment"},
+            PICTURES,
+        ),
+        "wav2vec2": (None, None, {}, ["0.wav"]),
+        "export-stack": (None, None, {}, PHRASES),
     }
     for name, (config, data, overrides, inputs) in cases.items():
         if (out := folder / name).exists():
             continue
-        if name == "export":
-            haltwise.export(folder / "classification", out)
+        original, settings = None, TINY | overrides
+        if name in ORIGINALS:
+            shutil.rmtree("original", ignore_errors=True)
+            shape = originals.NARROW if name in RESUMED else originals.SHAPE  # A checkpoint holds each weight thrice.
+            original = originals.write(ORIGINALS[name], Path("original"), shape=shape)
+            del settings["core.dim"], settings["core.heads"]
+            settings["optimizer.pretrained_lr"] = 0.005  # Random weights answer every input almost alike.
+        if name in EXPORTED:
+            haltwise.export(folder / EXPORTED[name], out)
         elif config is None:
-            haltwise.convert(originals.write("minilm", Path("original")), out)
-            (out / "model.json").write_text((out / "model.json").read_text().replace(f"{scratch}/", ""))
+            haltwise.convert(original, out)
         else:
-            haltwise.train(config, data, out, overrides=TINY | overrides, device="cpu")
+            haltwise.train(config, data, out, overrides=settings, init=original, device="cpu")
+        (out / "model.json").write_text((out / "model.json").read_text().replace(f"{scratch}/", ""))
         for file in out.iterdir():
-            if name != "classification" and file.name.startswith(("checkpoint", "validation-trace")):
+            if name not in RESUMED and file.name.startswith(("checkpoint", "validation-trace")):
                 file.unlink()
-        stream = "words" if name == "joint" else None
+        expected = {"stream": "words" if name == "joint" else None, "overrides": settings}
+        if name in RESUMED and original:
+            longer, copy = settings | {"trainer.max_epochs": 8}, shutil.copytree(out, "resumed")
+            model = haltwise.train(config, data, copy, overrides=longer, init=original, resume=True, device="cpu")
+            expected["resumed"] = {"overrides": longer, "predictions": predictions(model, inputs)}
         os.chdir(folder / "inputs")
-        model = haltwise.load(out, stream=stream, device="cpu")
-        results = [vars(each) for each in model.predict(inputs)]
-        for nudge in (-2e-5, 2e-5) if model.threshold else ():  # Another machine's rounding must not change a depth.
-            nudged = model.predict(inputs, threshold=model.threshold + nudge)
-            assert [each.steps for each in nudged] == [each["steps"] for each in results]
-        (out / "expected.json").write_text(json.dumps({"stream": stream, "overrides": TINY, "predictions": results}))
+        expected["predictions"] = predictions(haltwise.load(out, stream=expected["stream"], device="cpu"), inputs)
+        assert name not in MIXED or any(len(set(each["steps"])) > 1 for each in expected["predictions"])
+        (out / "expected.json").write_text(json.dumps(expected))
+        for file in out.iterdir():
+            assert not any(os.fsencode(each) in file.read_bytes() for each in (scratch, sys.prefix, HERE.parents[1]))
         os.chdir(scratch)

@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 
 import haltwise
+import originals
 from approximate import approximately
 from haltwise.inference.folder import FORMAT
 from haltwise.registry.registry import Registry
 
 HERE = Path(__file__).parent
 MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))
+# These began as random originals, whose scores differ little from one depth or input to another.
+CLOSE = dict.fromkeys(("bert", "bert-words", "bert-tagger", "vit", "export-stack"), (1e-4, 0))
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda each: f"{each.parent.name}-{each.name}")
@@ -23,7 +26,7 @@ def test_a_stored_model_predicts_what_it_did(folder, monkeypatch):
     for result, wanted in zip(
         model.predict(each["input"] for each in expected["predictions"]), expected["predictions"], strict=True
     ):
-        assert {key: getattr(result, key) for key in wanted} == approximately(wanted)
+        assert {key: getattr(result, key) for key in wanted} == approximately(wanted, *CLOSE.get(folder.name, ()))
 
 
 def test_every_built_in_task_has_a_model_of_the_current_format():
@@ -41,3 +44,14 @@ def test_a_stored_run_resumes_and_its_splits_and_trace_open(folder, tmp_path):
     overrides = json.loads((out / "expected.json").read_text())["overrides"] | {"trainer.max_epochs": 7}
     model = haltwise.train("classify", data, out, overrides=overrides, resume=True)
     assert haltwise.evaluate(model, data, split="validation")["metrics"]["loss"] < 1.5 * stored["loss"]
+
+
+@pytest.mark.parametrize("folder", [each for each in MODELS if each.name == "bert-words"])
+def test_a_stored_fine_tuning_resumes_to_the_same_answers(folder, tmp_path):
+    out, data = shutil.copytree(folder, tmp_path / "model"), folder.parent / "inputs/texts.csv"
+    original = originals.write("bert", tmp_path / "original", shape=originals.NARROW)
+    expected = json.loads((out / "expected.json").read_text())["resumed"]
+    haltwise.train("classify", data, out, overrides=expected["overrides"], init=original, resume=True, device="cpu")
+    results = haltwise.load(out, device="cpu").predict(each["input"] for each in expected["predictions"])
+    for result, wanted in zip(results, expected["predictions"], strict=True):
+        assert {key: getattr(result, key) for key in wanted} == approximately(wanted, *CLOSE.get(folder.name, ()))
