@@ -3,7 +3,6 @@
 import gzip
 import math
 import re
-import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import haltwise
 
 _IMAGES = re.compile(r"(?P<prefix>.*)images(?P<dot>[-._])idx3(?P<rest>-ubyte(\.gz)?)", re.IGNORECASE)
 _SPLITS = {"train": "train", "t10k": "test", "test": "test", "val": "validation", "valid": "validation"}
+_MOST_BYTES = 8 << 30
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -32,7 +32,10 @@ class IdxFiles(haltwise.Reader):
         return bool(_image_files(path))
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
-        for file in _image_files(path):
+        files = _image_files(path)
+        if len(sets := sorted({re.split(r"train|t10k|test|val|images", file.name.lower())[0] for file in files})) > 1:
+            haltwise.notice(f"{len(sets)} sets of IDX files are read as one: {', '.join(sets)}. Move the others away.")
+        for file in files:
             images = _map(file, axes=3)
             labels = _map(_label_file(file), axes=1).tolist() if request.needs_targets else [None] * len(images)
             if len(labels) != len(images):
@@ -63,20 +66,25 @@ def _map(path: Path, axes: int) -> NDArray[Any]:
     try:
         with path.open("rb") as file:
             is_archive = file.read(2) == b"\x1f\x8b"
-        if is_archive:
-            with gzip.open(path) as archive, tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(archive, unpacked)
-                unpacked.flush()
-                content = np.asarray(np.memmap(unpacked, mode="r"))
-        else:
-            content = np.asarray(np.memmap(path, mode="r"))
+        with gzip.open(path) if is_archive else path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
+            if not (header := file.read(4 + 4 * axes)):
+                raise EOFError("it is empty")
+            if len(header) < 4 + 4 * axes or header[:2] != b"\0\0" or header[2] not in _TYPES or header[3] != axes:
+                raise haltwise.HaltwiseError(f"{path}: is not an IDX file with {axes} axes.")
+            shape, dtype = np.frombuffer(header[4:], ">u4").tolist(), np.dtype(_TYPES[header[2]])
+            declared = math.prod(shape) * dtype.itemsize
+            if is_archive and declared > _MOST_BYTES:
+                raise haltwise.HaltwiseError(
+                    f"{path}: this unpacks to more than {_MOST_BYTES >> 30} GB. Unpack it first."
+                )
+            unpacked.write(header)
+            while is_archive and unpacked.tell() <= len(header) + declared and (piece := file.read(1 << 20)):
+                unpacked.write(piece)
+            unpacked.flush()
+            body = np.asarray(np.memmap(unpacked if is_archive else path, mode="r"))[len(header) :]
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise haltwise.HaltwiseError(f"{path}: cannot be read ({error}). Copy it again.") from error
-    header = content[: 4 + 4 * axes].tobytes()
-    if len(header) < 4 + 4 * axes or header[:2] != b"\0\0" or header[2] not in _TYPES or header[3] != axes:
-        raise haltwise.HaltwiseError(f"{path}: is not an IDX file with {axes} axes.")
-    shape, dtype = np.frombuffer(header[4:], ">u4").tolist(), np.dtype(_TYPES[header[2]])
-    body, declared = content[len(header) :], math.prod(shape) * dtype.itemsize
     if len(body) != declared:
-        raise haltwise.HaltwiseError(f"{path}: declares {declared:,} bytes, but holds {len(body):,}. Copy it again.")
+        held = "more" if len(body) > declared else f"{len(body):,}"
+        raise haltwise.HaltwiseError(f"{path}: declares {declared:,} bytes, but holds {held}. Copy it again.")
     return body.view(dtype).reshape(shape)

@@ -1,5 +1,9 @@
 """Labels as users write them, and the weights of their classes."""
 
+import ast
+import contextlib
+import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +13,8 @@ from pydantic import ConfigDict, Field
 
 import haltwise
 
+SPAN_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
+_MISSING = ("nan", "null", "<na>", "#n/a", "\\n")  # As pandas, SQL and spreadsheets write an empty cell.
 _LONGEST_LIST = 1_000_000
 _HEAVIEST = 100.0  # A class with one example would otherwise swamp the update that it is in.
 
@@ -41,6 +47,16 @@ class Classes:
         folded = {label.casefold(): label for label in labels}
         if twin := next((label for label in labels if folded[label.casefold()] != label), None):
             haltwise.notice(f"{twin!r} and {folded[twin.casefold()]!r} differ only in case, and stay two classes.")
+        numbers: dict[float | str, str] = {}
+        for label in labels:
+            is_number = re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?", label)
+            if (twin := numbers.setdefault(float(label.replace(",", ".")) if is_number else label, label)) != label:
+                haltwise.notice(f"{twin!r} and {label!r} are one number spelt two ways, and stay two classes.")
+                break
+        if missing := next((label for label in labels if label.casefold() in _MISSING), None):
+            haltwise.notice(
+                f"{missing!r} is a class, with {counts[missing]:,} examples. If it means none, remove them."
+            )
         return {"labels": labels, "counts": [counts[label] for label in labels]}
 
     @staticmethod
@@ -92,6 +108,15 @@ def as_list(target: Any) -> list[Any] | None:
     if isinstance(target, str) and len(target) > _LONGEST_LIST:
         raise haltwise.HaltwiseError(f"this list of labels is over the limit of {_LONGEST_LIST:,} characters.")
     return haltwise.read_list(target) if isinstance(target, str) else None
+
+
+def as_mapping(target: Any) -> Mapping[Any, Any] | None:
+    """A dict, or a cell that spells one as JSON or Python does. Else `None`."""
+    if isinstance(target, str) and target.startswith("{") and ":" in target and len(target) <= _LONGEST_LIST:
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parsed if isinstance(parsed := parse(target), dict) else None
+    return target if isinstance(target, Mapping) else None
 
 
 def rarest(labels_of: Callable[[Any], Iterable[str]], targets: Iterable[Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Any number of labels for each input, and AUROC."""
 
+import csv
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
+from scipy.sparse import csr_array
 from torch import Tensor
 
 import haltwise
-from haltwise_classification.labels import Classes, Pooled, as_label, as_list, rarest
+from haltwise_classification.labels import Classes, Pooled, as_label, as_list, as_mapping, rarest
 from haltwise_classification.multilabel_head import MultiLabelHead
 
 _Answers = Sequence[Mapping[str, Any]]
@@ -26,7 +28,7 @@ _FLAGS = {
 class MultiLabel(haltwise.Task):
     """Any number of labels for each input, each with a probability of its own."""
 
-    columns = ("labels", "label", "tags", "categories", "classes", "targets", "target")
+    columns = ("labels", "label", "tags", "categories", "classes", "targets", "target", "cats")
     metric = "auroc"
     target_kind = "labels"
     allows_empty_targets = True
@@ -92,23 +94,24 @@ class MultiLabel(haltwise.Task):
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
         logits, answers = output.float().cpu(), []
-        for row, scores in zip(logits.numpy(), logits.sigmoid().tolist(), strict=True):
-            given = [index for index in (-row).argsort(kind="stable") if scores[index] >= self.options.min_score]
+        for row, scores in zip(logits.numpy(), logits.sigmoid().double().numpy(), strict=True):
+            given = np.flatnonzero(scores >= self.options.min_score)
+            given = given[(-row[given]).argsort(kind="stable")]
             labels = [self._classes.labels[index] for index in given]
-            answers.append({"labels": labels, "scores": [scores[index] for index in given], "_logits": row})
+            answers.append({"labels": labels, "scores": scores[given].tolist(), "_logits": row})
         return answers
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """AUROC is the mean over the labels that some examples have and some lack; F1 counts all decisions alike."""
         truth, given = self._matrix(targets), self._matrix([answer["labels"] for answer in answers])
         areas = _areas(answers, truth)(range(len(targets)))
-        if not areas:
+        if np.isnan(areas).all():
             haltwise.notice("no label is both present and absent in these examples, so AUROC is given as 0.5.")
         return {
             "auroc": _mean(areas),
             "f1": float(2 * (truth & given).sum() / max(truth.sum() + given.sum(), 1)),
             "accuracy": float((truth == given).all(axis=1).mean()),
-            **{f"auroc/{self._classes.labels[index]}": area for index, area in areas.items()},
+            **{f"auroc/{self._classes.labels[index]}": float(areas[index]) for index in np.flatnonzero(areas >= 0)},
         }
 
     def resampler(self, answers: _Answers, targets: Sequence[list[str]]) -> Callable[[Sequence[int]], float]:
@@ -144,12 +147,17 @@ class MultiLabel(haltwise.Task):
         """Whether lists are rows of flags, and what parts the labels in a cell. One target alone cannot tell."""
         lists = [as_list(target) for target in targets]
         cells = [each for each, listed in zip(targets, lists, strict=True) if isinstance(each, str) and listed is None]
+        cells = [cell for cell in cells if cell and as_mapping(cell) is None]
+        is_enclosed = all(cell[0] + cell[-1] in ("{}", "[]") for cell in cells) and any(
+            "," in cell or cell[0] == "{" for cell in cells
+        )
         marks = (mark for mark in _SEPARATORS if any(mark in cell for cell in cells))
         rows = [each for each in lists if each is not None]
         is_flags = len({len(row) for row in rows}) == 1 and all(
             each in (0, 1, "0.0", "1.0") for row in rows for each in row
         )
-        return {"separator": self.options.separator or next(marks, ";"), "flags": len(rows[0]) if is_flags else None}
+        form = {"separator": self.options.separator or next(marks, ";"), "flags": len(rows[0]) if is_flags else None}
+        return {**form, "is_enclosed": True} if is_enclosed else form
 
     def _applying(self, target: Any) -> list[str]:
         return [label for label, flag in self._flags(target).items() if flag]
@@ -162,29 +170,50 @@ class MultiLabel(haltwise.Task):
                     f"this row has {len(listed)} flags; training's have {self._form['flags']}."
                 )
             target = dict(enumerate(listed))
-        if isinstance(target, Mapping):
+        if (flags := as_mapping(target)) is not None:
+            target = {name: "" if flag is None else flag for name, flag in flags.items()}
             if odd := [name for name, flag in target.items() if str(flag).lower() not in _FLAGS]:
                 raise haltwise.HaltwiseError(f"the label {odd[0]!r} is marked {target[odd[0]]!r}; it must be 0 or 1.")
             return {as_label(name): _FLAGS[str(flag).lower()] for name, flag in target.items()}
+        if listed is None and self._form.get("is_enclosed") and str(target).startswith(("{", "[")):
+            inside, separator = target[1:-1], self._form["separator"]  # As PostgreSQL and Spark print arrays.
+            listed = (
+                inside.split(separator)
+                if separator != ","
+                else next(csv.reader([inside.replace("\n", " ")], skipinitialspace=True))
+            )
         if listed is None:
             listed = target.split(self._form["separator"]) if isinstance(target, str) else [target]
         return {label: True for each in listed if (label := as_label(each).strip())}
 
 
-def _areas(answers: _Answers, truth: NDArray[np.bool_]) -> Callable[[Sequence[int]], dict[int, float]]:
-    """Each label's AUROC on any draw of the examples. Sorting once makes this far faster than scikit-learn's."""
-    ranks = [np.unique(column, return_inverse=True)[1] for column in np.stack([each["_logits"] for each in answers]).T]
+def _areas(answers: _Answers, truth: NDArray[np.bool_]) -> Callable[[Sequence[int]], NDArray[np.float64]]:
+    """Each label's AUROC on any draw of the examples, or NaN.
 
-    def areas(drawn: Sequence[int]) -> dict[int, float]:
-        times, found = np.bincount(np.asarray(drawn), minlength=len(truth)), {}
-        for label, rank in enumerate(ranks):
-            present, absent = (np.bincount(rank, times * flags) for flags in (truth[:, label], ~truth[:, label]))
-            if pairs := present.sum() * absent.sum():
-                found[label] = float(present @ (absent.cumsum() - absent / 2) / pairs)
-        return found
+    A label's positive examples cut its scores into bins: below each, and level with each. The bins are found once,
+    for all labels, so that a draw takes one sparse product to count the negative examples in each.
+    """
+    logits, (count, width) = np.stack([each["_logits"] for each in answers]), truth.shape
+    bins, starts = np.empty((width, count), np.int32), np.zeros(width + 1, np.int64)
+    for label, (scores, flags) in enumerate(zip(logits.T, truth.T, strict=True)):
+        cuts = np.unique(scores[flags])
+        bins[label] = starts[label] + cuts.searchsorted(scores, "left") + cuts.searchsorted(scores, "right")
+        starts[label + 1] = starts[label] + 2 * len(cuts) + 1
+    labels, examples = np.nonzero(~truth.T & truth.any(axis=0)[:, None])
+    negatives = csr_array((np.ones(len(labels)), (bins[labels, examples], examples)), shape=(starts[-1], count))
+    labels, examples = np.nonzero(truth.T)
+    own = bins[labels, examples]
+
+    def areas(drawn: Sequence[int]) -> NDArray[np.float64]:
+        times = np.bincount(np.asarray(drawn), minlength=count).astype(np.float64)
+        within = negatives @ times
+        before = np.append(0, within.cumsum())
+        beaten = before[own] - before[starts[labels]] + within[own] / 2
+        pairs = np.bincount(labels, times[examples], width) * np.diff(before[starts])
+        return np.bincount(labels, times[examples] * beaten, width) / np.where(pairs > 0, pairs, np.nan)
 
     return areas
 
 
-def _mean(areas: Mapping[int, float]) -> float:
-    return sum(areas.values()) / len(areas) if areas else 0.5
+def _mean(areas: NDArray[np.float64]) -> float:
+    return 0.5 if np.isnan(areas).all() else float(np.nanmean(areas))

@@ -1,6 +1,5 @@
 """A label for every word, segment or place of an input, and F1."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -12,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import haltwise
-from haltwise_classification.labels import Classes, Weighted, as_label, as_list, rarest
+from haltwise_classification.labels import SPAN_TAG, Classes, Weighted, as_label, as_list, rarest
 from haltwise_classification.tagging_head import TagHead, Tags
 
 _Answers = Sequence[Mapping[str, Any]]
-_SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _SHOWN_RUNS = 30
 _IGNORED = "-100"  # By torch's losses.
 
@@ -25,7 +23,7 @@ _IGNORED = "-100"  # By torch's losses.
 class Tagging(haltwise.Task):
     """A label for every place of a sequence, or for every segment, such as a word."""
 
-    columns = ("tags", "labels", "ner_tags", "pos_tags", "label", "targets", "target")
+    columns = ("tags", "labels", "ner_tags", "pos_tags", "tag", "ner_tag", "label", "targets", "target")
     metric = "f1"
     target_kind = "tags"
     risk_meaning = "the share of its tags that differ"
@@ -52,6 +50,11 @@ class Tagging(haltwise.Task):
                 counts.update(_tags(example.target))
         if len(counts) < 2:
             raise haltwise.HaltwiseError("the training examples have fewer than two different tags.")
+        if not _mark_spans(list(counts)) and any(tag.startswith("B-") for tag in counts):
+            odd = next((tag for tag in counts if not SPAN_TAG.fullmatch(tag)), "")
+            haltwise.notice(
+                f"the tag {odd!r} marks no span, so f1 is the mean over the tags rather than that of spans."
+            )
         return Classes.fit(counts)
 
     def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -60,7 +63,7 @@ class Tagging(haltwise.Task):
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes = Classes(state)
         labels = self._classes.labels
-        self._has_spans = "O" in labels and all(map(_SPAN_TAG.fullmatch, labels))
+        self._has_spans = _mark_spans(labels)
         self._default_tag = "O" if "O" in labels else labels[int(np.argmax(self._classes.counts))]
 
     def head(self, dim: int) -> TagHead:
@@ -110,7 +113,7 @@ class Tagging(haltwise.Task):
         return answers
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
-        """With B-, I- and O tags, F1 counts whole spans. Otherwise it is the mean over the classes."""
+        """With tags such as B-, I- and O, F1 counts whole spans. Otherwise it is the mean over the classes."""
         pairs = [
             pair
             for answer, tags in zip(answers, targets, strict=True)
@@ -175,11 +178,18 @@ class Tagging(haltwise.Task):
         return float((hits / things).mean()) if len(things) else 1.0
 
 
+def _mark_spans(labels: Sequence[str]) -> bool:
+    """Whether they are BIO, BIOES, BILOU or BMES. Letters alone, such as S, M and L, may be plain classes."""
+    bare = {label for label in labels if len(label) == 1} - {"O"}
+    is_scheme = not bare or {"B", "E", "S"} <= bare or ("O" in labels and (bare.isdisjoint("MW") or {"B", "E"} <= bare))
+    return is_scheme and all(map(SPAN_TAG.fullmatch, labels))
+
+
 def spans(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """The kind, start and end of each span, as CoNLL's scorer reads them: an I- that continues nothing begins one."""
     found, kind, start = set(), None, 0
     for place, tag in enumerate([*tags, "O"]):
-        if kind is not None and (tag[0] in "OBSU" or tag[2:] != kind or tags[place - 1][0] in "ELSU"):
+        if kind is not None and (tag[0] in "OBSUW" or tag[2:] != kind or tags[place - 1][0] in "ELSUW"):
             found.add((kind, start, place))
             kind = None
         if kind is None and tag != "O":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import haltwise
 from haltwise_classification.head import ClassHead
-from haltwise_classification.labels import Classes, Pooled, as_label, as_list
+from haltwise_classification.labels import Classes, Pooled, as_label, as_list, as_mapping
 
 _Answers = Sequence[Mapping[str, Any]]
 
@@ -109,6 +109,16 @@ def _scorer(metric: str, answers: _Answers, targets: Sequence[Any]) -> Callable[
 def _label(target: object) -> str:
     """Also from a list of one, or a one-hot row."""
     listed = as_list(target)
+    if (flags := as_mapping(target)) is not None:
+        listed = (
+            [name for name, flag in flags.items() if flag == 1]
+            if all(each in (0, 1) for each in flags.values())
+            else []
+        )
+        if len(listed) != 1:
+            raise haltwise.HaltwiseError(
+                "this label is an object that marks no single class. See the preset multilabel."
+            )
     if listed is None:
         return as_label(target)
     if len(listed) == 1:

@@ -35,12 +35,27 @@ class Passages(haltwise.Reader):
 
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
         may_be_prompt = request.is_inline is None or (request.is_inline and not request.input_columns)
-        return may_be_prompt and bool(_files(path))
+        if not (may_be_prompt and _files(path)):
+            return False
+        if path.is_dir():  # A lone folder inside is the one round a download, and may hold splits.
+            inside = [each for each in path.iterdir() if _is_wanted(each, path)]
+            return not (len(inside) == 1 and inside[0].is_dir())
+        with path.open("rb") as file:
+            first = file.readline(1000).replace(b"\0", b"").decode(errors="ignore").lower().strip().split("\t")
+        is_table = len(first) > 1 and not {*request.target_columns, (request.target_column or "\t").lower()}.isdisjoint(
+            first
+        )
+        return path.suffix.lower() != ".txt" or not (is_table or request.keeps_empty_rows)
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
         files, options = _files(path), self.options
         if sum(each.stat().st_size for each in files) > _MOST_BYTES:
             raise haltwise.HaltwiseError(f"{path}: this is over the limit of {_MOST_BYTES // 10**6} MB of text.")
+        others = [each for each in sorted(path.rglob("*")) if each.suffix.lower() not in _SUFFIXES]
+        if request.is_training and (others := [each for each in others if each.is_file() and _is_wanted(each, path)]):
+            haltwise.notice(
+                f"{len(others):,} file(s) are not used, such as {others[0]}. Text ends in {', '.join(_SUFFIXES)}."
+            )
         passages = [each for file in files for each in self._cut(file)]
         tested, validated = (
             min(max(1, round(share * len(passages))), _MOST_HELD_OUT)
@@ -64,9 +79,10 @@ class Passages(haltwise.Reader):
 def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if path.suffix.lower() in _SUFFIXES else []
-    return [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file() and file.suffix.lower() in _SUFFIXES and file.stem.lower() not in _NOTES
-        if not any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(path).parts)
-    ]
+    files = (file for file in sorted(path.rglob("*")) if file.is_file() and file.suffix.lower() in _SUFFIXES)
+    return [file for file in files if _is_wanted(file, path)]
+
+
+def _is_wanted(file: Path, folder: Path) -> bool:
+    is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(folder).parts)
+    return not (is_hidden or file.stem.lower() in _NOTES)

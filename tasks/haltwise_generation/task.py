@@ -1,7 +1,7 @@
 """Sequence to sequence."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, final
 
 import numpy as np
@@ -17,6 +17,8 @@ from haltwise_generation.vocabulary import END, as_text
 
 _LONGEST_TARGET = 2000  # Attention in training grows with its square.
 _PLAIN_TARGET = 24  # Characters. Up to about here an answer is right or wrong; past it, nearly right counts.
+_HAN = re.compile("[\u3400-\u9fff\U00020000-\U0003134f]")
+_UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]")  # Thai to Khmer, and kana.
 
 
 @final
@@ -78,29 +80,33 @@ class Generation(TextTask):
         texts = [each["text"] for each in answers]
         return {
             "exact_match": float(np.mean(list(map(self.is_correct, answers, targets)))),
-            **{name: each.corpus_score(texts, [targets]).score / 100 for name, each in self._scorers.items()},
+            **{name: each.corpus_score(texts, [targets]).score / 100 for name, each in _scorers(targets).items()},
             **likelihood(answers, [len(self.vocabulary.encode(each)) + 1 for each in targets]),
         }
 
     def resampler(self, answers: Sequence[Answer], targets: Sequence[str]) -> Callable[[Sequence[int]], float]:
         if self.metric == "exact_match":
             return mean_of(list(map(self.is_correct, answers, targets)), [1] * len(targets))
-        scorer = self._scorers[self.metric]  # As sacrebleu's own bootstrap does, count once and sum for each draw.
+        scorer = _scorers(targets)[self.metric]  # As sacrebleu's own bootstrap does, count once and sum for each draw.
         counts = np.array(scorer._extract_corpus_statistics([each["text"] for each in answers], [targets]))
         return lambda drawn: float(scorer._compute_score_from_stats(counts[list(drawn)].sum(0).tolist()).score / 100)
-
-    @cached_property
-    def _scorers(self) -> dict[str, Any]:
-        from sacrebleu.metrics.bleu import BLEU
-        from sacrebleu.metrics.chrf import CHRF
-
-        return {"bleu": BLEU(force=True), "chrf": CHRF()}
 
     def is_correct(self, answer: Answer, target: str) -> bool:
         return bool(as_text(answer["text"]).strip() == target.strip())
 
     def sample_row(self, answer: Answer, target: str) -> Mapping[str, str]:
         return {"target": target, "written": answer["text"]}
+
+
+def _scorers(targets: Sequence[str]) -> dict[str, Any]:
+    """BLEU counts characters in scripts that put no spaces between words."""
+    from sacrebleu.metrics.bleu import BLEU
+    from sacrebleu.metrics.chrf import CHRF
+
+    text = "".join(targets)
+    han, others = len(_HAN.findall(text)), len(_UNSPACED.findall(text))
+    tokenizer = "13a" if 5 * (han + others) <= len(text) else "zh" if han > 10 * others else "char"
+    return {"bleu": BLEU(force=True, tokenize=tokenizer, effective_order=True), "chrf": CHRF()}
 
 
 def _answer(tokens: list[str]) -> dict[str, Any]:

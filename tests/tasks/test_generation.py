@@ -169,3 +169,13 @@ def test_passages_hold_the_whole_text_and_its_end_is_the_test(tmp_path_factory, 
 def test_mistakes_are_named(pairs, overrides, message):
     with pytest.raises(haltwise.HaltwiseError, match=message):
         toys.prepare(pairs, overrides, "generate")
+
+
+@pytest.mark.parametrize(
+    "text", ["今天天气很好我们去公园", "きょうはいいてんきですね", "วันนี้อากาศดีมาก", "a fine day for it"]
+)
+def test_bleu_is_whole_for_a_perfect_answer_and_partial_for_a_near_one_in_any_script(text):
+    task = Generation(Generation.Options(metric="bleu"))
+    task.restore(task.fit([haltwise.Example(None, text, "here")]))
+    assert task.metrics([{"text": text}], [text])["bleu"] == pytest.approx(1)
+    assert 0.4 < task.resampler([{"text": text[:-1]}], [text])([0]) < 1

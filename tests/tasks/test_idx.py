@@ -65,3 +65,10 @@ def test_labels_must_be_there_and_as_many(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte").unlink()
     with pytest.raises(haltwise.HaltwiseError, match="train-labels-idx1-ubyte, are not beside it"):
         list(IdxFiles().read(tmp_path, REQUEST))
+
+
+def test_an_archive_that_declares_too_much_is_refused_at_once(tmp_path):
+    header = struct.pack(">HBB3I", 0, 8, 3, 1 << 20, 1 << 10, 1 << 10)
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(header))
+    with pytest.raises(haltwise.HaltwiseError, match="unpacks to more than 8 GB"):
+        list(IdxFiles().read(tmp_path, REQUEST))

@@ -50,6 +50,9 @@ FORMS = {
     "numpy": cells(lambda held: str(np.array(held))),
     "tuples": cells(lambda held: repr(tuple(held))),
     "sets": cells(lambda held: repr(set(held))),
+    "postgres": cells(lambda held: "{" + ",".join(held) + "}"),
+    "spark": cells(lambda held: "[" + ", ".join(held) + "]"),
+    "objects": cells(lambda held: json.dumps({label: float(label in held) for label in TOPICS})),
     "numpy scalars": cells(lambda held: repr(list(np.array(held)))),
     "decimal commas": flags("1,0", "0,0"),
     "columns": flags(1, 0),
@@ -279,3 +282,40 @@ def test_padded_tags_are_cut_and_never_become_a_class():
 def test_conll_is_read_under_its_other_names(tmp_path, name):
     (tmp_path / name).write_text("".join(f"Ada\tB-PER\nwrote\tO\n{n}\tO\n\n" for n in range(30)))
     assert toys.prepare(tmp_path / name, preset="tag").loaded.states["task"]["labels"] == ["B-PER", "O"]
+
+
+@pytest.mark.parametrize(
+    ("true", "given", "f1"),
+    [
+        ("B-X M-X E-X O S-Y", "B-X E-X O O S-Y", 0.5),
+        ("B M E S B E", "B E S S B E", 4 / 7),
+        ("B_X I_X B_Y", "B_X B_X B_Y", 0.4),
+        ("S M M L", "S M L L", (1 + 2 / 3 + 2 / 3) / 3),  # Sizes, not spans.
+    ],
+)
+def test_f1_counts_spans_in_every_scheme(true, given, f1):
+    metrics = fitted(Tagging, [true]).metrics([{"labels": given.split()}], [true.split()])
+    assert metrics["f1"] == pytest.approx(f1)
+
+
+@pytest.mark.parametrize(
+    ("task", "targets", "said"),
+    [
+        (Classification, ["1", "1.0", "0"], "'1' and '1.0' are one number"),
+        (MultiLabel, ["07;a", "7"], "'07' and '7' are one number"),
+        (Classification, ["a", "b", "NaN"], "'NaN' is a class"),
+        (Tagging, ["B-X I-X O PAD"], "'PAD' marks no span"),
+    ],
+)
+def test_doubtful_labels_get_a_notice(task, targets, said):
+    with pytest.warns(haltwise.Notice, match=said):
+        fitted(task, targets)
+
+
+def test_an_object_of_flags_is_never_a_class_and_a_bracketed_name_still_is():
+    assert fitted(Classification, ['{"a": 1, "b": 0}', "{'a': False, 'b': True}"]).count('{"a": 0, "b": 1.0}') == {
+        "b": 1
+    }
+    with pytest.raises(HaltwiseError, match="preset multilabel"):
+        fitted(Classification, ['{"a": 1, "b": 1}', "c"])
+    assert fitted(MultiLabel, ["[laughs]", "[sighs]"]).check("[laughs]", None) == ["[laughs]"]

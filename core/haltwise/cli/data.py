@@ -11,6 +11,7 @@ from haltwise.errors import HaltwiseError
 
 _SHOWN_CLASSES = 40
 _SHOWN_PLACES = 20
+_SHOWN_CHARACTERS = 200
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,21 +57,31 @@ def _print_contents(report: Mapping[str, Any]) -> None:
     unit = sizes.pop("unit")
     measured = (f"{name} {' x '.join(f'{side:g}' for side in sides)}" for name, sides in sizes.items())
     print(f"\nSize in {unit}s: {', '.join(measured)}")
-    print(f"A few examples with their targets: {report['picture']}\n")
+    print("\nThe first training examples, as they were read:")
+    for each in report["preview"]:
+        print(f"  {_short(each['input'])}" + (f" ({each['seconds']:g} s)" if "seconds" in each else ""))
+        print(f"    -> {_short(each['target'])}")
+    print(f"\nA few examples with their targets: {report['picture']}\n" if report["picture"] else "")
+
+
+def _short(value: object) -> str:
+    text = str(value)
+    return one_line(text[:_SHOWN_CHARACTERS]) + " ..." * (len(text) > _SHOWN_CHARACTERS)
 
 
 def _print_problems(report: Mapping[str, Any]) -> None:
-    from haltwise.data.problems import Problem, notices_by_cause
+    from haltwise.data.problems import Problem, by_cause
 
     problems = [Problem(**each) for each in report["problems"]]
-    for cause, places in notices_by_cause(problems).items():
-        print(one_line(f"notice: {cause}" + (f" In {len(places):,} place{'s' * (len(places) > 1)}:" if places else "")))
-        for place in places[:_SHOWN_PLACES]:
-            print(f"  {one_line(place)}")
-        if places[_SHOWN_PLACES:]:
-            print(f"  and {len(places) - _SHOWN_PLACES:,} more, which --json lists")
-    for problem in problems:
-        if problem.is_error:
-            print(f"error: {one_line(str(problem))}")
+    for kind in ("notice", "error"):
+        for cause, places in by_cause(problems, are_errors=kind == "error").items():
+            if len(places) < 2:
+                print(one_line(": ".join([kind, *places, cause])))
+                continue
+            print(one_line(f"{kind}: {cause} In {len(places):,} places:"))
+            for place in places[:_SHOWN_PLACES]:
+                print(f"  {one_line(place)}")
+            if places[_SHOWN_PLACES:]:
+                print(f"  and {len(places) - _SHOWN_PLACES:,} more, which --json lists")
     if report["is_usable"]:
         print("Ready to train.")

@@ -1,5 +1,6 @@
 """Examples from a torch Dataset, which keeps its inputs until they are asked for."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
@@ -7,12 +8,12 @@ from typing import Any, final
 from torch.utils.data import IterableDataset
 
 from haltwise.data.seeding import borrowed_generators, reseed
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.reader import ReadRequest
 from haltwise.progress import tracked
 
-_TARGET_KEYS = ("label", "target", "labels", "tags")
+TARGET_KEYS = ("label", "target", "labels", "tags")
 
 
 @final
@@ -54,7 +55,7 @@ def dataset_examples(dataset: Any, request: ReadRequest) -> list[Example]:
         raise HaltwiseError(
             f"data must be a path, or a Dataset with at least one (input, target) item; got {type(dataset).__name__}."
         )
-    classes = _classes(dataset)
+    classes = check_class_names(_classes(dataset))
     examples = []
     for index in tracked(range(len(dataset)), "Listing the dataset"):
         item = _Item(dataset, index)
@@ -75,10 +76,18 @@ def named_labels(target: Any, classes: Sequence[Any], request: ReadRequest) -> A
         if is_flags and sum(target) == 1 and not request.labels_places:
             return classes[target.index(1)]
         return [named_labels(each, classes, request) for each in target]
+    if classes and isinstance(target, int | float) and target >= len(classes):
+        notice(f"`classes` names the labels 0 to {len(classes) - 1}, and others stay numbers. Do yours count from 1?")
     return classes[int(target)] if isinstance(target, int | float) and target in range(len(classes)) else target
 
 
-def _classes(dataset: Any) -> Sequence[Any]:
+def check_class_names(names: list[Any]) -> list[Any]:
+    if twice := [name for name, count in Counter(map(str, names)).items() if count > 1]:
+        notice(f"{len(twice)} class name(s), such as {twice[0]!r}, are given twice, which merges classes. Rename them.")
+    return names
+
+
+def _classes(dataset: Any) -> list[Any]:
     while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):  # Look through a Subset.
         dataset = dataset.dataset
     return list(getattr(dataset, "classes", ()))
@@ -87,8 +96,8 @@ def _classes(dataset: Any) -> Sequence[Any]:
 def _parts(item: object, index: int) -> tuple[Any, Any, Any]:
     """The input, the target and the group."""
     if isinstance(item, Mapping):
-        inputs = {name: value for name, value in item.items() if name not in (*_TARGET_KEYS, "group")}
-        targets = [item[name] for name in _TARGET_KEYS if name in item]
+        inputs = {name: value for name, value in item.items() if name not in (*TARGET_KEYS, "group")}
+        targets = [item[name] for name in TARGET_KEYS if name in item]
         if inputs and len(targets) == 1:  # Several inputs are the parts of a fused one.
             return inputs if len(inputs) > 1 else next(iter(inputs.values())), targets[0], item.get("group")
     if isinstance(item, tuple | list) and len(item) == 2:

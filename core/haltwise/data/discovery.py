@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,11 @@ from torch.utils.data import Dataset
 from haltwise.config.schema import Data
 from haltwise.data.datasets import dataset_examples
 from haltwise.data.formats.arrays import array_examples, as_arrays
-from haltwise.data.problems import reporting
+from haltwise.data.formats.manifests import TableReader
+from haltwise.data.formats.tables import as_table
+from haltwise.data.formats.typed import rows_in_memory
+from haltwise.data.layouts import has_layout, read_path
+from haltwise.data.problems import checking, reporting
 from haltwise.data.splitnames import SPLIT_NAMES, split_name
 from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.examples import Example
@@ -20,11 +24,11 @@ from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.reader import Reader, ReadRequest
 from haltwise.interfaces.task import Task
-from haltwise.registry.hooks import summary
 from haltwise.registry.registry import Registry
 
 _OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
 DataSource = _OneSource | Mapping[str, _OneSource]
+_NO_LABEL = re.compile(r"nan|\?|\[?(-1(\.0)?(, |\]?$))+")  # What stands in for the labels of a hidden test split.
 
 
 def read_request(
@@ -57,46 +61,80 @@ def read_request(
 
 
 def find_examples(data: DataSource, request: ReadRequest, registry: Registry, options: Data) -> list[Example]:
-    """Every example, with its split where the data names one."""
+    """Every sound example, with its split where the data names one. The others are reported."""
     with reporting():
-        return _find(data, request, registry, options)
+        examples = list(iter_examples(data, request, registry, options))
+        if request.needs_targets:
+            examples = _without_unlabelled_test(examples, request)
+        failed = list({(each.where, each.error): None for each in examples if each.error})
+        sound = [each for each in examples if not each.error]
+        for where, error in failed[: None if sound else -1]:
+            with checking(where):
+                raise HaltwiseError(error)
+        if not sound:
+            raise HaltwiseError("{}: {}".format(*failed[-1]) if failed else "there are no examples in this data.")
+        return sound
 
 
-def _find(data: DataSource, request: ReadRequest, registry: Registry, options: Data) -> list[Example]:
-    if (arrays := as_arrays(data, request)) is not None:
-        return [_with_usual_split(example) for example in array_examples(arrays, request, "the arrays")]
-    if isinstance(data, Mapping):
-        parts = [(split_name(name), _find(part, request, registry, options)) for name, part in data.items()]
-        return [replace(example, split=name) for name, examples in parts for example in examples]
-    if not isinstance(data, str | os.PathLike):
-        return dataset_examples(data, request)
-    path = Path(data).expanduser()
-    if not path.exists():
-        raise HaltwiseError(f"{path}: no such file or folder.")
-    readers, others = _readers(path, request, registry, options)
-    if not any(each.finds_splits and each.recognises(path, request) for each in readers.values()):
-        _hint_at_other_task(path, others, request)
-        if splits := _split_paths(path, readers, request):
-            return [
-                replace(each, split=name) for name, part in splits.items() for each in _read(part, readers, request)
-            ]
-    return [_with_usual_split(example) for example in _read(path, readers, request)]
+def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, options: Data) -> Iterator[Example]:
+    """In order, and with those that have an `error`. Without targets, a table is read only as far as it is used."""
+    tables = TableReader()
+
+    def find(data: DataSource, name: str) -> Iterable[Example]:
+        if (arrays := as_arrays(data, request)) is not None:
+            return array_examples(arrays, request, "the arrays")
+        if isinstance(data, Mapping):
+            parts = _named_splits(data)
+            return (replace(each, split=split) for split, key in parts for each in find(data[key], f"the {key} table"))
+        if (rows := rows_in_memory(data, name)) is not None:
+            return tables.examples(as_table(rows, name, is_lazy=not request.needs_targets), request, Path())
+        if not isinstance(data, str | os.PathLike):
+            return dataset_examples(data, request)
+        if not (path := Path(data).expanduser()).exists():
+            raise HaltwiseError(f"{path}: no such file or folder.")
+        readers, others = _readers(path, request, registry, options, tables)
+        if not any(each.finds_splits and each.recognises(path, request) for each in readers.values()):
+            _hint_at_other_task(path, others, request)
+        return read_path(path, readers, request)
+
+    return map(_with_usual_split, find(data, "the table"))
+
+
+def _named_splits(data: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each split with its key. A Hugging Face DatasetDict may have more, such as `unsupervised`."""
+    others = [key for key in data if hasattr(data, "with_format") and key.lower() not in SPLIT_NAMES]
+    if others:
+        notice(f"{len(others)} split(s) are not used: {', '.join(others)}. Give a dict of train, validation and test.")
+    return [(split_name(key), key) for key in data if key not in others]
+
+
+def _without_unlabelled_test(examples: Sequence[Example], request: ReadRequest) -> list[Example]:
+    def is_unlabelled(example: Example) -> bool:
+        if (spelt := str(example.target)) in ("", "[]", "None"):
+            return bool(example.error) or request.labels_places
+        return _NO_LABEL.fullmatch(spelt) is not None
+
+    test, rest = ([each for each in examples if (each.split == "test") == is_test] for is_test in (True, False))
+    if not (test and rest and all(map(is_unlabelled, test))) or any(is_unlabelled(e) for e in rest if not e.error):
+        return list(examples)
+    notice(f"the test split has no labels, so its {len(test):,} rows are passed over. `predict --from` answers them.")
+    return rest
 
 
 def _readers(
-    path: Path, request: ReadRequest, registry: Registry, options: Data
+    path: Path, request: ReadRequest, registry: Registry, options: Data, tables: TableReader
 ) -> tuple[dict[str, Reader], dict[str, Reader]]:
     """Those that may read this data, and those of other tasks."""
     classes = registry.load_all("reader")
     if options.reader and (request.is_training or options.reader in classes):
         cls = registry.find("reader", options.reader).load()
         named = {options.reader: cls(parse_options(cls.Options, options.options, "data.options"))}
-        if request.is_training or named[options.reader].recognises(path, request) or _split_paths(path, named, request):
+        if request.is_training or has_layout(path, named, request):
             return named, {}
     elif options.options and not options.reader:
         raise HaltwiseError("data.options is set, but for no reader. Name it in data.reader.")
     everyone = {
-        name: cls(cls.Options())
+        name: tables if cls is TableReader else cls(cls.Options())
         for name, cls in classes.items()
         if not any(field.is_required() for field in cls.Options.model_fields.values())
     }
@@ -111,49 +149,6 @@ def _hint_at_other_task(path: Path, others: Mapping[str, Reader], request: ReadR
                 f"this looks like {name} data, whose targets are of the kind {other.target_kind!r}, but the config "
                 f"wants {request.target_kind!r}. The presets include classify, multilabel, tag, transcribe and detect."
             )
-
-
-def _split_paths(folder: Path, readers: Mapping[str, Reader], request: ReadRequest) -> dict[str, Path]:
-    """Folders called `train`, and files called `train.csv` or `reviews_train.csv`. A file wins over a folder."""
-    found: dict[str, list[Path]] = {}
-    others = []
-    for child in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if child.name.startswith("."):
-            continue
-        words = [child.name.lower()] if child.is_dir() else re.split(r"[-_. ]", child.stem.lower())
-        names = {SPLIT_NAMES[word] for word in (words[0], words[-1]) if word in SPLIT_NAMES}
-        is_readable = any(reader.recognises(child, request) for reader in readers.values()) if names else False
-        if len(names) == 1 and is_readable:
-            found.setdefault(names.pop(), []).append(child)
-        elif child.is_dir():
-            others.append(child)
-    if others and len(found) == 1 and all(path.is_dir() for paths in found.values() for path in paths):
-        (only,), *_ = found.values()
-        if not any(child.is_dir() for child in only.iterdir()):
-            return {}  # A class called "train", beside "bus" and "car".
-    splits = {}
-    for name, paths in found.items():
-        paths = [path for path in paths if path.is_file()] or paths
-        if len(paths) > 1:
-            listed = " and ".join(path.name for path in paths)
-            raise HaltwiseError(f"{folder}: both {listed} could be the {name} split. Move one away, or name a file.")
-        splits[name] = paths[0]
-    return splits
-
-
-def _read(path: Path, readers: Mapping[str, Reader], request: ReadRequest) -> list[Example]:
-    willing = {name: reader for name, reader in readers.items() if reader.recognises(path, request)}
-    if not willing:
-        offers = "".join(f"\n  {name}: {summary(type(reader))}" for name, reader in readers.items())
-        raise HaltwiseError(f"{path}: no reader recognises this. The readers are:{offers}")
-    highest = max(reader.priority for reader in willing.values())
-    names = [name for name, reader in willing.items() if reader.priority == highest]
-    if len(names) > 1:
-        raise HaltwiseError(f"{path}: the readers {' and '.join(names)} both recognise this. Set data.reader to one.")
-    examples = list(willing[names[0]].read(path, request))
-    if not examples:
-        raise HaltwiseError(f"{path}: there are no examples here.")
-    return examples
 
 
 def _with_usual_split(example: Example) -> Example:

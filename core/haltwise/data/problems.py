@@ -83,26 +83,33 @@ def reporting() -> Iterator[None]:
     finally:
         give_notices(problems)
     errors = [problem for problem in problems if problem.is_error]
-    if len(errors) == 1:
-        raise HaltwiseError(str(errors[0]))
-    if errors:
-        lines = "".join(f"\n  {error}" for error in errors[:_SHOWN])
-        more = f"\n  and {len(errors) - _SHOWN:,} more; `haltwise data check` lists them." if errors[_SHOWN:] else ""
-        raise HaltwiseError(f"the data has {len(errors):,} problems:{lines}{more}")
+    lines = [
+        f"{Problem(places[0] if places else '', cause, True)}{_more(places)}"
+        for cause, places in by_cause(errors, are_errors=True).items()
+    ]
+    if len(lines) == 1:
+        raise HaltwiseError(lines[0])
+    if lines:
+        more = [f"and {len(lines) - _SHOWN:,} more; `haltwise data check` lists them."] * (len(lines) > _SHOWN)
+        raise HaltwiseError("\n  ".join([f"the data has {len(errors):,} problems:", *lines[:_SHOWN], *more]))
 
 
 def give_notices(problems: Iterable[Problem]) -> None:
-    for cause, places in notices_by_cause(problems).items():
-        more = f" ({len(places) - 1:,} more like it; `haltwise data check` lists them)" if places[1:] else ""
-        notice(f"{cause}{more}", where=places[0] if places else None)
+    for cause, places in by_cause(problems, are_errors=False).items():
+        notice(f"{cause}{_more(places)}", where=places[0] if places else None)
 
 
-def notices_by_cause(problems: Iterable[Problem]) -> dict[str, list[str]]:
+def by_cause(problems: Iterable[Problem], *, are_errors: bool) -> dict[str, list[str]]:
+    """The places of each error, or of each notice."""
     places: dict[str, list[str]] = {}
     for problem in problems:
-        if not problem.is_error:
+        if problem.is_error == are_errors:
             places.setdefault(problem.cause, []).extend(filter(None, [problem.where]))
     return places
+
+
+def _more(places: Sequence[str]) -> str:
+    return f" ({len(places) - 1:,} more like it; `haltwise data check` lists them)" if places[1:] else ""
 
 
 def for_each(

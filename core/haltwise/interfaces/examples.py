@@ -38,6 +38,8 @@ class Example:
     """Examples of one group, such as a speaker, are never cut into different splits."""
     id: str | int | None = None
     """The user's own name for it, such as a COCO image's id."""
+    error: str | None = None
+    """Why this row cannot be used, as with an empty cell."""
 
 
 @contextmanager

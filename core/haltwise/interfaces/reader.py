@@ -37,6 +37,8 @@ class ReadRequest:
     """For fused inputs, what each part expects. A source is then a dict with these keys."""
     needs_targets: bool = True
     allows_empty_targets: bool = False
+    keeps_empty_rows: bool = False
+    """Whether each row will get an answer, so that an empty one must come through, with its `Example.error`."""
     is_training: bool = True
     """If not, the user's choices were made for other data, and apply only where they fit."""
 

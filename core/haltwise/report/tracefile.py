@@ -53,15 +53,13 @@ def read_trace(path: Path) -> pd.DataFrame:
         raise HaltwiseError(f"{path} is over the limit of {MAX_BYTES >> 30} GB for a trace. Trace fewer examples.")
     text = read_text(path)
     head = text if len(text) < _HEAD_CHARACTERS else text[:_HEAD_CHARACTERS].rpartition("\n")[0]
-    header = find_header(head, path, is_expected=lambda cell: column_name(cell) in COLUMNS)
+    header = find_header(io.StringIO(head), path, lambda cell: column_name(cell) in COLUMNS)
     names = [] if header is None else [column_name(cell) for cell in header.record.cells]
     if header is None or not set(REQUIRED) <= set(names):
         missing = ", ".join(name for name in REQUIRED if name not in names)
         raise HaltwiseError(f"{path} is not a trace: it lacks the columns {missing}. `haltwise trace` writes one.")
     wanted = {names.index(name): name for name in COLUMNS if name in names and name not in _UNREAD}
-    body = io.BytesIO(
-        text.encode().split(b"\n", header.record.last_line)[-1] if text.count("\n") >= header.record.last_line else b""
-    )
+    body = io.BytesIO((text + "\n").encode().split(b"\n", header.record.line)[-1])
     del text
     try:
         frame = pd.read_csv(

@@ -1,5 +1,6 @@
 """Training's checks of the data, with a report in place of the training."""
 
+import json
 import math
 import os
 import random
@@ -11,16 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.config.layers import ALONE, ConfigSource, Layers, Overrides, read_layers
+from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
-from haltwise.data.problems import Problems, gathering, give_notices
-from haltwise.errors import HaltwiseError
+from haltwise.data.problems import Problem, Problems, gathering, give_notices
+from haltwise.data.store import SampleStore
+from haltwise.errors import HaltwiseError, diverted_notices
 from haltwise.inference.folder import check_stream
+from haltwise.interfaces.fusion import Fused
+from haltwise.interfaces.modality import Modality
 from haltwise.registry.registry import Plugins, Registry
 from haltwise.report.pictures import save_picture
 from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 
 _DRAWN_EXAMPLES = 9
+_PREVIEWED_EXAMPLES = 5
 
 
 def check_data(
@@ -85,13 +91,17 @@ def _check(
         "counted": None,
         "classes": {},
         "sizes": None,
+        "preview": [],
         "picture": None,
     }
     if prepared is not None:
         report |= _describe(prepared)
         if path is not None:
-            _draw(prepared, path)
-            report["picture"] = str(path)
+            try:
+                _draw(prepared, path)
+                report["picture"] = str(path)
+            except HaltwiseError as error:
+                problems[Problem("", f"{error} Choose another place with --picture.", is_error=False)] = None
     is_usable = not any(problem.is_error for problem in problems)
     return {"is_usable": is_usable, **report, "problems": [asdict(problem) for problem in problems]}
 
@@ -119,7 +129,29 @@ def _describe(prepared: Prepared) -> dict[str, Any]:
             "unit": prepared.train.unit,
             **dict(zip(("smallest", "median", "largest"), quantiles, strict=True)),
         },
+        "preview": [_preview(prepared.train, index) for index in range(len(prepared.train))[:_PREVIEWED_EXAMPLES]],
     }
+
+
+def _preview(store: SampleStore, index: int) -> dict[str, Any]:
+    example = store.examples[index]
+
+    def shown(modality: Modality, source: Any) -> Any:
+        if isinstance(modality, Fused):
+            return {name: shown(part, modality.source_of(source, name)) for name, part in modality.parts.items()}
+        if modality.is_inline and isinstance(text := modality.decode(source), str | tuple):
+            return text
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else example.where
+
+    with diverted_notices():  # They were given at the first reading.
+        answer = store.task.as_answer(store.targets[index])
+        target = next(iter(answer.values())) if len(answer) == 1 else answer
+        preview = {"input": shown(store.modality, source_of(example)), "target": target}
+    if store.unit == "second":
+        preview["seconds"] = round(store.extents[index][0], 2)
+    return dict(
+        json.loads(json.dumps(preview, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)))
+    )
 
 
 def _draw(prepared: Prepared, path: Path) -> None:

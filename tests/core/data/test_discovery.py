@@ -97,7 +97,7 @@ def test_class_folders_pass_over_litter_and_allow_a_class_called_train(tmp_path)
     (tmp_path / ".ipynb_checkpoints").mkdir()
     for litter in ("green/._1.png", "green/notes.txt", "green/Thumbs.db", "counts.csv", ".ipynb_checkpoints/a.png"):
         (tmp_path / litter).write_text("litter")
-    with pytest.warns(Notice, match=r"1 stray file.*notes\.txt"):
+    with pytest.warns(Notice, match=r"2 stray file.*counts\.csv"):
         prepared = toys.prepare(tmp_path)
     assert (labels(prepared), len(pairs(prepared)) + len(prepared.test)) == (["green", "train"], 60)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.data.formats.tables import Row, column_name, read_table
+from haltwise.data.formats.tables import column_name, read_table
 from haltwise.errors import HaltwiseError, Notice
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
@@ -31,11 +31,11 @@ def read(tmp_path_factory):
 
 
 def cells(table):
-    return [row.cells for row in table.rows]
+    return [{name: row.cells[name] for name in table.columns} for row in table.rows if any(row.cells.values())]
 
 
 def texts(table):
-    return [row.cells["text"] for row in table.rows]
+    return [row["text"] for row in cells(table)]
 
 
 @with_and_without_hint
@@ -52,6 +52,12 @@ def texts(table):
         (".csv", 'text,label\n"Hi, you",007,\ncafé,NA,\n'),
         (".csv", 'label, text\n007, "Hi, you"\nNA, café\n'),
         (".csv", '```csv\ntext,label\n"Hi, you",007\ncafé,NA\n```\n'),
+        (".csv", 'text,label\n  "Hi, you"  ,007\n"café" ,NA\n'),
+        (".txt", "text\tlabel\nHi, you\t007\ncafé\tNA\n"),
+        (".json", '{"text": "Hi, you",\n "label": "007"}\n{"text": "café",\n "label": "NA"}'),
+        (".jsonl", '{"text": "Hi, you", "label": "007"},\n\ufeff{"text": "café", "label": "NA"} // last'),
+        (".json", '{"text": ["Hi, you", "café"], "label": ["007", "NA"]}'),
+        (".json", '{"data": [{"text": "Hi, you", "label": "007"}, {"text": "café", "label": "NA"}]}'),
         (".tsv", '"text"\t"label"\n"Hi, you"\t"007"\n"café"\t"NA"\n'),
         (".jsonl", '{"text": "Hi, you", "label": "007"}\n\n{"Label": "NA", "text": "caf\\u00e9"}'),
         (".json", '// Export\n[{"text": "Hi, you", "label": "007"},\n{"text": "café", "label": "NA"},]'),
@@ -94,8 +100,9 @@ def test_one_column_tables_keep_whole_lines(read, lines, suffix, expected):
 
 def test_rows_know_the_line_on_which_they_start(read):
     table = read('sep=,\ntext,label\n"a\n\nb",x\n\nc,y\n')
-    assert table.rows == [Row(3, {"text": "a\n\nb", "label": "x"}), Row(7, {"text": "c", "label": "y"})]
-    assert [row.line for row in read(json.dumps([{"a": 1}, {"a": 2}], indent=1), ".json").rows] == [2, 5]
+    places = {row.cells["text"]: row.where.rpartition("rows")[2] for row in table.rows}
+    assert (places["a\n\nb"], places["c"]) == (".csv:3", ".csv:7")
+    assert read(json.dumps([{"a": 1}, {"a": 2}], indent=1), ".json").rows[1].where.endswith("rows.json, row 2")
 
 
 def test_a_very_long_cell_is_whole(read):
@@ -115,8 +122,15 @@ def test_bare_quotes_in_tsv_are_text(read, sentences):
 def test_quotes_that_pair_up_across_rows_never_merge_them_silently(read):
     with pytest.warns(Notice, match="rows.tsv:2: .*read as text"):
         assert texts(read('text\tlabel\n"Open\tx\nplain\ty\nshut"\tz\n', ".tsv")) == ['"Open', "plain", 'shut"']
-    with pytest.warns(Notice, match="join lines 2 to 4"):
+    with pytest.warns(Notice, match="rows.csv:2: quotes join"):
         read('text,label\n"Open,x\nplain,y\nshut",z\n')
+
+
+def test_sparks_backslashes_escape_quotes_only_where_nothing_else_fits(read):
+    assert texts(read('text,label\n"say \\"hi\\", \\\\o",x\n"\\"5\\"",y\n')) == ['say "hi", \\o', '"5"']
+    assert texts(read('text,label\n"C:\\",x\n"a \\""b""",y\n')) == ["C:\\", 'a \\"b"']
+    with pytest.warns(Notice, match="rows.csv:2: .*outer quotes were kept"):
+        assert cells(read('text,label\n"say "hi" now","x"\n')) == [{"text": '"say "hi" now"', "label": "x"}]
 
 
 def test_short_rows_and_repeated_headers_get_a_notice(read):
@@ -127,10 +141,10 @@ def test_short_rows_and_repeated_headers_get_a_notice(read):
 
 
 def test_json_values_keep_their_spelling(read):
-    table = read('{"a": 1.10, "b": 1e3, "c": true, "d": null, "e": [1.0, {"é": null}]}\n{"f": -0}', ".ndjson")
+    table = read('{"a": 1.10, "b": 1e3, "c": true, "d": null, "e": [1.0, {"é": null}]}\n{"f": -0, "a": NaN}', ".ndjson")
     assert table.columns == tuple("abcdef")
-    assert list(table.rows[0].cells.values()) == ["1.10", "1e3", "true", "", '[1.0, {"é": null}]', ""]
-    assert list(table.rows[1].cells.values()) == ["", "", "", "", "", "-0"]
+    assert list(cells(table)[0].values()) == ["1.10", "1e3", "true", "", '[1.0, {"é": null}]', ""]
+    assert list(cells(table)[1].values()) == ["", "", "", "", "", "-0"]
 
 
 def test_half_an_emoji_is_replaced(read):
@@ -149,17 +163,20 @@ def test_half_an_emoji_is_replaced(read):
         (".csv", 'text,label\na,x\n"b,y\nc,z\n', ":3: .*not closed"),
         (".csv", 'text,label\n"a,x\n"b",y\n', ":2: .*not closed"),
         (".tsv", 'label\ttext\nx\t"a\nb', ":2: .*not closed"),
-        (".csv", "text,Text\na,b\n", ":1: two columns are named 'text'"),
-        (".csv", "text,label\n", ":1: the table has no rows"),
-        (".csv", ";;\n", ":1: the table has no rows"),
-        (".json", "[]", ":1: the table has no rows"),
-        (".jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}', ":2: this row is not valid JSON"),
+        (".csv", "text,Text\na,b\n", ": two columns are named 'text'"),
+        (".csv", "text,label\n", ": the table has no rows"),
+        (".csv", ";;\n", ": the table has no rows"),
+        (".json", "[]", ": the table has no rows"),
+        (".jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}', ":2: this is not valid JSON"),
         (".jsonl", '{"a": 1}\n[1]', r":2: \[1\] is not a JSON object"),
-        (".jsonl", '{"a": 1, "a": 2}', ":1: two columns are named 'a'"),
-        (".json", '[{"a": 1},\n{"a": 2}', ":2: the array is not closed"),
-        (".json", '[{"a": 1}]\n[{"a": 2}]', ":1: more follows"),
-        (".xlsx", "PK", ": .*CSV UTF-8"),
-        (".parquet", "PAR1", ": .*ending in .csv"),
+        (".jsonl", '{"a": 1}\n{"a": 1, "a": 2}', ":2: .*one key twice"),
+        (".json", '[{"a": 1},\n{"a": 2}', ": .*cut short"),
+        pytest.param(".json", "[" * 100_000, ": this is not valid JSON", id="nested"),
+        (".json", '[{"a": 1}]\n[{"a": 2}]', ", row 1: .* is not a JSON object"),
+        (".xls", "PK", ": .*Save it as .xlsx"),
+        (".xlsx", "PK", ": cannot be read as a workbook"),
+        (".parquet", "PAR1", ": cannot be read as Parquet"),
+        (".csv.gz", "text", ": cannot be unpacked"),
     ],
 )
 def test_faults_name_their_place_and_cause(read, suffix, text, message, expected):
@@ -178,7 +195,7 @@ def test_what_the_csv_module_writes_round_trips(read, rows, delimiter, quoting, 
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("text", "label"), *rows])
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*quotes join lines")
+        warnings.filterwarnings("ignore", ".*quotes join")
         assert [tuple(row.values()) for row in cells(read(text.getvalue(), expected=expected))] == rows
 
 
@@ -186,4 +203,15 @@ def test_what_the_csv_module_writes_round_trips(read, rows, delimiter, quoting, 
 @given(st.lists(st.fixed_dictionaries({"text": st.text(), "label": st.text()}), min_size=1), st.booleans())
 def test_what_the_json_module_writes_round_trips(read, rows, as_array):
     text = json.dumps(rows, indent=2) if as_array else "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    assert cells(read(text, ".json")) == rows
+    assert [row.cells for row in read(text, ".json").rows] == rows
+
+
+@quick
+@given(st.text('ab,;\t"\\\n {}[]:1'), st.sampled_from([".csv", ".tsv", ".txt", ".json", ".jsonl"]), st.booleans())
+def test_any_text_is_read_or_refused_by_name(tmp_path_factory, text, suffix, is_lazy):
+    (path := tmp_path_factory.getbasetemp() / f"any{suffix}").write_text(text, "utf-8-sig")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            assert read_table(path, ("a", "b"), is_lazy=is_lazy).rows
+    except HaltwiseError as error:
+        assert str(error).startswith(str(path))

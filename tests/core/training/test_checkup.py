@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import soundfile
 from PIL import Image
 
 import haltwise
@@ -21,6 +22,9 @@ def test_sound_data_gets_counts_classes_sizes_and_a_picture(clips, capsys):
     assert report["classes"] == {name: {"train": 8, "validation": 1, "test": 1} for name in ("low", "high")}
     assert 0.15 <= report["sizes"]["smallest"][0] < report["sizes"]["largest"][0] <= 0.61
     assert (report["sizes"]["unit"], report["problems"]) == ("second", [])
+    assert [(each["target"], each["input"][-4:]) for each in report["preview"]] == [("low", ".wav")] * 5
+    for each in report["preview"]:
+        assert each["seconds"] == pytest.approx(soundfile.info(each["input"]).duration, abs=0.02)
     assert Image.open("data-check.png").width > 1000
 
 
@@ -56,3 +60,28 @@ def test_labels_and_text_are_drawn_and_printed_as_text(tmp_path, capsys):
     assert "\\x1b[2J1" in capsys.readouterr().out
     with pytest.raises(haltwise.HaltwiseError, match=r"must end in \.png"):
         haltwise.check_data("classify", table, picture=table)
+
+
+def test_the_first_examples_and_one_message_a_cause_are_printed_where_no_picture_can_be_saved(tmp_path, capsys):
+    rows = [(f"note\t{index}", "" if index >= 30 else "ab"[index % 2]) for index in range(60)]
+    table = toys.write_csv(tmp_path / "a.csv", [("text", "label"), *rows])
+    assert main(["data", "check", "classify", "--data", str(table), "--picture", str(table / "a.png")]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("cell is empty") == 1
+    assert "In 30 places" in printed
+    assert "picture could not be saved" in printed
+    preview = haltwise.check_data("classify", table)["preview"]
+    assert [(each["input"], each["target"]) in rows[:10] for each in preview] == [True] * 5
+    assert all(
+        f"{each['input'].replace(chr(9), chr(92) + 't')}\n    -> {each['target']}" in printed for each in preview
+    )
+    with pytest.raises(haltwise.HaltwiseError, match=r"^\S+a\.csv:32: the 'label' cell is empty.*\(29 more like it"):
+        toys.prepare(table)
+
+
+def test_the_preview_shows_both_texts_of_a_pair(tmp_path):
+    rows = [(f"why {index}", f"because {index}", index % 2) for index in range(20)]
+    table = toys.write_csv(tmp_path / "a.csv", [("question", "sentence", "label"), *rows])
+    report = haltwise.check_data("classify", table, overrides=["parts=[sentence,question]"])
+    first = report["preview"][0]["input"]
+    assert (first["question"].replace("why", "because"), report["problems"]) == (first["sentence"], [])

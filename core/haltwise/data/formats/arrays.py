@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 import torch
 
-from haltwise.data.datasets import named_labels
+from haltwise.data.datasets import check_class_names, named_labels
 from haltwise.data.formats.numpyfiles import open_npy, open_npz
 from haltwise.data.splitnames import GROUP_NAMES, SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice, suggest
@@ -41,8 +41,9 @@ class ArrayReader(Reader):
 
     def read(self, path: Path, request: ReadRequest) -> list[Example]:
         if path.is_dir():
-            files = [file for file in _files(path, ".npy") if _meaning(file.stem, request)[1]]
-            return array_examples({file.stem: open_npy(file) for file in files}, request, str(path))
+            files = {file.stem: file for file in _files(path, ".npy")}
+            opened = {name: open_npy(file) if _meaning(name, request)[1] else None for name, file in files.items()}
+            return array_examples(opened, request, str(path))
         return array_examples(
             open_npz(path) if path.suffix.lower() == ".npz" else {"x": open_npy(path)}, request, str(path)
         )
@@ -65,13 +66,21 @@ def array_examples(arrays: Mapping[str, Any], request: ReadRequest, where: str) 
         split, role = _meaning(name, request)
         if role and (other := by_split.setdefault(split, {}).setdefault(role, name)) != name:
             raise HaltwiseError(f"{where}: both {other!r} and {name!r} could be the {role}. Set data.{role}_column.")
-    classes = by_split.get(None, {}).pop("classes", None)
+    if request.is_training and (unused := [repr(name) for name in arrays if not _meaning(name, request)[1]]):
+        notice(
+            f"{len(unused):,} array(s) are not used: {', '.join(unused[:20])}. "
+            "To use one, set data.input_column, data.target_column or data.group_column.",
+            where=where,
+        )
+    named = by_split.get(None, {}).pop("classes", None)
+    classes = [] if named is None else check_class_names(_plain(_column(arrays[named], named, where)))
     splits = {split: names for split, names in by_split.items() if names} or {None: {}}
     needed = ["input", *["target"] * request.needs_targets]
     needed += ["group"] * (request.is_training and request.group_column not in (None, "none"))
     examples: list[Example] = []
     for split, names in splits.items():
-        if role := next((role for role in needed if role not in names), None):
+        is_unlabelled_test = split == "test" and len(splits) > 1  # Its rows have no target, and are passed over.
+        if role := next((role for role in needed[: 1 if is_unlabelled_test else None] if role not in names), None):
             wanted = _chosen(request, role) or _ROLES[role][0]
             raise HaltwiseError(
                 f"{where}: there is no array of {role}s{f' for {split}' if split else ''}. Call it {wanted!r}, "
@@ -84,8 +93,7 @@ def array_examples(arrays: Mapping[str, Any], request: ReadRequest, where: str) 
                     f"{where}: {names['input']} has {len(columns['input']):,} rows, but {names[role]} has "
                     f"{len(column):,}. The first axis of each must count the examples."
                 )
-        known = [] if classes is None else _plain(arrays[classes])
-        examples += _rows(columns, known, request, f"{where}: {names['input']}", split)
+        examples += _rows(columns, classes, request, f"{where}: {names['input']}", split)
     if not examples:
         raise HaltwiseError(f"{where}: there are no examples here.")
     return examples
@@ -112,6 +120,7 @@ def _rows(
             f"{where}[{index}]",
             split=split or (str(cells["split"]) if "split" in cells else None),
             group=None if cells.get("group") is None else str(cells["group"]),
+            error="there is no label for this row." if request.needs_targets and "target" not in cells else None,
         )
 
 

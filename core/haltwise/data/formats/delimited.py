@@ -1,93 +1,75 @@
-"""Split CSV and TSV text into records, having worked out its delimiter, header and quoting.
+"""Works out the delimiter, the header and the quoting of CSV and TSV text, which `csv` then splits."""
 
-The `csv` module is no help here: it limits a cell's length through a process-wide setting, and it cannot say whether
-a quote was bare, which is what tells the two kinds of TSV apart.
-"""
-
+import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, final
+from typing import Literal, NamedTuple, final
 
 from haltwise.errors import HaltwiseError, notice
 
+NO_DELIMITER = "\uffff"  # No text holds it, so each line is one cell.
+SAMPLE_ROWS = 100
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\n"  # No line holds it, so each is one cell.
-_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 _MAX_TITLE_ROWS = 30
-_SAMPLE_ROWS = 100
+
+# Quotes that are not plainly CSV's: inside a cell that is not quoted, not doubled, or round several lines or rows.
+_Quotes = Literal["", "bare", "single", "unclosed", "lines", "rows"]
 
 
 @final
-@dataclass(frozen=True, slots=True)
-class Record:
-    """The cells of one row, which a quoted line break spreads from `line` to `last_line`."""
+class Record(NamedTuple):
+    """The cells of the row that starts on `line`, and the text that they came from."""
 
     line: int
-    last_line: int
     cells: list[str]
-    has_bare_quote: bool = False
-    has_unclosed_quote: bool = False
+    text: str = ""
+    quotes: _Quotes = ""
 
     @property
     def width(self) -> int:
         """The number of cells, up to the last that holds something."""
-        width = len(self.cells)
-        while width and not self.cells[width - 1].strip():
-            width -= 1
-        return width
+        return next((count for count in range(len(self.cells), 0, -1) if self.cells[count - 1].strip()), 0)
 
 
 @final
 class Header(NamedTuple):
-    """The record that names the columns, and the delimiter that splits it."""
+    """The record that names the columns. The fields before it say how likely that is, the weightiest first."""
 
+    known_names: int
+    has_columns: tuple[bool, bool]
+    regularity: float
+    titles: int  # Negated, as fewer are likelier.
     record: Record
-    delimiter: str
+    delimiter: str = ""
 
 
-def find_header(text: str, path: Path, *, is_expected: Callable[[str], bool]) -> Header | None:
+def find_header(lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]) -> Header | None:
     """Try each delimiter on the first rows, and keep the likeliest header. None means that the text has no cells."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual, head = "," if ".csv" in path.name.lower() else "\t", list(islice(lines, 10 * SAMPLE_ROWS))
     delimiters = usual + _DELIMITERS.replace(usual, "")
-    if declared := _DECLARED_DELIMITER.match(text):
-        delimiters, text = declared[1], text[declared.end() :]
-    if not text.strip(delimiters + " \n"):
-        return None
-
-    readings = []
+    if head and (declared := _DECLARED_DELIMITER.match(head[0])):
+        delimiters, head[0] = declared[1], "\n"
+    found = []
     for delimiter in delimiters:
-        sample = list(islice(_split(text, delimiter), _SAMPLE_ROWS))
-        if not sample:
+        if (header := header_among(split(head, delimiter), is_expected)) is None:
             return None
-        hits = [sum(map(is_expected, record.cells)) for record in sample[: _MAX_TITLE_ROWS + 1]]
-        candidates = [index for index, count in enumerate(hits) if _may_be_header(sample, index, count)]
-        index = max(candidates, key=lambda index: (hits[index], sample[index].width > 1))
-        top = sample[index]
-        score = (hits[index], top.width > 1, len(top.cells) > 1, _regularity(sample[index:]), -index, top.width)
-        readings.append((score, Header(top, delimiter), sample[:index]))
-    _, header, titles = max(readings, key=lambda reading: reading[0])
-
-    if titles:
-        notice(f"{path}:{header.record.line}: this line was taken for the header, and those above it for a title.")
-    if len(header.record.cells) == 1 and header.delimiter != "\t":
-        return Header(header.record, _NO_DELIMITER)
-    return header
+        is_single = len(header.record.cells) == 1 and delimiter != "\t"
+        found.append(header._replace(delimiter=NO_DELIMITER if is_single else delimiter))
+    return max(found, key=lambda header: (*header[:4], header.record.width))
 
 
-def read_records(text: str, path: Path, header: Header) -> list[Record]:
-    """The header and the records below it, without the empty ones."""
-    top, delimiter = header
-    records = [record for record in _split(text, delimiter) if record.line >= top.line]
-    if any(record.has_unclosed_quote or record.has_bare_quote or record.last_line > record.line for record in records):
-        records = _settle_quotes(records, text, path, header)
-    if top.width > 1 and all(cell.startswith(" ") for cell in top.cells[1 : top.width]):
-        # The header shows that a space belongs to the delimiter.
-        for record in records:
-            record.cells[1:] = [cell.removeprefix(" ") for cell in record.cells[1:]]
-    return records
+def header_among(records: Iterable[Record], is_expected: Callable[[str], bool]) -> Header | None:
+    if not (sample := list(islice((record for record in records if record.width), SAMPLE_ROWS))):
+        return None
+    hits = [sum(map(is_expected, record.cells)) for record in sample[: _MAX_TITLE_ROWS + 1]]
+    candidates = [index for index, count in enumerate(hits) if _may_be_header(sample, index, count)]
+    index = max(candidates, key=lambda index: (hits[index], sample[index].width > 1))
+    top = sample[index]
+    return Header(hits[index], (top.width > 1, len(top.cells) > 1), _regularity(sample[index:]), -index, top)
 
 
 def _may_be_header(sample: Sequence[Record], index: int, hits: int) -> bool:
@@ -95,7 +77,7 @@ def _may_be_header(sample: Sequence[Record], index: int, hits: int) -> bool:
     if index == 0 or hits > 1:
         return True
     top, above = sample[index], sample[:index]
-    follows_gap = top.line > above[-1].last_line + 1
+    follows_gap = top.line > above[-1].line + max(1, above[-1].text.count("\n"))
     widest_title = max(record.width for record in above)
     if hits:
         return follows_gap or widest_title < top.width
@@ -109,67 +91,81 @@ def _regularity(records: Sequence[Record]) -> float:
     return sum(len(record.cells) == len(records[0].cells) for record in records) / len(records)
 
 
-def _settle_quotes(quoted: list[Record], text: str, path: Path, header: Header) -> list[Record]:
-    """Choose between quotes that enclose cells, as Excel's do, and quotes that are plain text, as in Common Voice."""
-    top, delimiter = header
-    lines = text.split("\n")
-    unclosed = next((record for record in quoted if record.has_unclosed_quote), None)
-    joined = [record for record in quoted if record.last_line > record.line]
-    joins_whole_rows = bool(joined) and all(
-        line.count(delimiter) + 1 == len(top.cells)
-        for record in joined
-        for line in lines[record.line - 1 : record.last_line]
-    )
+def read_records(lines: Callable[[], Iterable[str]], path: Path, top: Record, delimiter: str) -> Iterator[Record]:
+    """From `top` on. Quotes may enclose cells, as Excel's do, or as Spark's do, or be text, as in Common Voice."""
 
-    if delimiter == "\t" and '"' not in lines[top.line - 1]:
-        bare = [Record(number, number, line.split("\t")) for number, line in enumerate(lines, start=1) if line.strip()]
-        bare = [record for record in bare if record.line >= top.line]
-        fits = _regularity(bare) == 1
-        if unclosed and (fits or all(len(record.cells) > 1 for record in bare)):
-            return bare
-        if fits and any(record.has_bare_quote for record in quoted):
-            return bare
-        if fits and joins_whole_rows and top.width > 1:
-            notice(f"{path}:{joined[0].line}: this line is a whole row, so quotes in this file were read as text.")
-            return bare
+    def body() -> Iterator[str]:
+        return islice(lines(), top.line - 1, None)
 
-    if unclosed:
-        raise HaltwiseError(
-            f"{path}:{unclosed.line}: a cell opens with a double quote that is not closed at the cell's end. "
-            'Close it, and write each quote inside the cell twice ("").'
-        )
-    if joins_whole_rows:
+    def unescaped() -> Iterator[str]:
+        return (re.sub(r'\\(["\\])', lambda match: match[1].replace('"', '""'), line) for line in body())
+
+    def oddities(text: Iterable[str]) -> dict[_Quotes, int]:
+        first: dict[_Quotes, int] = {}
+        for record in split(text, delimiter, top.line, len(top.cells)):
+            first.setdefault(record.quotes, record.line)
+        return first
+
+    odd, faults = oddities(body()), {"single", "unclosed"}
+    if faults & odd.keys() and not {"bare", *faults} & oddities(unescaped()).keys():
+        return split(unescaped(), delimiter, top.line)
+    joins_rows = "rows" in odd and "lines" not in odd
+    if delimiter == "\t" and '"' not in top.text and any(odd):
+        tabs = {line.count("\t") for line in body() if line.strip()}
+        is_text = (len(tabs) == 1 and bool({"bare", *faults} & odd.keys())) or ("unclosed" in odd and 0 not in tabs)
+        if not is_text and (is_text := len(tabs) == 1 and joins_rows and top.width > 1):
+            notice("this line is a whole row, so quotes in this file were read as text.", where=f"{path}:{odd['rows']}")
+        if is_text:
+            return (Record(number, line.rstrip("\n").split("\t")) for number, line in enumerate(body(), top.line))
+    advice = 'Quote the whole cell, and write each quote inside it twice ("").'
+    if "unclosed" in odd:
+        raise HaltwiseError(f"{path}:{odd['unclosed']}: a cell opens with a quote that is not closed. {advice}")
+    if joins_rows:
         notice(
-            f"{path}:{joined[0].line}: quotes join lines {joined[0].line} to {joined[0].last_line} into one row. "
-            'If they are separate rows, quote each cell and write the quotes inside it twice ("").'
+            f"quotes join this line and the next into one row. Are they two? {advice}", where=f"{path}:{odd['rows']}"
         )
-    return quoted
+    if "single" in odd:
+        notice(f"a cell's outer quotes were kept as text. {advice}", where=f"{path}:{odd['single']}")
+    return split(body(), delimiter, top.line)
 
 
-def _split(text: str, delimiter: str) -> Iterator[Record]:
-    """Records that hold something. A faulty quote is flagged, not raised, since the delimiter may be a wrong guess."""
-    stop = re.escape(delimiter) + r"\n"
-    cell_pattern = re.compile(rf' *+"((?:[^"]++|"")*+)" *(?=[{stop}]|\Z)|[^{stop}]*')
-    text += "\n"
-    start, line = 0, 1
-    while start < len(text):
-        end = text.index("\n", start)
-        if text.find('"', start, end) < 0:
-            record = Record(line, line, text[start:end].split(delimiter))
-        else:
-            cells, has_bare_quote, has_unclosed_quote = [], False, False
-            end = start - 1
-            while end < start or text[end] != "\n":
-                cell = cell_pattern.match(text, end + 1)
-                assert cell is not None
-                end = cell.end()
-                if cell[1] is not None:
-                    cells.append(cell[1].replace('""', '"'))
-                    continue
-                cells.append(cell[0])
-                has_bare_quote |= '"' in cell[0]
-                has_unclosed_quote |= cell[0].lstrip(" ").startswith('"') and cell[0].count('"') % 2 == 1
-            record = Record(line, line + text.count("\n", start, end), cells, has_bare_quote, has_unclosed_quote)
-        if record.width:
-            yield record
-        start, line = end + 1, record.last_line + 1
+def split(lines: Iterable[str], delimiter: str, line: int = 1, width: int = 0) -> Iterator[Record]:
+    """A faulty quote is flagged, not raised, since the delimiter may be a wrong guess."""
+    csv.field_size_limit(2**31 - 1)
+    taken: list[str] = []
+
+    def take(text: str) -> str:
+        taken.append(text)
+        return text
+
+    reader = csv.reader(map(take, lines), delimiter=delimiter, strict=True)
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            cells = []
+        if not taken:
+            return
+        record = Record(line, cells or [], "".join(taken))
+        yield _with_quotes(record, delimiter, width) if '"' in record.text else record
+        line += len(taken)
+        taken.clear()
+
+
+def _with_quotes(record: Record, delimiter: str, width: int) -> Record:
+    text, cells = record.text.removesuffix("\n"), record.cells
+    pieces = text.split(delimiter)
+    bare = {cell for cell in cells if '"' in cell}.intersection(pieces)
+    if not cells or any(cell.lstrip(" ").startswith('"') for cell in bare):  # Spaces round quotes, or a fault.
+        cells, unpadded = [], re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text)
+        with suppress(csv.Error):
+            cells = next(csv.reader([unpadded], delimiter=delimiter, strict=True, skipinitialspace=True))
+    if not cells:
+        if "\n" in text or any(each.lstrip(" ").startswith('"') and each.count('"') % 2 for each in pieces):
+            return record._replace(cells=pieces, quotes="unclosed")
+        cells = [re.sub(r'^ *"([^"]*)" *$', r"\1", each) for each in pieces]
+        return record._replace(cells=cells, quotes="single" if any(re.fullmatch('".*"', c) for c in cells) else "bare")
+    if "\n" in text:
+        are_rows = all(line.count(delimiter) + 1 == width for line in text.split("\n"))
+        return record._replace(cells=cells, quotes="rows" if are_rows else "lines")
+    return record._replace(cells=cells, quotes="bare" if bare.intersection(cells) else "")

@@ -1,96 +1,109 @@
-"""Split JSON Lines, or one JSON array, into objects whose values are text."""
+"""Finds the rows in JSON Lines, in a JSON array and in pandas' layouts."""
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, final
+from typing import Any, final
 
+from haltwise.data.splitnames import SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice
 
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]++|//.*)*+")  # Joined files leave byte-order marks between rows.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]++|//.*)*+")  # Joined files leave byte-order marks between rows.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _LAYOUT = 'Write one object a line, such as {"text": "hello", "label": "greeting"}, or one array of such objects.'
 
 
 @final
-class JsonRow(NamedTuple):
-    """An object's keys as written, repeats included, their values, and the line on which it starts."""
-
-    line: int
-    keys: list[str]
-    values: list[str]
+class _Number(str):
+    """As it was spelt: a float would turn the label 1.10 into 1.1."""
 
 
-@final
-@dataclass(frozen=True, slots=True)
-class _Number:
-    spelling: str  # A float would turn the label 1.10 into 1.1.
-
-
-@final
-@dataclass(frozen=True, slots=True)
-class _Object:
-    pairs: list[tuple[str, object]]  # A dict would drop a repeated key unseen.
-
-
-def read_objects(text: str, path: Path) -> Iterator[JsonRow]:
-    """Each top-level object, or each object of the one top-level array."""
-    for line, row in _values(text, path):
-        if not isinstance(row, _Object):
-            raise HaltwiseError(f"{path}:{line}: {_json_text(row)[:40]} is not a JSON object. {_LAYOUT}")
-        values = [
-            "" if value is None else value if isinstance(value, str) else _json_text(value) for _, value in row.pairs
-        ]
-        if any(not value.isascii() and _LONE_SURROGATE.search(value) for value in values):
+def json_rows(
+    lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each row's place, keys and cells. JSON Lines are read as they are needed."""
+    numbered = (each for each in enumerate(lines, start=1) if not _BETWEEN_VALUES.fullmatch(each[1]))
+    head = list(islice(numbered, 2))
+    rows: Iterable[tuple[str, Any]]
+    if len(head) == 2 and re.fullmatch(r"\s*\{.*\}[\s,]*(//.*\s*)?", head[0][1]):
+        places = ((f"{path}:{number}", line) for number, line in chain(head, numbered))
+        rows = ((where, value) for where, line in places for value in _values(line, where))
+    else:
+        text = re.sub(r",\s*\]\s*\Z", "]", "".join(line for _, line in chain(head, numbered)))
+        values = list(_values(text, str(path)))
+        found = _layout(values[0], path, is_expected) if len(values) == 1 else values
+        rows = ((f"{path}, row {number}", row) for number, row in enumerate(found, start=1))
+    for where, row in rows:
+        if not isinstance(row, dict):
+            raise HaltwiseError(f"{where}: {_spelt(row)[:40]} is not a JSON object. {_LAYOUT}")
+        cells = ["" if each is None else str(each) if isinstance(each, str) else _spelt(each) for each in row.values()]
+        if any(not cell.isascii() and _LONE_SURROGATE.search(cell) for cell in cells):
             # Half an emoji, which text cut to a length often ends in, cannot be encoded or tokenised.
-            notice(f"{path} holds \\u escapes for half a character. Each was read as U+FFFD.")
-            values = [_LONE_SURROGATE.sub("\ufffd", value) for value in values]
-        yield JsonRow(line, [key for key, _ in row.pairs], values)
+            notice("this holds \\u escapes for half a character. Each was read as U+FFFD.", where=str(path))
+            cells = [_LONE_SURROGATE.sub("\ufffd", cell) for cell in cells]
+        yield where, list(row), cells
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    decoder = json.JSONDecoder(
-        parse_int=_Number, parse_float=_Number, parse_constant=_Number, object_pairs_hook=_Object
-    )
-    start = _skip(text, 0)
-    in_array = text.startswith("[", start)
-    if in_array:
-        start = _skip(text, start + 1)
-    line = text.count("\n", 0, start) + 1
-    while start < len(text):
-        if in_array and text[start] == "]":
-            if _skip(text, start + 1) < len(text):
-                raise HaltwiseError(f"{path}:{line}: more follows the end of the array. {_LAYOUT}")
-            return
+def _layout(whole: Any, path: Path, is_expected: Callable[[str], bool]) -> list[Any]:
+    """The rows of a file that is one value."""
+    match whole:
+        case {"columns": list(names), "data": list(rows)} | [list(names), *rows]:
+            is_named = isinstance(whole, dict) or any(is_expected(str(name)) for name in names)
+            if is_named and all(isinstance(row, list) and len(row) == len(names) for row in rows):
+                return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    if not isinstance(whole, dict) or not whole:
+        return whole if isinstance(whole, list) else [whole]
+    if all(isinstance(each, dict) for each in whole.values()):
+        inner = dict.fromkeys(key for each in whole.values() for key in each)
+        if not any(map(is_expected, whole)) and (any(map(is_expected, inner)) or all(map(str.isdigit, whole))):
+            return list(whole.values())
+        return [{name: column.get(key) for name, column in whole.items()} for key in inner]
+    tables = [key for key, each in whole.items() if isinstance(each, list) and {*map(type, each)} == {dict}]
+    if tables and all(key.lower() in SPLIT_NAMES for key in whole):
+        return [{**row, "split": key} for key in tables for row in whole[key]]
+    if len(tables) == 1 and not any(map(is_expected, whole)):
+        if others := [key for key in whole if key not in (*tables, "schema")]:
+            notice(f"only the rows under {tables[0]!r} are read, and not {', '.join(others)}.", where=str(path))
+        return list(whole[tables[0]])
+    lengths = {len(each) if isinstance(each, list) else -1 for each in whole.values()}
+    if len(lengths) == 1 and -1 not in lengths and ".json" in path.suffixes and "tokens" not in whole:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*whole.values(), strict=True)]
+    return [whole]
+
+
+def _values(text: str, where: str) -> Iterator[Any]:
+    end = 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise HaltwiseError(
-                f"{path}:{line}: this row is not valid JSON ({error.msg}: line {error.lineno}, "
-                f"column {error.colno}). {_LAYOUT}"
-            ) from error
-        yield line, value
-        end = _skip(text, end)
-        start, line = end, line + text.count("\n", start, end)
-    if in_array:
-        raise HaltwiseError(f"{path}:{line}: the array is not closed, so the file may be cut short. Export it again.")
+            value, end = _DECODER.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            raise HaltwiseError(f"{where}: this is not valid JSON, or is cut short ({error}). {_LAYOUT}") from error
+        yield value
 
 
-def _skip(text: str, start: int) -> int:
-    gap = _BETWEEN_ROWS.match(text, start)
-    assert gap is not None
-    return gap.end()
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(whole := dict(pairs)) < len(pairs):
+        raise ValueError("an object has one key twice")
+    return whole
 
 
-def _json_text(value: object) -> str:
+def _spelt(value: object) -> str:
     match value:
-        case _Number(spelling):
-            return spelling
-        case _Object(pairs):
-            return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in pairs) + "}"
+        case _Number():
+            return str(value)
+        case dict():
+            return "{" + ", ".join(f"{_spelt(key)}: {_spelt(item)}" for key, item in value.items()) + "}"
         case list():
-            return "[" + ", ".join(map(_json_text, value)) + "]"
+            return "[" + ", ".join(map(_spelt, value)) + "]"
         case _:
             return json.dumps(value, ensure_ascii=False)
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=_Number,
+    parse_float=_Number,
+    parse_constant=lambda name: None if name == "NaN" else _Number(name),
+    object_pairs_hook=_object,
+)

@@ -1,104 +1,213 @@
 """Finds the inputs and the targets among a table's columns."""
 
+import json
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path, PurePath
-from typing import final
+from typing import Any, final
 
-from haltwise.data.formats.tables import TABLE_SUFFIXES, Table, column_name, read_table
-from haltwise.data.problems import checking
-from haltwise.data.splitnames import GROUP_NAMES
+from haltwise.data.formats.delimited import find_header
+from haltwise.data.formats.tables import (
+    ID_COLUMNS,
+    TABLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    Row,
+    Table,
+    column_name,
+    read_table,
+)
+from haltwise.data.formats.typed import Held
+from haltwise.data.splitnames import GROUP_NAMES, are_shards, split_of, visible
 from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.interfaces import options as base
 from haltwise.interfaces.examples import Example, Excerpt
 from haltwise.interfaces.reader import Reader, ReadRequest
+from haltwise.textfiles import Lines
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
+_SOURCE_COLUMNS = ("source", "src", "prompt", "question", "instruction", "article", "document")  # Of a text to write.
+_WORD_COLUMNS = ("word", "words", "token", "tokens", "text")
+_SENTENCE_COLUMN = re.compile(
+    r"(sent|sentence|doc|document|utterance|seq|sequence)\W*_?(id|idx|no|num|number|index)?|s?id"
+)
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
-_ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0")
 _SPLIT_COLUMN = "split"
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
 _FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "0,0", "1,0", "true", "false", "yes", "no"})
-_SECOND_INPUTS = ("question", "caption", "prompt", "query")
 _PROBED_ROWS = 100
 
 
 @final
 class TableReader(Reader):
-    """CSV, TSV and JSONL: a row an example, holding its text or the path of its file."""
+    """CSV, TSV, JSON, Parquet and xlsx, perhaps gzipped or in shards: a row an example, with its text or its file."""
 
     priority = 10
 
+    class Options(base.Options):
+        sheet: str | None = None
+        """Of a workbook. By default the one whose columns have known names."""
+
+    options: Options
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self._earlier: dict[
+            str, bool
+        ] = {}  # Whether each column was used, which shows that a test table has no labels.
+
     def recognises(self, path: Path, request: ReadRequest) -> bool:
-        return _table_at(path) is not None
+        if not (path.suffix.lower() == ".txt" and path.is_file()):
+            return bool(tables_at(path))
+        with suppress(HaltwiseError):
+            expected = _expected(request)
+            header = find_header(Lines(path), path, lambda cell: column_name(cell) in expected)
+            is_table = header and header.record.width > 1 and (header.known_names or not split_of(path))
+            return bool(is_table) or not request.needs_targets
+        return False
 
     def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
-        chosen = [
-            column_name(name)
-            for name in (request.input_column, request.target_column, *request.flag_columns, *request.parts)
-            if name
-        ]
-        expected = {*chosen, *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
-        table = read_table(_table_at(path) or path, expected=expected)
-        flags = _flag_columns(table, request)
+        for file in tables_at(path) or [path]:
+            table = read_table(file, _expected(request), is_lazy=not request.needs_targets, sheet=self.options.sheet)
+            yield from self.examples(table, request, file.parent)
+
+    def examples(self, table: Table, request: ReadRequest, folder: Path) -> Iterator[Example]:
+        """Paths count from `folder`. A row that lacks a cell comes with an `error`."""
+        if request.labels_places:
+            table, request = _in_sentences(table, request)
+        flags = _flag_columns(table, request, is_first=request.is_training and not self._earlier)
         parts = {
             _named(table, replace(request, is_training=True), name, "a part") or name: name for name in request.parts
         }
         others = replace(table, columns=tuple(name for name in table.columns if name not in (*flags, *list(parts)[1:])))
         wanted = replace(request, needs_targets=request.needs_targets and not flags)
         source_column, target_column = _choose_columns(
-            others, replace(wanted, input_column=next(iter(parts))) if parts else wanted
+            others, replace(wanted, input_column=next(iter(parts))) if parts else wanted, self._earlier
         )
         inputs = {column: request.parts[name] for column, name in parts.items()} or {source_column: request}
         paths = {column: each for column, each in inputs.items() if _holds_paths(table, column, each)}
         group_column = _group_column(table, request, bool(paths), taken=(*inputs, target_column))
-        unused = [name for name in table.columns if name in _SECOND_INPUTS and name not in (*inputs, target_column)]
-        if paths and unused and request.is_training and not (parts or request.input_column):
-            notice(f"the column {unused[0]!r} is not used. To read both, set parts=[{source_column},{unused[0]}].")
-        for row in table.rows:
-            where, cells = f"{table.path}:{row.line}", row.cells
-            required = (*inputs, None if request.allows_empty_targets else target_column)
-            if empty := [column for column in required if column is not None and not cells[column].strip()]:
-                with checking(where):
-                    raise HaltwiseError(f"the {empty[0]!r} cell is empty. Fill it in, or remove the row.")
+        excerpts = [name for each in paths.values() for name in each.excerpt_columns]
+        unused = _unused(table, {*inputs, *flags, *excerpts, target_column, group_column, _SPLIT_COLUMN})
+        self._earlier |= {name: name not in unused for name in table.columns}
+        is_settled = request.is_inline is not None or parts or not paths  # Else it is read again, for one modality.
+        if unused and request.is_training and is_settled:
+            _name_unused(table, unused, list(inputs))
+
+        for where, cells in chain(table.rows, table.later_rows):
+            if not (request.keeps_empty_rows or any(map(str.strip, cells.values()))):
                 continue
-            sources = [_file(cells, name, paths[name], table) if name in paths else cells[name] for name in inputs]
-            target = None if target_column is None else cells[target_column].strip()
-            yield Example(
-                dict(zip(parts.values(), sources, strict=True)) if parts else sources[0],
-                {table.headers[name]: cells[name].strip() for name in flags} or target,
+            example = Example(
+                "",
+                {table.headers[name]: cells[name].strip() for name in flags}
+                or (None if target_column is None else cells[target_column].strip()),
                 where,
-                split=cells[_SPLIT_COLUMN].strip() if _SPLIT_COLUMN in cells and request.needs_targets else None,
+                split=cells[_SPLIT_COLUMN].strip()
+                if _SPLIT_COLUMN in table.columns and request.needs_targets
+                else None,
                 group=None if group_column is None else cells[group_column].strip() or None,
             )
+            required = (*inputs, None if request.allows_empty_targets else target_column)
+            if wanted.needs_targets and target_column is None:
+                lack = f"this needs labels, but there is no column for them beside {source_column!r}."
+                yield replace(example, where=table.name, error=lack)
+            elif empty := [column for column in required if column is not None and not cells[column].strip()]:
+                yield replace(example, error=f"the {empty[0]!r} cell is empty. Fill it in, or remove the row.")
+            else:
+                sources = [_source(cells, name, paths.get(name), folder) for name in inputs]
+                yield replace(example, source=dict(zip(parts.values(), sources, strict=True)) if parts else sources[0])
 
 
-def _file(cells: Mapping[str, str], column: str, request: ReadRequest, table: Table) -> Path | Excerpt:
-    file = _resolve(cells[column].strip(), table.path.parent)
-    fields = {name: cells[name].strip() for name in request.excerpt_columns if cells.get(name)}
-    return Excerpt(file, fields, fields.get(request.excerpt_columns[0], "")) if fields else file
+def _expected(request: ReadRequest) -> set[str]:
+    chosen = filter(None, (request.input_column, request.target_column, *request.flag_columns, *request.parts))
+    return {*map(column_name, chosen), *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
 
 
-def _table_at(path: Path) -> Path | None:
-    """The file itself, or the one table that describes a folder. A stray table beside class folders does not."""
-    if path.is_file():
-        return path if path.suffix.lower() in (*TABLE_SUFFIXES, ".xlsx", ".xls") else None
-    visible = [child for child in path.iterdir() if not child.name.startswith(".")]
-    tables = [child for child in visible if child.is_file() and child.suffix.lower() in TABLE_SUFFIXES]
-    if len(tables) > 1 or sum(child.is_dir() for child in visible) > 1:
-        tables = [table for table in tables if table.stem.lower() in _MANIFEST_NAMES and table.suffix != ".json"]
-    return tables[0] if len(tables) == 1 else None
+def _unused(table: Table, used: set[str | None]) -> list[str]:
+    """Without the index that pandas adds, and columns that hold nothing."""
+    rest = (name for name in table.columns if name not in (*used, "column 1", "unnamed: 0", "__index_level_0__"))
+    return [name for name in rest if any(row.cells[name].strip() for row in table.rows)]
 
 
-def _flag_columns(table: Table, request: ReadRequest) -> list[str]:
+def _name_unused(table: Table, unused: list[str], inputs: list[str]) -> None:
+    listed = ", ".join(repr(table.headers[name][:40]) for name in unused[:20]) + ", ..." * (len(unused) > 20)
+    other = max(unused, key=lambda name: sum(len(row.cells[name]) for row in table.rows[:_PROBED_ROWS]))
+    notice(
+        f"{len(unused):,} column(s) are not used: {listed}. To read one with the input, set "
+        f"parts=[{','.join([*inputs, other])}]; in its place, data.input_column; for the labels, data.target_column; "
+        f"and to keep groups in one split, data.group_column{'=group' * ('group' in unused)}.",
+        where=table.name,
+    )
+
+
+def _in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadRequest]:
+    """A table with a word a row, as one with a sentence a row. A column numbers them, or empty rows part them."""
+    names = [column_name(request.input_column)] if request.input_column else _WORD_COLUMNS
+    word = next((name for name in names if name in table.columns), None)
+    if word is None or any(re.search(r"\S\s+\S|^\[[\"'].*\]$", row.cells[word]) for row in table.rows):
+        return table, request
+    keys = [name for name in table.columns if _SENTENCE_COLUMN.fullmatch(name) and name != word]
+    keys = [name for name in keys if len({row.cells[name] for row in table.rows}) < len(table.rows)]
+    if not keys and (request.keeps_empty_rows or all(any(row.cells.values()) for row in table.rows)):
+        if request.needs_targets:
+            notice("each row is one word, and so one example. Number the sentences in a column `sentence_id`.")
+        return table, request
+    sentences: list[list[Row]] = [[]]
+    numbers: dict[str, str] = {}
+    for row in chain(table.rows, table.later_rows):
+        given = {name: row.cells[name] for name in keys if row.cells[name]}  # Perhaps on a sentence's first row alone.
+        is_empty = not any(row.cells.values())
+        if (is_empty and not keys) or not given.items() <= numbers.items():
+            sentences.append([])
+        numbers |= given
+        sentences[-1] += [] if is_empty else [row]
+    columns, joined = tuple(name for name in table.columns if name not in keys), []
+    for rows in filter(None, sentences):
+        cells = defaultdict(str, rows[0].cells)
+        for name in {*columns} - {_SPLIT_COLUMN, *GROUP_NAMES, column_name(request.group_column or "")}:
+            listed = [row.cells[name].strip() for row in rows]
+            cells[name] = json.dumps(listed, ensure_ascii=False) if all(listed) else ""
+        cells[word] = " ".join(row.cells[word].strip() or "_" for row in rows)
+        joined.append(Row(rows[0].where, cells))
+    return Table(table.name, columns, table.headers, joined), replace(request, input_column=word)
+
+
+def _source(cells: Mapping[str, str], column: str, of_file: ReadRequest | None, folder: Path) -> Any:
+    if isinstance(cell := cells[column], Held):
+        return cell.value
+    if of_file is None:
+        return cell
+    file = _resolve(cell.strip(), folder)
+    fields = {name: cells[name].strip() for name in of_file.excerpt_columns if cells[name]}
+    return Excerpt(file, fields, fields.get(of_file.excerpt_columns[0]) or fields.get("start", "")) if fields else file
+
+
+def tables_at(path: Path) -> list[Path]:
+    """The file itself, or the table or the shards that describe a folder. A stray one beside class folders does not."""
+    children = [path] if path.is_file() else visible(path)
+    tables = [each for each in children if Path(each.name.lower().removesuffix(".gz")).suffix in TABLE_SUFFIXES]
+    tables = [each for each in tables if each.is_file()]
+    plain = [each for each in tables if each.suffix.lower() in TEXT_SUFFIXES]
+    has_classes = sum(child.is_dir() for child in children) > 1
+    if not has_classes and are_shards(plain or tables):
+        return plain or tables
+    named = [each for each in plain if each.stem.lower() in _MANIFEST_NAMES and each.suffix != ".json"]
+    return named if len(named) == 1 else []
+
+
+def _flag_columns(table: Table, request: ReadRequest, *, is_first: bool) -> list[str]:
     """The columns that each say whether one label applies, if the table has its labels that way."""
     if not request.takes_flags:
         return []
-    if request.flag_columns and (request.is_training or column_name(request.flag_columns[0]) in table.columns):
+    if request.flag_columns and (is_first or column_name(request.flag_columns[0]) in table.columns):
         return [found for name in request.flag_columns if (found := _named(table, request, name, "data.target_column"))]
     if not {column_name(request.target_column or ""), *request.target_columns}.isdisjoint(table.columns):
         return []
-    spoken_for = (*_ID_COLUMNS, *GROUP_NAMES, column_name(request.group_column or ""))
+    spoken_for = (*ID_COLUMNS, *GROUP_NAMES, column_name(request.group_column or ""))
     values = {name: {row.cells[name].strip().lower() for row in table.rows} for name in table.columns}
     flags = [name for name, seen in values.items() if seen <= _FLAGS and seen != {""} and name not in spoken_for]
     if len(flags) < 2 or (request.target_column and request.is_training):
@@ -112,19 +221,25 @@ def _flag_columns(table: Table, request: ReadRequest) -> list[str]:
     return flags
 
 
-def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None]:
+def _choose_columns(table: Table, request: ReadRequest, earlier: Mapping[str, bool]) -> tuple[str, str | None]:
+    """The target is `None` where none is needed, and where no column is left for it."""
     source = _named(table, request, request.input_column, "data.input_column")
-    target = _named(table, request, request.target_column, "data.target_column") if request.needs_targets else None
+    lacks_target = column_name(request.target_column or "") in earlier.keys() - table.columns
+    chosen = request.target_column if request.needs_targets and not lacks_target else None
+    target = _named(table, request, chosen, "data.target_column")
     if target is None and request.needs_targets:
         target = _only(table, request.target_columns, "target", but=source)
     if source is None and not request.is_inline:
         with_files = [name for name in table.columns if _names_files(table, name, request.suffixes)]
-        source = _only(table, with_files, "input", but=target)
+        source = _only(table, {*with_files} & {*request.input_columns} or with_files, "input", but=target)
     if source is None:
         known = request.input_columns if request.is_inline else (*request.input_columns, *_PATH_COLUMNS)
         source = _only(table, known, "input", but=target)
+    if source is None and request.target_kind == "text":
+        source = _only(table, _SOURCE_COLUMNS, "input", but=target)
 
-    spoken_for = (source, target, _SPLIT_COLUMN, *_ID_COLUMNS, *GROUP_NAMES, *request.excerpt_columns)
+    unused = [name for name, was_used in earlier.items() if not was_used]
+    spoken_for = (source, target, _SPLIT_COLUMN, *ID_COLUMNS, *GROUP_NAMES, *request.excerpt_columns, *unused)
     rest = [name for name in table.columns if {name, _joined(name)}.isdisjoint((*spoken_for, *request.target_columns))]
     needs_target = target is None and request.needs_targets
     if len(rest) == 1 and (source is None) != needs_target:
@@ -132,14 +247,12 @@ def _choose_columns(table: Table, request: ReadRequest) -> tuple[str, str | None
             role = "input" if source is None else "target"
             notice(f"the column {rest[0]!r} was taken for the {role}, as no other was left. See data.{role}_column.")
         source, target = (rest[0], target) if source is None else (source, rest[0])
-    elif source is None or needs_target:
+    elif source is None or (needs_target and rest):
         missing = [role for role, is_missing in (("input", source is None), ("target", needs_target)) if is_missing]
-        if source is not None and not rest:
-            raise HaltwiseError(f"{table.path}: this needs labels, but there is no column for them beside {source!r}.")
         raise _ambiguous(table, missing, table.columns)
     assert source is not None
     if source == target:
-        raise HaltwiseError(f"{table.path}: the column {source!r} cannot be both the input and the target.")
+        raise HaltwiseError(f"{table.name}: the column {source!r} cannot be both the input and the target.")
     return source, target
 
 
@@ -148,10 +261,10 @@ def _named(table: Table, request: ReadRequest, name: str | None, option: str) ->
         return None
     if column_name(name) not in table.columns:
         if not request.is_training:
-            notice(f"{table.path} lacks the column {name!r} that training used, so its columns are guessed.")
+            notice(f"{table.name} lacks the column {name!r} that training used, so its columns are guessed.")
             return None
         way_out = suggest(column_name(name), table.columns, listed_as="Its columns")
-        raise HaltwiseError(f"{table.path}: {option} is {name!r}, but there is no such column. {way_out}")
+        raise HaltwiseError(f"{table.name}: {option} is {name!r}, but there is no such column. {way_out}")
     return column_name(name)
 
 
@@ -166,13 +279,13 @@ def _ambiguous(table: Table, roles: list[str], candidates: Iterable[str]) -> Hal
     listed = ", ".join(repr(name[:40]) for name in candidates)
     options = " and ".join(f"data.{role}_column=NAME" for role in roles)
     return HaltwiseError(
-        f"{table.path}: cannot tell which column holds the {' and which the '.join(roles)}, among {listed}. "
+        f"{table.name}: cannot tell which column holds the {' and which the '.join(roles)}, among {listed}. "
         f"The first row must name the columns; choose with {options} when you train, or rename the column."
     )
 
 
 def _names_files(table: Table, column: str, suffixes: frozenset[str]) -> bool:
-    cells = [row.cells[column].strip() for row in table.rows[:_PROBED_ROWS]]
+    cells = [cell for row in table.rows[:_PROBED_ROWS] if (cell := row.cells[column].strip())]
     return 2 * sum(PurePath(cell).suffix.lower() in suffixes for cell in cells) > len(cells)
 
 
@@ -188,10 +301,7 @@ def _group_column(table: Table, request: ReadRequest, holds_paths: bool, taken: 
     usual = (*GROUP_NAMES, *(_FILE_GROUP_COLUMNS if holds_paths else ()))
     spelt = {_joined(name): name for name in table.columns if name not in taken}
     found = (spelt[name] for name in usual if name in spelt)
-    column = _named(table, request, request.group_column, "data.group_column") or next(found, None)
-    if column is None and "group" in spelt:  # It may as well mean a treatment, which must be in every split.
-        notice("the column 'group' is not used. To keep each group in one split, set data.group_column=group.")
-    return column
+    return _named(table, request, request.group_column, "data.group_column") or next(found, None)
 
 
 def _joined(column: str) -> str:

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from haltwise.data.formats.archives import MAX_ARCHIVE_BYTES
 from haltwise.errors import HaltwiseError
-
-MAX_ARCHIVE_BYTES = 8 << 30
 
 _DAMAGE = (ValueError, EOFError, SyntaxError, OverflowError, MemoryError, NotImplementedError)
 _OBJECTS = (

@@ -1,28 +1,45 @@
-"""Read a CSV, TSV or JSON table into rows of the user's own strings."""
+"""Read a table of any format into rows of the user's own strings."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import final
+from typing import Any, NamedTuple, final
 
-from haltwise.data.formats.delimited import Record, find_header, read_records
-from haltwise.data.formats.jsonrows import read_objects
-from haltwise.errors import HaltwiseError, notice
-from haltwise.textfiles import read_text
+from haltwise.data.formats.archives import check_zip, unpacked
+from haltwise.data.formats.delimited import (
+    NO_DELIMITER,
+    SAMPLE_ROWS,
+    Header,
+    Record,
+    find_header,
+    header_among,
+    read_records,
+)
+from haltwise.data.formats.jsonrows import json_rows
+from haltwise.data.formats.typed import Rows, as_cell, parquet_rows
+from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.textfiles import Lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TEXT_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, *_WORKBOOK_SUFFIXES, ".parquet", ".xls", ".ods")
+ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
+_REPEATED = "the header is repeated, as in joined files. Its {:,} repeat(s) were passed over."
+_SHORT = "this row has fewer cells than the header ({:,} in all do). The missing cells were read as empty."
 
 
 @final
-@dataclass(frozen=True)
-class Row:
-    """A cell for every column of the table, and the line of the file on which the row starts, counted from 1."""
+class Row(NamedTuple):
+    """Its place, such as "a.csv:12", and its cells by column. A cell that it lacks is empty."""
 
-    line: int
-    cells: dict[str, str]
+    where: str
+    cells: Mapping[str, str]
 
 
 @final
@@ -30,24 +47,53 @@ class Row:
 class Table:
     """At least one row, under columns that are spelt as `column_name` spells them."""
 
-    path: Path
+    name: str
     columns: tuple[str, ...]
+    headers: Mapping[str, str]  # Each column as the user spelt it.
     rows: list[Row]
-    headers: Mapping[str, str] = field(default_factory=dict, compare=False)  # Each column as the user spelt it.
+    later_rows: Iterable[Row] = ()  # Of a lazy table, which has not read them yet.
 
 
-def read_table(path: Path, *, expected: Collection[str] = ()) -> Table:
-    """Read a table. `expected` holds likely column names, which help to find the header and the delimiter."""
-    suffix = path.suffix.lower()
-    if suffix in _SPREADSHEET_SUFFIXES:
-        raise HaltwiseError(f"{path}: spreadsheets cannot be read. Save the sheet as 'CSV UTF-8' and give that file.")
-    if suffix not in TABLE_SUFFIXES:
-        raise HaltwiseError(f"{path}: is not named like a table. Give a file ending in {', '.join(TABLE_SUFFIXES)}.")
-    text = _without_code_fence(read_text(path))
-    table = _json_table(text, path) if suffix in _JSON_SUFFIXES else _delimited_table(text, path, expected)
-    if not table.rows:
-        raise HaltwiseError(f"{path}:1: the table has no rows. Add some, or export it again.")
-    return table
+def read_table(path: Path, expected: Collection[str] = (), *, is_lazy: bool = False, sheet: str | None = None) -> Table:
+    """`expected` holds likely column names, which help to find the header.
+
+    A table of inputs alone `is_lazy`. It may also lack a header.
+    """
+
+    def is_expected(cell: str) -> bool:
+        return column_name(cell) in expected
+
+    file = unpacked(path) if path.suffix.lower() == ".gz" else path
+    rows: Rows
+    if (suffix := file.suffix.lower()) in (".xls", ".ods"):
+        raise HaltwiseError(f"{path}: this kind of spreadsheet cannot be read. Save it as .xlsx or as 'CSV UTF-8'.")
+    if suffix == ".parquet":
+        rows = parquet_rows(file, str(path))
+    elif suffix in _WORKBOOK_SUFFIXES:
+        rows = _sheet_rows(file, is_expected, is_lazy, sheet)
+    elif suffix in _JSON_SUFFIXES:
+        rows = json_rows(_unfenced(Lines(file)), path, is_expected)
+    else:
+        rows = _delimited_rows(Lines(file), path, suffix == ".txt", is_expected, is_lazy)
+    return as_table(rows, str(path), is_lazy=is_lazy)
+
+
+def as_table(found: Rows, name: str, *, is_lazy: bool = False) -> Table:
+    headers: dict[str, str] = {}
+
+    @lru_cache(maxsize=64)
+    def columns(*given: str) -> list[str]:
+        names = list(map(column_name, given))
+        if len(set(names)) < len(names):
+            twice = next(each for each in names if names.count(each) > 1)
+            raise HaltwiseError(f"{name}: two columns are named {twice!r}, case aside. Rename or remove one.")
+        headers.update(zip(names, map(str.strip, given), strict=True))
+        return names
+
+    rows = (Row(where, defaultdict(str, zip(columns(*keys), cells, strict=False))) for where, keys, cells in found)
+    if not (held := list(islice(rows, 10 * SAMPLE_ROWS if is_lazy else None))):
+        raise HaltwiseError(f"{name}: the table has no rows. Add some, or export it again.")
+    return Table(name, tuple(headers), headers, held, rows)
 
 
 def column_name(header: str) -> str:
@@ -55,59 +101,112 @@ def column_name(header: str) -> str:
     return header.strip().casefold()
 
 
-def _json_table(text: str, path: Path) -> Table:
-    rows: list[Row] = []
-    headers: dict[str, str] = {}
-    for line, keys, values in read_objects(text, path):
-        columns = _distinct_names(keys, path, line)
-        headers.update(zip(columns, map(str.strip, keys), strict=True))
-        rows.append(Row(line, dict(zip(columns, values, strict=True))))
-    blank = dict.fromkeys(headers, "")
-    return Table(path, tuple(blank), [Row(row.line, blank | row.cells) for row in rows], headers)
-
-
-def _delimited_table(text: str, path: Path, expected: Collection[str]) -> Table:
-    header = find_header(text, path, is_expected=lambda cell: column_name(cell) in expected)
-    if header is None:
-        return Table(path, (), [])
-    top, *body = read_records(text, path, header)
-    # pandas leaves its index column unnamed.
-    names = [cell.strip() or f"column {number}" for number, cell in enumerate(top.cells[: top.width], start=1)]
-    columns = _distinct_names(names, path, top.line)
-    if len(columns) > 1 and (repeats := [record for record in body if record.cells == top.cells]):
-        notice(f"{path}:{repeats[0].line}: the header is repeated, as in joined files. Its repeats were passed over.")
-        body = [record for record in body if record.cells != top.cells]
-    _check_widths(top, body, path)
-    padding = [""] * len(columns)
-    rows = [Row(record.line, dict(zip(columns, record.cells + padding, strict=False))) for record in body]
-    return Table(path, columns, rows, dict(zip(columns, names, strict=True)))
-
-
-def _check_widths(top: Record, body: Sequence[Record], path: Path) -> None:
-    # Spare empty cells are harmless on every row. On one row alone, they betray cells that have shifted right.
-    most_cells = max(len(top.cells), min((len(record.cells) for record in body), default=0))
-    for record in body:
-        if record.width > top.width or len(record.cells) > most_cells:
-            raise HaltwiseError(
-                f"{path}:{record.line}: this row has {len(record.cells)} cells, but the header on line {top.line} "
-                f"names {top.width}. Put double quotes around a cell that holds the delimiter, or name every column."
-            )
-    if short := [record for record in body if len(record.cells) < top.width]:
-        notice(
-            f"{path}:{short[0].line}: this row has fewer cells than the header ({len(short)} in all do). "
-            "The missing cells were read as empty."
-        )
-
-
-def _distinct_names(headers: Sequence[str], path: Path, line: int) -> tuple[str, ...]:
-    names = tuple(map(column_name, headers))
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise HaltwiseError(f"{path}:{line}: two columns are named {twice!r}, case aside. Rename or remove one.")
-    return names
-
-
-def _without_code_fence(text: str) -> str:
+def _unfenced(lines: Iterable[str]) -> Iterator[str]:
     """Blank the fence around a table that was copied from Markdown. Lines keep their numbers."""
-    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] if fenced else text
+    is_fenced = False
+    for number, line in enumerate(lines):
+        is_fence = (is_fenced or number == 0) and re.fullmatch(r"```\w*\s*", line) is not None
+        is_fenced |= is_fence
+        yield "\n" if is_fence else line
+
+
+def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callable[[str], bool], is_lazy: bool) -> Rows:
+    if (header := find_header(_unfenced(lines), path, is_expected)) is None:
+        return ()
+    if is_lazy and is_text and not (header.known_names and header.record.width > 1 and not _is_prose(header)):
+        return ((f"{path}:{number}", ["line"], [line.removesuffix("\n")]) for number, line in enumerate(lines, start=1))
+    if is_lazy and _is_headless(header, path):
+        return _under(Record(0, ["line"]), read_records(lambda: lines, path, Record(1, [""]), NO_DELIMITER), path)
+    records = read_records(lambda: _unfenced(lines), path, header.record, header.delimiter)
+    if is_lazy and header.record.width > 1:  # Unlike a row of empty cells, a blank line is no input.
+        records = (each for each in records if len(each.cells) > 1 or each.width)
+    return _under(next(records), records, path, header.titles)
+
+
+def _is_prose(header: Header) -> bool:
+    return header.known_names < 2 and any(cell.startswith(" ") for cell in header.record.cells[1:])
+
+
+def _is_headless(header: Header, path: Path) -> bool:
+    """Whether the first row of inputs is one of them, rather than the name of their column."""
+    first = header.record.cells[0]
+    if header.known_names or (header.record.width > 1 and column_name(first) in ID_COLUMNS):
+        return False
+    if header.record.width > 1 and header.regularity > 0.9 and not _is_prose(header):
+        return False
+    if header.record.width == 1 and first.strip().isidentifier():
+        notice(f"{first!r} was taken for the header. If it is an input, put a row `input` above it.", where=str(path))
+        return False
+    notice("no column is named here, so every row, the first too, was taken whole for an input.", where=str(path))
+    return True
+
+
+def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, chosen: str | None) -> Rows:
+    import openpyxl
+
+    def records(sheet: Any) -> Iterator[Record]:
+        sheet.reset_dimensions()  # Some writers declare them wrongly.
+        return (Record(number, [*map(as_cell, row)] or [""]) for number, row in enumerate(sheet.values, start=1))
+
+    try:
+        check_zip(path)
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            found = {each.title: top for each in book.worksheets if (top := header_among(records(each), is_expected))}
+            if chosen is not None and chosen not in found:
+                raise HaltwiseError(f"{path}: no sheet {chosen!r} has cells. {suggest(chosen, found)}")
+            most = max((each.known_names for each in found.values()), default=0)
+            titles = [chosen] if chosen else [title for title, each in found.items() if each.known_names == most]
+            setting = "Choose with data.reader=table data.options.sheet=NAME."
+            if len(titles) > 1:
+                raise HaltwiseError(
+                    f"{path}: the sheets {' and '.join(map(repr, titles))} each hold a table. {setting}"
+                )
+            if others := [repr(title) for title in found if title not in titles and not chosen]:
+                notice(f"{len(others)} sheet(s) are not used: {', '.join(others)}. {setting}", where=str(path))
+            for header in (found[title] for title in titles):
+                is_headless = is_lazy and header.record.width == 1 and _is_headless(header, path)
+                top = Record(0, ["line"]) if is_headless else header.record
+                body = islice(records(book[titles[0]]), top.line, None)
+                even = (
+                    each._replace(cells=each.cells[: each.width] + [""] * (top.width - each.width)) for each in body
+                )
+                yield from _under(top, even, path, header.titles)
+    except HaltwiseError:
+        raise
+    except Exception as error:  # openpyxl has no error class for bad bytes.
+        raise HaltwiseError(f"{path}: cannot be read as a workbook ({error}). Save it again as .xlsx.") from error
+
+
+def _under(top: Record, body: Iterator[Record], path: Path, titles: int = 0) -> Rows:
+    """The rows below a header, up to the last that holds something."""
+    if titles:
+        notice("this line was taken for the header, and those above it for a title.", where=f"{path}:{top.line}")
+    width, head = top.width, list(islice(body, SAMPLE_ROWS))
+    # pandas leaves its index column unnamed.
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(top.cells[:width], start=1)]
+    is_spaced = width > 1 and all(cell.startswith(" ") for cell in top.cells[1:width])
+    # Spare empty cells are harmless on every row. On one row alone, they betray cells that have shifted right.
+    most_cells = max(len(top.cells), min((len(each.cells) for each in head if each.width), default=0))
+    empty: list[int] = []
+    firsts, counts = dict[str, str](), Counter[str]()
+    for record in chain(head, body):
+        where, cells = f"{path}:{record.line}", record.cells
+        if not record.width and '"' not in record.text:
+            empty.append(record.line)
+            continue
+        if record.width > width or (record.width and len(cells) > most_cells):
+            raise HaltwiseError(
+                f"{where}: this row has {len(cells)} cells, but the header on line {top.line} names {width}. "
+                "Put double quotes around a cell that holds the delimiter, or name every column."
+            )
+        yield from ((f"{path}:{line}", names, []) for line in empty)
+        empty.clear()
+        is_repeat = width > 1 and cells == top.cells
+        if is_repeat or len(cells) < width:
+            cause = _REPEATED if is_repeat else _SHORT
+            firsts.setdefault(cause, where)
+            counts[cause] += 1
+        if not is_repeat:
+            yield where, names, [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
+    for cause, where in firsts.items():
+        notice(cause.format(counts[cause]), where=where)

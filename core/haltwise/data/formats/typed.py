@@ -1,0 +1,123 @@
+"""Cells from tables whose values have types: Parquet, workbooks, pandas' and Hugging Face's."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any, final
+
+from haltwise.data.datasets import TARGET_KEYS, check_class_names
+from haltwise.data.formats.archives import as_file
+from haltwise.errors import HaltwiseError
+
+_BATCH_ROWS = 64  # Each may hold a recording.
+Rows = Iterable[tuple[str, list[str], list[str]]]  # The place, the headers and the cells of each.
+
+
+@final
+class Held(str):
+    """A cell with more in it than text, such as an array or a picture. As an input, it is its `value`."""
+
+    value: Any
+
+
+def as_cell(value: Any, feature: Any = None, column: str = "") -> str:
+    """The text that a CSV file would have. A file inside the table is written out, and its path is the cell."""
+    kind = feature.get("_type") if isinstance(feature, dict) else None
+    match value:
+        case None:
+            return ""
+        case float():
+            return "" if math.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
+        case bytes():
+            with suppress(UnicodeDecodeError):
+                return value.decode()
+            return as_cell({"bytes": value}, feature, column)
+        case {"bytes": bytes(content)}:
+            # Decoders go by a file's content. Its ending only has to tell the modality.
+            name = PureWindowsPath(value.get("path") or column).name
+            ending = ".wav" if kind == "Audio" or column.lower() in ("audio", "speech", "wav") else ".png"
+            return str(as_file(content, name if Path(name).suffix else name + ending))
+        case {"bytes": None, "path": path}:
+            return as_cell(path)
+        case str() | int() | os.PathLike():
+            return str(value)
+    if not (isinstance(value, list | tuple | set | dict) or hasattr(value, "__array_interface__")):
+        return str(value).removesuffix(" 00:00:00")  # A spreadsheet's dates have times.
+    if getattr(value, "ndim", None) == 0:
+        return as_cell(value.item())
+    is_listed = getattr(value, "ndim", 1) == 1 and isinstance(value, Iterable)
+    text = json.dumps(value, ensure_ascii=False, default=_plain) if is_listed else repr(type(value))
+    if text.startswith(('["', "{")):  # Words and flags are read as they are from JSON.
+        return text
+    cell = Held(text)
+    cell.value = value
+    return cell
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else sorted(value) if isinstance(value, set) else str(value)
+
+
+def rows_in_memory(data: Any, name: str) -> Rows | None:
+    """Those of a pandas DataFrame or a Hugging Face Dataset, unless it serves as a torch Dataset of pairs."""
+    if hasattr(data, "itertuples"):
+        return _frame_rows(data, name)
+    if not hasattr(data, "with_format") or getattr(data, "format", {}).get("type") or not data.features:
+        return None
+    features = data.features.to_dict()
+    is_pair = len(features) == 2 and any(key in features for key in TARGET_KEYS)
+    if is_pair and not any(_class_names(each) or "sampling_rate" in each for each in features.values()):
+        return None
+    return _arrow_rows(data.with_format("arrow").iter(_BATCH_ROWS), features, name)
+
+
+def _frame_rows(frame: Any, name: str) -> Rows:
+    frame = frame.reset_index(allow_duplicates=True) if {*frame.index.names} - {None, *frame.columns} else frame
+    columns = list(map(str, frame.columns))
+    for index, row in enumerate(frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)):
+        yield (
+            f"{name}, row {index}",
+            columns,
+            [as_cell(each, None, its) for its, each in zip(columns, row, strict=True)],
+        )
+
+
+def parquet_rows(path: Path, name: str) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = described.get("info", {}).get("features", {})
+            yield from _arrow_rows(file.iter_batches(_BATCH_ROWS, use_threads=False), features, name)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise HaltwiseError(f"{name}: cannot be read as Parquet ({error}). Copy or download it again.") from error
+
+
+def _arrow_rows(batches: Iterable[Any], features: Mapping[str, Any], name: str) -> Rows:
+    """`features` describes columns as Hugging Face does. Its class numbers give way to their names."""
+    classes = {column: check_class_names(_class_names(feature)) for column, feature in features.items()}
+    for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+        cells = [as_cell(_named(each, classes.get(its)), features.get(its), its) for its, each in row.items()]
+        yield f"{name}, row {index}", list(row), cells
+
+
+def _class_names(feature: Any) -> list[str]:
+    match feature:
+        case {"feature": inner} | [inner]:
+            return _class_names(inner)
+        case {"names": list(names)}:
+            return names
+    return []
+
+
+def _named(value: Any, names: list[str] | None) -> Any:
+    if not names:
+        return value
+    if isinstance(value, list):
+        return [_named(each, names) or each for each in value]
+    return None if value == -1 else names[value] if value in range(len(names)) else value

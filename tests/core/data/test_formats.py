@@ -1,0 +1,215 @@
+"""One table in every container, and tables of inputs alone."""
+
+import gzip
+import io
+import json
+import tracemalloc
+import zipfile
+from datetime import datetime
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import haltwise
+import toys
+from haltwise import HaltwiseError, textfiles
+from haltwise.data.formats import archives
+from reading import inputs, pairs, read
+
+ROWS = [('Hi, "you"', "007"), ("café\nau lait", "NA"), ("猫", "007"), ("the end", "x")]
+FRAME = pd.DataFrame(ROWS, columns=["text", "label"])
+WRITERS = {
+    **dict.fromkeys(("a.csv", "a.csv.gz", "a.csv.zip", "a.zip", "a.gz"), lambda frame, path: frame.to_csv(path)),
+    **dict.fromkeys(("a.jsonl.gz", "b.zip"), lambda frame, path: frame.to_json(path, orient="records", lines=True)),
+    **{
+        f"{orient}.json": lambda frame, path: frame.to_json(path, orient=path.stem, indent=len(path.stem) % 2)
+        for orient in ("records", "columns", "index", "split")
+    },
+    "table.json": lambda frame, path: frame.to_json(path, orient="table", index=False),
+    "a.txt": lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16"),
+    "a.txt.gz": lambda frame, path: frame.to_csv(path, sep="\t", index=False),
+    "a.xlsx": lambda frame, path: frame.to_excel(path),
+    "a.parquet": lambda frame, path: frame.set_axis(np.arange(len(frame)) ** 2).to_parquet(path),
+    "categories.parquet": lambda frame, path: frame.astype("category").to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_container_reads_like_the_plain_table_alone_and_in_a_folder(tmp_path, name):
+    WRITERS[name](FRAME, tmp_path / name)
+    assert pairs(tmp_path / name) == pairs(tmp_path) == ROWS
+    assert [each.source for each in inputs(tmp_path / name)] == [text for text, _ in ROWS]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.text('aé猫 ,;"\\\n').map("x{}x".format), st.sampled_from(["007", "NA", "1.10"])), min_size=1),
+    st.sampled_from(["a.xlsx", "a.parquet", "columns.json", "index.json", "split.json", "a.jsonl.gz"]),
+)
+def test_what_pandas_writes_round_trips(tmp_path_factory, rows, name):
+    frame = pd.DataFrame(rows, columns=["text", "label"])
+    WRITERS[name](frame, path := tmp_path_factory.mktemp("pandas") / name)
+    assert pairs(path) == pairs(frame) == rows
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["a.xlsx", "a.parquet", "a.csv.gz", "a.csv.zip"]), st.floats(0, 1), st.binary(max_size=3))
+def test_a_damaged_container_is_read_or_named_but_never_crashes(tmp_path_factory, name, share, junk):
+    WRITERS[name](FRAME, path := tmp_path_factory.mktemp("damaged") / name)
+    sound = path.read_bytes()
+    place = int(share * len(sound))
+    path.write_bytes(sound[:place] + junk + (sound[place + len(junk) :] if junk else b""))
+    try:
+        assert read(path)[0]
+    except HaltwiseError as error:
+        assert name in str(error)
+
+
+def test_typed_cells_read_as_a_person_would_write_them(tmp_path):
+    frame = pd.DataFrame({"text": list("abcd"), "label": [1.0, 2.5, True, datetime(2024, 5, 1)]})
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    assert [label for _, label in pairs(frame)] == ["1", "2.5", "True", "2024-05-01"]
+    assert pairs(tmp_path / "a.xlsx") == pairs(frame)
+    for missing in (np.nan, None, pd.NA):
+        with pytest.raises(HaltwiseError, match="row 1: the 'label' cell is empty"):
+            read(pd.DataFrame({"text": ["a", "b"], "label": ["x", missing]}))
+
+
+def test_a_frame_may_hold_arrays_and_pictures_and_come_by_split():
+    series, picture = np.arange(6.0).reshape(3, 2), toys.picture("red", np.random.default_rng(0))
+    assert pairs(pd.DataFrame({"signal": [series], "label": [1]}), "classification", "array")[0][0] is series
+    assert pairs(pd.DataFrame({"image": [picture], "label": [1]}), "classification", "image")[0][0] is picture
+    examples, notices = read({"train": FRAME, "dev": FRAME[:1], "test": FRAME[["text"]]})
+    assert ([each.split for each in examples], len(notices)) == (["train"] * 4 + ["validation"], 1)
+
+
+def test_sheets_that_are_not_used_are_named_and_two_tables_are_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on this file"])
+    for row in [["Survey"], [], ["text", "label"], *ROWS]:
+        (book["May"] if "May" in book else book.create_sheet("May")).append(row)
+    book.save(path := tmp_path / "a.xlsx")
+    examples, notices = read(path)
+    assert [(each.source, each.target) for each in examples] == ROWS
+    assert "1 sheet(s) are not used: 'Sheet'" in notices[0]
+    book.copy_worksheet(book["May"]).title = "June"
+    book["June"]["A4"] = "changed"
+    book.save(path)
+    with pytest.raises(HaltwiseError, match=r"'May' and 'June'.*data\.options\.sheet"):
+        read(path)
+    assert read(path, reader="table", options={"sheet": "June"})[0][0].source == "changed"
+
+
+def hub_file(path, columns, features):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table(columns).replace_schema_metadata(metadata), path)
+
+
+def test_the_hubs_layout_gives_shards_splits_and_the_names_of_classes(tmp_path):
+    features = {"label": {"_type": "ClassLabel", "names": ["neg", "pos"]}}
+    for name, labels in {"train-00000-of-00002": [0], "train-00001-of-00002": [1], "test-00000-of-00001": [-1]}.items():
+        hub_file(tmp_path / f"data/{name}.parquet", {"text": [name], "label": labels}, features)
+    for name in ("README.md", "dataset_infos.json", ".gitattributes"):
+        (tmp_path / name).write_text("{}")
+    examples, notices = read(tmp_path)
+    assert [(each.target, each.split) for each in examples] == [("neg", "train"), ("pos", "train")]
+    assert ["test split has no labels" in each for each in notices] == [True]
+    tags = {"ner_tags": {"_type": "List", "feature": {"_type": "ClassLabel", "names": ["O", "B-X"]}}}
+    hub_file(tmp_path / "tags.parquet", {"tokens": [["a", "b"]], "ner_tags": [[1, 0]]}, tags)
+    assert pairs(tmp_path / "tags.parquet", "tagging") == [('["a", "b"]', '["B-X", "O"]')]
+
+
+@pytest.mark.parametrize(("modality", "name"), [("image", None), ("image", "../../cat.png"), ("audio", None)])
+def test_media_inside_parquet_reach_their_modality(tmp_path, modality, name):
+    contents = []
+    for index in range(20):
+        if modality == "image":
+            toys.picture("red", np.random.default_rng(index)).save(file := io.BytesIO(), "PNG")
+        else:
+            soundfile.write(file := io.BytesIO(), toys.tone(200 + index), 8000, format="FLAC")
+        contents.append(file.getvalue())
+    columns = {"item": [{"bytes": each, "path": name} for each in contents], "label": [0, 1] * 10}
+    hub_file(tmp_path / "a.parquet", columns, {"item": {"_type": modality.title()}})
+    assert [path.read_bytes() for path, _ in pairs(tmp_path / "a.parquet", "classification", modality)] == contents
+    report = haltwise.check_data("classify", tmp_path / "a.parquet")
+    assert (report["modality"], report["is_usable"]) == (modality, True)
+
+
+def test_a_hugging_face_dataset_reads_like_its_table():
+    datasets = pytest.importorskip("datasets")
+    named = datasets.Dataset.from_pandas(FRAME).class_encode_column("label")
+    examples, notices = read(datasets.DatasetDict(train=named, unsupervised=named))
+    assert [(each.source, each.target) for each in examples] == ROWS
+    assert ["not used: unsupervised" in each for each in notices] == [True]
+    assert [each.source for each in inputs(named.select([2, 0]).remove_columns("label"))] == ["猫", ROWS[0][0]]
+    pictures = [toys.picture("red", np.random.default_rng(index)) for index in range(20)]
+    plain = datasets.Dataset.from_dict({"image": pictures, "label": [0, 1] * 10})
+    for each in (plain, plain.class_encode_column("label"), plain.with_format("numpy")):
+        assert haltwise.check_data("classify", each)["splits"] == {"train": 16, "validation": 2, "test": 2}
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.zip", "a.xlsx"])
+def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(archives, "_ALWAYS_ALLOWED_BYTES", 1 << 20)
+    (path := tmp_path / name).write_bytes(gzip.compress(bytes(4 << 20)))
+    if path.suffix != ".gz":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("a.csv", bytes(4 << 20))
+    with pytest.raises(HaltwiseError, match=f"{name}: this unpacks to more than 1 MB"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["../a.csv", "/a.csv", "a/../../a.csv", "..\\a.csv", "C:/a.csv"])
+def test_an_archive_whose_names_leave_its_folder_is_refused(tmp_path, name):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr(name, "text,label\na,b\n")
+    with pytest.raises(HaltwiseError, match="leaves the archive's folder"):
+        read(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("task", ["classification", "tagging", "generation"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", 'one, "two"\n\nthree four\n'),
+        ("a.txt", 'text\tid\none, "two"\t1\n\t2\nthree four\t3\n'),
+        ("a.csv", 'one, "two"\n\nthree four\n'),
+        ("a.csv", 'text\n"one, ""two"""\n""\nthree four\n\n'),
+        ("a.csv", 'text\n"one, ""two"""\n\nthree four\n'),
+        ("a.csv", 'id,text\n\n1,"one, ""two"""\n,\n3,three four\n,\n'),
+        ("a.jsonl", '{"text": "one, \\"two\\""}\n{}\n\n{"text": "three four"}\n'),
+    ],
+)
+def test_every_row_of_inputs_comes_through_in_order(tmp_path, name, text, task):
+    (tmp_path / name).write_text(text)
+    found = [(each.source, bool(each.error)) for each in inputs(tmp_path / name, task)]
+    assert found == [('one, "two"', False), ("", True), ("three four", False)]
+
+
+def test_plain_lines_are_prompts_for_a_language_model_and_paths_for_media(tmp_path):
+    (path := tmp_path / "a.txt").write_text("a.png\nb c.png\n")
+    assert [each.source for each in inputs(path, "language_model", "prompt")] == ["a.png", "b c.png"]
+    assert [each.source.name for each in inputs(path, "classification", "image")] == ["a.png", "b c.png"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.gz", "a.parquet"])
+def test_inputs_are_read_in_flat_memory(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(textfiles, "_SAMPLE_BYTES", 10_000)
+    peaks = []
+    for count in (1200, 1200, 6000):  # The first also loads the libraries.
+        frame = pd.DataFrame({"text": [f"{index} " + "some words " * 30 for index in range(count)]})
+        WRITERS[name](frame, tmp_path / name)
+        next(inputs(tmp_path / name))
+        tracemalloc.start()
+        assert sum(1 for _ in inputs(tmp_path / name)) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.5 * peaks[1]
