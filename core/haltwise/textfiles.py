@@ -44,7 +44,8 @@ class Lines:
 def _decode(content: bytes, path: Path) -> CharsetMatch:
     matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
     # `best` would often take sound UTF-8 that mixes scripts, such as "iPhone手机", for Windows-1252.
-    match = next((each for each in matches if each.encoding == "utf_8" and b"\0" not in content), matches.best())
+    certain = (each for each in matches if each.bom or (each.encoding == "utf_8" and b"\0" not in content))
+    match = next(certain, matches.best())
     if match is None:
         raise HaltwiseError(f"{path}: is a binary file, or text in an unknown encoding. Save it as UTF-8 text.")
     if match.encoding == "cp1252":

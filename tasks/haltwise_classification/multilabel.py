@@ -199,7 +199,7 @@ def _areas(answers: _Answers, truth: NDArray[np.bool_]) -> Callable[[Sequence[in
         cuts = np.unique(scores[flags])
         bins[label] = starts[label] + cuts.searchsorted(scores, "left") + cuts.searchsorted(scores, "right")
         starts[label + 1] = starts[label] + 2 * len(cuts) + 1
-    labels, examples = np.nonzero(~truth.T & truth.any(axis=0)[:, None])
+    labels, examples = np.nonzero(~truth.T & truth.T.any(axis=1, keepdims=True))
     negatives = csr_array((np.ones(len(labels)), (bins[labels, examples], examples)), shape=(starts[-1], count))
     labels, examples = np.nonzero(truth.T)
     own = bins[labels, examples]

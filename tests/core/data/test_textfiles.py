@@ -1,5 +1,6 @@
 import gzip
 import random
+import warnings
 
 import pytest
 from hypothesis import given, settings
@@ -64,13 +65,13 @@ def test_binary_files_are_refused(read, content):
         read(content)
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_the_lines_of_a_long_file_are_those_of_its_text(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(textfiles, "_SAMPLE_BYTES", 3000)
     text = "some plain words to begin with\r\n" * 300 + "and then a café, near the end\r\n" * 300
     (path := tmp_path / "long.txt").write_bytes(text.encode(encoding))
-    assert "".join(Lines(path)) == text.replace("\r", "")
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        assert "".join(Lines(path)) == text.replace("\r", "")
 
 
 def test_missing_and_unreadable_files_are_named(tmp_path):

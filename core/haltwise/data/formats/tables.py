@@ -151,7 +151,7 @@ def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, c
     try:
         check_zip(path)
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            found = {each.title: top for each in book.worksheets if (top := header_among(records(each), is_expected))}
+            found = {each.title: its for each in book.worksheets if (its := header_among(records(each), is_expected))}
             if chosen is not None and chosen not in found:
                 raise HaltwiseError(f"{path}: no sheet {chosen!r} has cells. {suggest(chosen, found)}")
             most = max((each.known_names for each in found.values()), default=0)
