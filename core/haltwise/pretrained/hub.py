@@ -10,7 +10,7 @@ from typing import Any, final
 
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -57,7 +57,8 @@ class Pretrained:
         try:
             hf_hub_download(self.name, file, revision=self._revision)
         except (EntryNotFoundError, OSError) as error:
-            is_known = try_to_load_from_cache(self.name, file, revision=self._revision) is not None
+            has_answered = isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404
+            is_known = has_answered or try_to_load_from_cache(self.name, file, revision=self._revision) is not None
             return isinstance(error, LocalEntryNotFoundError) and not is_known
         return False
 
@@ -140,7 +141,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     """Shown only for a download that takes a while."""
 
     def __init__(self, *given: Any, name: object = None, **options: Any) -> None:
-        super().__init__(*given, **options | {"delay": 2, "leave": False, "disable": None})
+        options |= {"delay": 2, "leave": False, "disable": None}
+        super().__init__(*given, **options)
 
 
 @contextmanager
