@@ -1,12 +1,13 @@
 """Starts the processes of a run, or joins those that torchrun started.
 
-Lightning would start them by running the user's whole program again, which a notebook or a test cannot survive.
+The caller stays rank 0, so that it gets the model, the notices and the errors, in a notebook too. Lightning would run
+its whole program again. torchrun's `elastic_launch` would make it an agent with every rank in a child, and would
+listen on every interface even for one machine.
 """
 
 import atexit
 import ipaddress
 import os
-import pickle
 import re
 import socket
 import subprocess
@@ -14,8 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -86,14 +86,14 @@ def _work_in(group: ProcessGroup, work: Callable[[ProcessGroup], _Result]) -> _R
 
 def _count_devices(options: Trainer, device: torch.device | None, *, is_cuda: bool) -> int:
     """On this node."""
-    devices = options.devices
+    devices, cores = options.devices, os.cpu_count() or 1
     if devices in ("auto", -1):
         return torch.cuda.device_count() if is_cuda and (device is None or device.index is None) else 1
     count = devices if isinstance(devices, int) else len(devices)
     if count > 1 and device is not None and device.index is not None:
         raise HaltwiseError(f"--device {device} names one device, but trainer.devices is {devices}.")
-    if count > (most := torch.cuda.device_count() if is_cuda else _PROCESSES_A_CORE * _cores()):
-        has = f"{most} GPUs" if is_cuda else f"{_cores()} cores"
+    if count > (most := torch.cuda.device_count() if is_cuda else _PROCESSES_A_CORE * cores):
+        has = f"{most} GPUs" if is_cuda else f"{cores} cores"
         raise HaltwiseError(f"trainer.devices is {devices}, but this machine has {has}.")
     return count
 
@@ -171,36 +171,25 @@ def _is_loopback(host: str) -> bool:
 
 @contextmanager
 def _interface(*, is_local: bool) -> Iterator[None]:
+    """gloo, too, would listen on the network."""
     loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")] if is_local else []
-    with _by_default("GLOO_SOCKET_IFNAME", loopback[0]) if loopback else ExitStack():
+    if is_ours := bool(loopback) and "GLOO_SOCKET_IFNAME" not in os.environ:
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback[0]
+    try:
         yield
+    finally:
+        if is_ours:
+            del os.environ["GLOO_SOCKET_IFNAME"]
 
 
 @contextmanager
 def _share_of_cores(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    threads = before if "OMP_NUM_THREADS" in os.environ else max(1, before // count)
-    with _by_default("OMP_NUM_THREADS", str(threads)):
-        torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
-
-
-@contextmanager
-def _by_default(variable: str, value: str) -> Iterator[None]:
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, value)
+    torch.set_num_threads(before if "OMP_NUM_THREADS" in os.environ else max(1, before // count))
     try:
         yield
     finally:
-        if not was_set:
-            del os.environ[variable]
-
-
-def _cores() -> int:
-    return os.cpu_count() or 1
+        torch.set_num_threads(before)
 
 
 @contextmanager
@@ -211,19 +200,19 @@ def _workers(
     workers: list[subprocess.Popen[bytes]] = []
     if group.node_size > 1:
         try:
-            (scratch / "work").write_bytes(cloudpickle.dumps(work))
+            (scratch / "work").write_bytes(cloudpickle.dumps((work, group, backend, meeting)))
         except Exception as error:
             raise HaltwiseError(
                 f"the data or a plugin cannot be sent to other processes: {describe(error)}. "
                 "Give the data as files, or start the program with torchrun."
             ) from error
+    command = [sys.executable, "-P", "-m", "haltwise.training.worker", str(scratch / "work")]
+    environment = {"OMP_NUM_THREADS": str(torch.get_num_threads()), **os.environ}
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
     try:
-        for rank in range(group.rank + 1, group.rank + group.node_size):
-            (brief := scratch / str(rank)).write_bytes(
-                pickle.dumps((sys.path, vars(replace(group, rank=rank)), backend, meeting))
-            )
-            command = [sys.executable, "-P", "-m", "haltwise.training.worker", str(brief), str(scratch / "work")]
-            workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        for rank in map(str, range(group.rank + 1, group.rank + group.node_size)):
+            child = subprocess.Popen([*command, rank], stdin=subprocess.PIPE, env=environment, start_new_session=True)
+            workers.append(child)
         yield workers
     finally:
         for worker in workers:

@@ -1,9 +1,10 @@
-"""A further process on a node. `launching` starts it, with two files that it has written."""
+"""A further process on a node. `launching` starts it, with a file of pickled work and its rank."""
 
 import os
 import pickle
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from haltwise.errors import describe
@@ -14,22 +15,22 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def main(brief: Path, work: Path) -> int:
+def main(file: Path, rank: int) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    sys.path[:], place, backend, meeting = pickle.loads(brief.read_bytes())
 
     from haltwise.training.launching import take_part
-    from haltwise.training.process_group import ProcessGroup, SharedError
+    from haltwise.training.process_group import SharedError
 
     try:
-        take_part(pickle.loads(work.read_bytes()), ProcessGroup(**place), backend, meeting)
+        work, group, backend, meeting = pickle.loads(file.read_bytes())
+        take_part(work, replace(group, rank=rank), backend, meeting)
     except (SharedError, KeyboardInterrupt):
         return 1
     except Exception as error:
-        print(f"error in process {place['rank']}: {describe(error)}", file=sys.stderr, flush=True)
+        print(f"error in process {rank}: {describe(error)}", file=sys.stderr, flush=True)
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
