@@ -16,8 +16,8 @@ RANK = int(os.environ["RANK"])
 real_losses, depths = HaltingModule._losses, []
 
 
-def watched(module, share):
-    figures = real_losses(module, share)
+def watched(module, rank_batch):
+    figures = real_losses(module, rank_batch)
     depths.append(figures["mean_steps"].item() if "mean_steps" in figures else None)
     if case.get("is_slow") and RANK:
         time.sleep(0.02)

@@ -21,7 +21,7 @@ from haltwise.pretrained.family import Outputs
 from haltwise.progress import tracked
 from haltwise.training.init_checkpoint import SHAPE
 from haltwise.training.process_group import ProcessGroup
-from haltwise.training.run import Job
+from haltwise.training.run import TrainingRun
 
 Original = Callable[[Sequence[Any]], Outputs]
 
@@ -77,8 +77,9 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
             config["core"] = {key: value for key, value in config["core"].items() if key not in SHAPE}
         out = folder / f"{name.replace(' ', '-')}-{steps}"
         if not (out / DESCRIPTION).exists():
-            job = Job(Layers((config,)), data, out, loaded.registry, loaded.device, resume=out.exists(), same_as=record)
-            job.run(ProcessGroup())
+            layers, resume = Layers((config,)), out.exists()
+            run = TrainingRun(layers, data, out, loaded.registry, loaded.device, resume=resume, same_as=record)
+            run.execute(ProcessGroup())
         (rival,) = read_folder(out, loaded.registry, {}).values()
         if read_record(out, ALONE)["train"] != record["train"] or rival.config.encoder != loaded.config.encoder:
             raise HaltwiseError(f"{out} was trained on other data, or for another model. Choose another --trained.")

@@ -106,7 +106,8 @@ def add_bench(parser: ArgumentParser) -> None:
 
 def bench(arguments: Namespace) -> None:
     """Time adaptive depth against the best fixed depth and other baselines."""
-    options = passed(arguments, "split", "plot", "trained") | {"batch_size": arguments.batch_size or 32}
+    options = passed(arguments, "split", "plot", "trained")
+    options["batch_size"] = arguments.batch_size or 32
     show(arguments, haltwise.bench(load_model(arguments), given_data(arguments), **options), _print_timings)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from haltwise.config.schema import Data
 from haltwise.interfaces.samples import Sample
 
-Ticket = Sample | tuple[int, int]  # The sample itself, or its offset and size in the file.
+CacheEntry = Sample | tuple[int, int]  # The sample itself, or its offset and size in the file.
 _SAMPLE_OVERHEAD_BYTES = 1500  # The Python and tensor objects around a sample's numbers.
 
 
@@ -35,7 +35,7 @@ class SampleCache:
         """A worker that is spawned, not forked, has no way to the file."""
         return SampleCache, ()
 
-    def put(self, sample: Sample) -> Ticket | None:
+    def put(self, sample: Sample) -> CacheEntry | None:
         held = (
             tensor
             for each in (sample, *sample.parts)
@@ -51,26 +51,26 @@ class SampleCache:
             self._disk_bytes = 0
             return None
 
-    def get(self, ticket: Ticket | None) -> Sample | None:
-        if not isinstance(ticket, tuple):
-            return ticket
+    def get(self, entry: CacheEntry | None) -> Sample | None:
+        if not isinstance(entry, tuple):
+            return entry
         if self._file is None:
             return None
         # The file has no name, so only this process wrote it. `pread` moves no position that forked workers share.
-        sample: Sample = pickle.loads(os.pread(self._file.fileno(), ticket[1], ticket[0]))
+        sample: Sample = pickle.loads(os.pread(self._file.fileno(), entry[1], entry[0]))
         return sample
 
-    def _write(self, sample: Sample) -> Ticket | None:
+    def _write(self, sample: Sample) -> CacheEntry | None:
         if self._file is None:
             self._disk_bytes = min(self._disk_bytes, shutil.disk_usage(tempfile.gettempdir()).free // 4)
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(sample)
-        ticket = self._written, buffer.tell()
-        if os.pwrite(self._file.fileno(), buffer.getbuffer(), ticket[0]) < ticket[1]:
+        entry = self._written, buffer.tell()
+        if os.pwrite(self._file.fileno(), buffer.getbuffer(), entry[0]) < entry[1]:
             return None
-        self._written += ticket[1]
-        return ticket
+        self._written += entry[1]
+        return entry
 
 
 @final

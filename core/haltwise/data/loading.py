@@ -22,7 +22,7 @@ _Key = tuple[int, int, list[int]]  # A stream, its pass, and examples.
 
 @final
 @dataclass(frozen=True)
-class Feed:
+class StreamData:
     """One stream's training split. A place is a pixel, a frame or the like."""
 
     store: SampleStore
@@ -51,16 +51,16 @@ class BatchSampler:
     Each stream goes through its own data in passes, which need not end where an epoch does.
     """
 
-    def __init__(self, feeds: Sequence[Feed], *, seed: int, limit: float | None = None) -> None:
+    def __init__(self, data: Sequence[StreamData], *, seed: int, limit: float | None = None) -> None:
         """`limit` keeps that many batches of each epoch, or, as a float, that share."""
-        self._feeds, self._seed = feeds, seed
+        self._data, self._seed = data, seed
         self._streams = [
             _ByLength(
                 each.store.lengths, each.options.batch_size, each.options.batch_tokens * each.places_a_token, seed
             )
-            for each in feeds
+            for each in data
         ]
-        weights = [each.options.weight for each in feeds]
+        weights = [each.options.weight for each in data]
         self._quotas = [max(1, round(sum(map(len, self._streams)) * each / sum(weights))) for each in weights]
         whole = sum(self._quotas)
         self._length = min(whole, limit) if isinstance(limit, int) else max(1, int(whole * (limit or 1)))
@@ -79,10 +79,10 @@ class BatchSampler:
 
     def loader(self, epoch: int, *, skip: int = 0, rank: int = 0, ranks: int = 1) -> DataLoader[RankBatch]:
         return DataLoader(
-            _RankBatches([each.store for each in self._feeds], self._seed, rank, ranks),
+            _RankBatches([each.store for each in self._data], self._seed, rank, ranks),
             batch_size=None,
             sampler=list(self.keys(epoch))[skip:],
-            num_workers=max(each.options.workers for each in self._feeds),
+            num_workers=max(each.options.workers for each in self._data),
             worker_init_fn=_leave_process_group,
         )
 

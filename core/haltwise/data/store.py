@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, final
 
-from haltwise.data.cache import SampleCache, Ticket
+from haltwise.data.cache import CacheEntry, SampleCache
 from haltwise.data.datasets import source_of
 from haltwise.data.problems import for_each
 from haltwise.errors import HaltwiseError, diverted_notices, notice
@@ -48,7 +48,7 @@ class _Checked:
     target: Any
     length: int
     extent: list[float]
-    cached: Ticket | Windows | None
+    cached: CacheEntry | Windows | None
     obstacle: str | None
 
 

@@ -23,7 +23,7 @@ from haltwise.outputs import write_outputs
 from haltwise.registry.registry import Registry
 from haltwise.training.checkpoint import read_checkpoint
 from haltwise.training.launching import launch
-from haltwise.training.run import Job
+from haltwise.training.run import TrainingRun
 
 FORMAT = 1
 RECORD = "cell.json"
@@ -58,9 +58,9 @@ def run_cell(cell: Cell, folder: Path, registry: Registry, device: torch.device 
         (folder / CHECKPOINT).unlink(missing_ok=True)
         write_outputs({folder / RECORD: json.dumps(record).encode()})
     resume = (folder / CHECKPOINT).exists()
-    job = Job(cell.layers, data, folder, registry, device, resume=resume, overwrite=not resume)
+    run = TrainingRun(cell.layers, data, folder, registry, device, resume=resume, overwrite=not resume)
     try:
-        model = launch(job.run, cell.layers.trainer(), device)
+        model = launch(run.execute, cell.layers.trainer(), device)
     except HaltwiseError as error:
         if "not in the training split" not in str(error):  # Other processes and lists of problems keep only the text.
             raise
@@ -83,10 +83,8 @@ def draw_cases(cell: Cell) -> tuple[dict[str, list[tuple[Any, Any]]], dict[int, 
     for length in probe.lengths:
         generator = random.Random(derive_seed(cell.seed, "test", length))
         tests[length] = [problem.case(length, generator) for _ in range(probe.test_examples)]
-    held, shortest = (
-        {fingerprint(c.input) for each in tests.values() for c in each},
-        max(probe.shortest, problem.shortest),
-    )
+    held = {fingerprint(case.input) for cases in tests.values() for case in cases}
+    shortest = max(probe.shortest, problem.shortest)
     for split, count in (("train", probe.train_examples), ("validation", probe.validation_examples)):
         generator = random.Random(derive_seed(cell.seed, split))
         drawn = (problem.case(generator.randint(shortest, probe.train_length), generator) for _ in range(count))

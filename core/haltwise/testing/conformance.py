@@ -19,7 +19,7 @@ from haltwise.registry.plugins import Entry, PluginSource
 from haltwise.registry.registry import Plugins
 from haltwise.testing import invariance, learning, reading, stubs
 from haltwise.testing.fixtures import Fixtures
-from haltwise.testing.harness import Fault, Harness, Skip, make_rig
+from haltwise.testing.harness import Fault, Harness, Skip, make_harness
 from haltwise.testing.shapes import shapes
 from haltwise.testing.targets import Target, opened
 
@@ -133,9 +133,9 @@ def _check(
         for name, work in (("restraint", reading.restraint), ("examples", reading.examples)):
             yield name, _attempt(name, partial(work, entry, fixtures))
         return
-    rigs: list[Harness] = []
-    yield "builds", _attempt("builds", lambda: rigs.append(make_rig(entry, fixtures)))
-    for harness in rigs:
+    harnesses: list[Harness] = []
+    yield "builds", _attempt("builds", lambda: harnesses.append(make_harness(entry, fixtures)))
+    for harness in harnesses:
         harness.loaded.network.to(device)
         failed: set[str] = set()
         for name, check in _checks_for(harness, target).items():

@@ -1,4 +1,4 @@
-"""How a check says that it failed, or could not be made."""
+"""A tiny model round the component that is being checked, and how a check fails or is skipped."""
 
 import contextlib
 from collections.abc import Sequence
@@ -60,11 +60,11 @@ class Harness:
         return [self.loaded.task.encode(*pair) for pair in zip(self.targets, self.samples, strict=True)]
 
 
-def make_rig(entry: Entry, fixtures: Fixtures) -> Harness:
+def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     config, cls = _config(entry, fixtures), entry.load()
     modality = fixtures.registry.find("modality", config.modality.name or "").load()
     if tied := modality.only_task or getattr(cls, "only_modality", None):
-        raise Skip(f"it works only with {tied!r}, so no stand-in can try it.")
+        raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
         layers = replace(fixtures.layers, layers=(*fixtures.layers.layers, {"task": {"name": entry.name}}))
         found, examples = recognise(layers, fixtures.data, fixtures.registry)
@@ -106,7 +106,7 @@ def _from_guesses(entry: Entry, fixtures: Fixtures, config: Config, modality: An
 
 
 def _config(entry: Entry, fixtures: Fixtures) -> Config:
-    """Stand-ins in every role but the entry's own. The author's settings apply to the components that they name."""
+    """Stubs in every role but the entry's own. The author's settings apply to the components that they name."""
     given = fixtures.layers.resolve()
     names: dict[Kind, str | None] = {"modality": stubs.NAME, "encoder": None, "task": stubs.NAME}
     names |= {"block": None, "stop_rule": None, entry.kind: entry.name}
@@ -136,8 +136,8 @@ def _modality_of(encoder: Entry, fixtures: Fixtures, given: Config) -> str:
     registry = fixtures.registry
     modalities = {name: cls for name, cls in registry.load_all("modality").items() if name != stubs.NAME}
     served = [name for name, cls in modalities.items() if getattr(cls, "default_encoder", None) == encoder.name]
-    to_device = [each.name for each in registry.entries if (each.kind, each.plugin) == ("modality", encoder.plugin)]
-    for candidates in ([encoder.load().modality], served, [given.modality.name], to_device):
+    same_plugin = [each.name for each in registry.entries if (each.kind, each.plugin) == ("modality", encoder.plugin)]
+    for candidates in ([encoder.load().modality], served, [given.modality.name], same_plugin):
         if len(candidates) == 1 and candidates[0]:
             return str(candidates[0])
     raise Fault(

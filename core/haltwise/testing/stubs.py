@@ -1,4 +1,4 @@
-"""A plain modality, encoder and task, to stand around the one component that is being checked."""
+"""A plain modality, encoder and task, to go with the one component that is being checked."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, final

@@ -38,21 +38,21 @@ class Position:
 @dataclass
 class Checkpoint:
     run: str  # Names the run, in MLflow too.
-    bases: dict[str, RunFingerprint]
+    fingerprints: dict[str, RunFingerprint]
     position: Position = field(default_factory=Position)
     parts: dict[str, Any] = field(default_factory=dict)  # Weights, optimizer and so on: tensors in plain containers.
 
     @property
     def mark(self) -> str:
         """Equal for two checkpoints from which the same model would be written."""
-        settings = json.dumps([each.settings for each in self.bases.values()], sort_keys=True)
+        settings = json.dumps([each.settings for each in self.fingerprints.values()], sort_keys=True)
         return f"{self.run}-{self.position.updates}-{hashlib.blake2b(settings.encode(), digest_size=4).hexdigest()}"
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     """Not by Lightning, which writes through the system's temporary folder and passes over a refusal in silence."""
-    bases = {name: [each.settings, each.data, each.states] for name, each in checkpoint.bases.items()}
-    stored = {"run": checkpoint.run, "bases": json.dumps(bases), "position": vars(checkpoint.position)}
+    fingerprints = {name: [each.settings, each.data, each.states] for name, each in checkpoint.fingerprints.items()}
+    stored = {"run": checkpoint.run, "bases": json.dumps(fingerprints), "position": vars(checkpoint.position)}
     torch.save({"format": FORMAT, **stored, "parts": checkpoint.parts}, content := io.BytesIO())
     write_outputs({folder / CHECKPOINT: content.getvalue()})
 
@@ -65,8 +65,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 raise ValueError("a checksum is wrong")
         stored = torch.load(path, map_location="cpu", weights_only=True)
         if stored["format"] <= FORMAT:
-            bases = {name: RunFingerprint(*each).stored() for name, each in json.loads(stored["bases"]).items()}
-            return Checkpoint(stored["run"], bases, Position(**stored["position"]), dict(stored["parts"]))
+            fingerprints = {name: RunFingerprint(*each).stored() for name, each in json.loads(stored["bases"]).items()}
+            return Checkpoint(stored["run"], fingerprints, Position(**stored["position"]), dict(stored["parts"]))
     except PermissionError as error:
         raise HaltwiseError(f"{path} cannot be read: {error.strerror}.") from error
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What a stream was prepared from. A resumed run, and every process of a run, must stand on the same."""
+"""What a stream was prepared from. A resumed run, and every process of a run, must have the same."""
 
 import hashlib
 import json

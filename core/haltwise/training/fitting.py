@@ -63,12 +63,11 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
         if device.type != "cpu" and device.index is not None and group.node_size == 1:
             arguments["devices"] = [device.index]
     if isinstance(every := arguments.get("val_check_interval"), int) and arguments.get("check_val_every_n_epoch", 1):
-        arguments["val_check_interval"] = min(
-            1.0, (every + 0.5) / len(module.batch_sampler)
-        )  # A resumed epoch is shorter.
+        # As a share, because a resumed epoch is shorter.
+        arguments["val_check_interval"] = min(1.0, (every + 0.5) / len(module.batch_sampler))
     try:
         with _quiet_lightning():
-            trainer = Trainer(**arguments, **_OURS, plugins=[_Started(group)])
+            trainer = Trainer(**arguments, **_OURS, plugins=[_LaunchedEnvironment(group)])
     except Exception as error:
         raise HaltwiseError(f"Lightning refuses the trainer settings: {error}") from error
     trainer.fit_loop.epoch_progress.increment_by(position.epoch)
@@ -117,22 +116,22 @@ def _run(trainer: Trainer, module: HaltingModule) -> None:
 
 
 @final
-class _Started(LightningEnvironment):
+class _LaunchedEnvironment(LightningEnvironment):
     """Tells Lightning that the processes exist, so that it neither starts any nor probes for a cluster."""
 
     def __init__(self, group: ProcessGroup) -> None:
         super().__init__()
-        self._team = group
+        self._group = group
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def local_rank(self) -> int:
-        return self._team.local_rank
+        return self._group.local_rank
 
     def node_rank(self) -> int:
-        return self._team.rank // self._team.node_size
+        return self._group.rank // self._group.node_size
 
     def teardown(self) -> None:
         """Lightning's own would take WORLD_SIZE out of the environment."""

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from haltwise.data.loading import BatchSampler, Feed, RankBatch
+from haltwise.data.loading import BatchSampler, RankBatch, StreamData
 from haltwise.data.seeding import derive_seed, reseed
 from haltwise.errors import HaltwiseError
 from haltwise.halting.controller import DepthController
@@ -36,8 +36,8 @@ class HaltingModule(LightningModule):
         self.names, self.streams, self.group, self.position = list(streams), list(streams.values()), group, position
         self.config = self.streams[0].loaded.config  # For the settings that all streams share.
         self.networks = nn.ModuleList(each.loaded.network for each in self.streams)
-        feeds = [Feed(each.train, each.loaded.config.data, each.places_a_token) for each in self.streams]
-        self.batch_sampler = BatchSampler(feeds, seed=self.config.seed, limit=self.config.trainer.limit_train_batches)
+        data = [StreamData(each.train, each.loaded.config.data, each.places_a_token) for each in self.streams]
+        self.batch_sampler = BatchSampler(data, seed=self.config.seed, limit=self.config.trainer.limit_train_batches)
         self.is_stopping = False  # Once a signal has come.
         targets = [each.loaded.config.halting.target_steps for each in self.streams]
         self._controllers = {
@@ -50,10 +50,8 @@ class HaltingModule(LightningModule):
     def progress(self) -> float:
         """From 0 to 1, and the same in every process."""
         limits, position = self.config.trainer, self.position
-        by_epochs = (limits.max_epochs or math.inf) * math.ceil(
-            len(self.batch_sampler) / limits.accumulate_grad_batches
-        )
-        total = min(by_epochs, limits.max_steps or math.inf)
+        updates_an_epoch = math.ceil(len(self.batch_sampler) / limits.accumulate_grad_batches)
+        total = min((limits.max_epochs or math.inf) * updates_an_epoch, limits.max_steps or math.inf)
         return training_progress(position.updates, total, position.seconds, limits.max_time)
 
     def train_dataloader(self) -> Any:
@@ -147,11 +145,9 @@ class HaltingModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
         is_fused = self.device.type in ("cpu", "cuda") and self.trainer.precision == "32-true"
-        networks, pretrained = (
-            [each.loaded.network for each in self.streams],
-            [each.pretrained for each in self.streams],
-        )
-        made = make_optimizer(networks, self.config.optimizer, is_fused=is_fused, pretrained=set().union(*pretrained))
+        networks = [each.loaded.network for each in self.streams]
+        pretrained = {weight for each in self.streams for weight in each.pretrained}
+        made = make_optimizer(networks, self.config.optimizer, is_fused=is_fused, pretrained=pretrained)
         if self._restored:
             names = {weight: name for name, weight in self.named_parameters()}
             made.restore({weight: self._restored["optimizer"].get(name) for weight, name in names.items()})

@@ -53,7 +53,7 @@ class Reporter(Callback):
     def __init__(self, tracker: Tracker | None, module: HaltingModule) -> None:
         self.tracker, self.module = tracker, module
         self.bar = progress_bar()
-        self.job = self.bar.add_task("Training", total=1.0)
+        self.bar_task = self.bar.add_task("Training", total=1.0)
         self.recent: dict[str, list[float]] = defaultdict(list)
         self.next_line = self.next_figure = 0.0
         self.batches = 0
@@ -80,7 +80,7 @@ class Reporter(Callback):
             self.recent[under(self.module.names[batch.stream], f"train/{name}")].append(total / group.size)
         self.batches += 1
         description = f"Epoch {trainer.current_epoch + 1}, loss {own['loss']:.3f}"
-        self.bar.update(self.job, completed=self.module.progress, description=description)
+        self.bar.update(self.bar_task, completed=self.module.progress, description=description)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.batches % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
@@ -97,19 +97,14 @@ class Reporter(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, epoch, lines = self.module, trainer.current_epoch + 1, []
         has_line = module.progress >= self.next_line or epoch == trainer.max_epochs
-        by_stream, updates, seconds = (
-            module.take_validation_outcomes(),
-            module.position.updates,
-            module.position.seconds,
-        )
+        by_stream = module.take_validation_outcomes()
+        updates, seconds = module.position.updates, module.position.seconds
         if self.tracker is None or not by_stream:
             return
         for index, outcomes in by_stream.items():
             name, loaded, store = module.names[index], module.streams[index].loaded, module.streams[index].validation
-            scores, metric = (
-                score(loaded.task, list(outcomes.values()), [store.targets[each] for each in outcomes]),
-                loaded.task.metric,
-            )
+            scores = score(loaded.task, list(outcomes.values()), [store.targets[each] for each in outcomes])
+            metric = loaded.task.metric
             flat = flat_scores(scores, under(name, "validation"), loaded.config.core.max_steps)
             self.tracker.log_metrics({**flat, under(name, "validation/examples"): len(outcomes)}, updates)
             self.shares[name][updates] = scores["depth_shares"]

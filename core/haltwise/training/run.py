@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -55,13 +56,14 @@ def train(
     layers = read_layers(config, overrides)
     if init is not None:
         layers = Layers((*layers.layers[:-1], {**layers.layers[-1], "init": os.fspath(init)}))
-    job = Job(layers, data, Path(out).expanduser(), Registry(plugins), place, resume=resume, overwrite=overwrite)
-    return launch(job.run, layers.trainer(), place)
+    folder = Path(out).expanduser()
+    run = TrainingRun(layers, data, folder, Registry(plugins), place, resume=resume, overwrite=overwrite)
+    return launch(run.execute, layers.trainer(), place)
 
 
 @final
 @dataclass(frozen=True)
-class Job:
+class TrainingRun:
     """What every process of a run is given."""
 
     layers: Layers
@@ -73,7 +75,7 @@ class Job:
     overwrite: bool = False
     same_as: Record | None = None  # A record whose training split the data must give.
 
-    def run(self, group: ProcessGroup) -> Model:
+    def execute(self, group: ProcessGroup) -> Model:
         streams, checkpoint = self._prepare(group)
 
         # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
@@ -82,10 +84,8 @@ class Job:
         from haltwise.training.module import HaltingModule
 
         module = HaltingModule(streams, group, checkpoint.position)
-        trainer, models = (
-            group.each(lambda: make_trainer(module, self.device)),
-            {n: e.loaded for n, e in streams.items()},
-        )
+        trainer = group.each(lambda: make_trainer(module, self.device))
+        models = {name: each.loaded for name, each in streams.items()}
         with exiting_on_sigterm(), ExitStack() as stack:
             tracker = group.on_rank_zero(lambda: self._open(streams, checkpoint, stack))
             fit(trainer, module, checkpoint, self.folder, tracker)
@@ -98,22 +98,23 @@ class Job:
         return Model(models, self.folder)
 
     def _prepare(self, group: ProcessGroup) -> tuple[dict[str, Prepared], Checkpoint]:
-        """First rank 0, and then the others after its example, so that only its disk need hold the checkpoint."""
+        """First rank 0, and then the others to match it, so that only its disk need hold the checkpoint."""
         first = group.on_rank_zero(self._prepare_first)
         checkpoint = group.broadcast(first and first[1])
         assert checkpoint is not None
-        streams = group.each(
-            lambda: first[0] if first else prepare_streams(self.layers, self.data, self.registry, checkpoint.bases)
-        )
+        prepare = partial(prepare_streams, self.layers, self.data, self.registry, checkpoint.fingerprints)
+        streams = group.each(lambda: first[0] if first else prepare())
         return streams, checkpoint
 
     def _prepare_first(self) -> tuple[dict[str, Prepared], Checkpoint]:
         earlier = checkpoint_to_resume(self.folder, resume=self.resume, overwrite=self.overwrite)
-        streams = prepare_streams(self.layers, self.data, self.registry, earlier and earlier.bases)
+        streams = prepare_streams(self.layers, self.data, self.registry, earlier and earlier.fingerprints)
         if self.same_as is not None and any(each.record["train"] != self.same_as["train"] for each in streams.values()):
             raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
-        bases = {name: each.fingerprint for name, each in streams.items()}
-        return streams, replace(earlier, bases=bases) if earlier else Checkpoint(uuid.uuid4().hex, bases)
+        fingerprints = {name: each.fingerprint for name, each in streams.items()}
+        if earlier is None:
+            return streams, Checkpoint(uuid.uuid4().hex, fingerprints)
+        return streams, replace(earlier, fingerprints=fingerprints)
 
     def _open(self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, stack: ExitStack) -> "Tracker":
         from haltwise.tracking.tracker import Tracker

@@ -55,7 +55,7 @@ def start(
     fitted = states or (init and init.states)
     learned = fitted["modality"] if fitted else _fit_modality(build_modality(config, registry), examples)
     task_state, keeps_head = _task_state(config, task, examples, init)
-    core_init = init or max(inits, key=lambda each: each.config.task.name == config.task.name, default=None)
+    core_source = init or max(inits, key=lambda each: each.config.task.name == config.task.name, default=None)
     config = _with_frozen_parts(config, has_pretrained_encoder=bool(init and init.source))
     folding = None
     if config.fold.blocks is not None:
@@ -67,18 +67,18 @@ def start(
         config, registry, {"modality": as_saved(learned, "modality"), "task": states["task"] if states else task_state}
     )
     inherited = (
-        () if core_init is None else _parts_to_take(loaded, core_init, has_encoder=bool(init), has_head=keeps_head)
+        () if core_source is None else _parts_to_take(loaded, core_source, has_encoder=bool(init), has_head=keeps_head)
     )
     if fresh := [part for part in config.freeze if part not in inherited and loaded.network.part(part)]:
         why = (
-            f"that of {core_init.name} does not fit this modality, task or settings"
-            if core_init
+            f"that of {core_source.name} does not fit this modality, task or settings"
+            if core_source
             else "there is no --init"
         )
         raise HaltwiseError(f"the {fresh[0]} would be frozen with random weights, because {why}.")
-    if core_init is not None:
-        _check_init(config, core_init, has_encoder=init is not None)
-        inherit(loaded, core_init, [part for part in inherited if not (folding and part == "core")])
+    if core_source is not None:
+        _check_init(config, core_source, has_encoder=init is not None)
+        inherit(loaded, core_source, [part for part in inherited if not (folding and part == "core")])
         if init and init.source:
             loaded.source = {"model": init.source["model"], "has_head": keeps_head and init.source["has_head"]}
     if folding is not None:
@@ -90,8 +90,8 @@ def start(
     return Start(loaded, inherited, folding)
 
 
-def _check_init(config: Config, core_init: InitCheckpoint, *, has_encoder: bool) -> None:
-    theirs = core_init.config
+def _check_init(config: Config, core_source: InitCheckpoint, *, has_encoder: bool) -> None:
+    theirs = core_source.config
     if (
         {"core", "head"} <= set(config.freeze)
         and theirs.core.schedule
@@ -101,9 +101,9 @@ def _check_init(config: Config, core_init: InitCheckpoint, *, has_encoder: bool)
             f"the frozen head reads step {theirs.core.max_steps}, so core.max_steps cannot be lower. "
             f"Leave it out, and afterwards run --steps {config.core.max_steps}."
         )
-    if core_init.source and not has_encoder:
+    if core_source.source and not has_encoder:
         notice(
-            f"{core_init.name} is a model of {theirs.modality.name} alone, and this data is not. "
+            f"{core_source.name} is a model of {theirs.modality.name} alone, and this data is not. "
             "Only its core is taken, and the encoder starts untrained."
         )
 

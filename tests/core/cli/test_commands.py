@@ -17,6 +17,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_train_eval_predict_and_bench(run, tmp_path, hasty):
     data, out = toys.write_csv(tmp_path / "a.csv", [("text", "label"), *toys.texts()]), tmp_path / "model"
     printed = run("train", "classify", "core.dim=32", "--data", data, "--out", out, "trainer.max_epochs=10", "--json")
@@ -40,6 +41,7 @@ def test_train_eval_predict_and_bench(run, tmp_path, hasty):
     assert "At batch 32, ship" in run("bench", out, "--data", data).out
 
 
+@pytest.mark.slow
 def test_predict_from_a_table_without_labels(run, trained, tmp_path):
     clips = trained("audio").data.parent
     table = toys.write_csv(tmp_path / "a.csv", [("File",), (clips / "high1.wav",), (clips / "low1.wav",)])
@@ -47,11 +49,13 @@ def test_predict_from_a_table_without_labels(run, trained, tmp_path):
     assert [json.loads(line)["label"] for line in lines] == ["high", "low"]
 
 
+@pytest.mark.slow
 def test_users_text_stays_one_line_of_text(run, trained):
     (line,) = run("predict", trained("text").folder, "[red]spy\n\x1b[2J\tagent").out.splitlines()
     assert line.startswith("[red]spy\\n\\x1b[2J\\tagent\tlabel=")
 
 
+@pytest.mark.slow
 def test_a_notice_is_shown_once(run, trained):
     assert run("predict", trained("text").folder, "spy " * 600, "salt " * 600).err.count("notice: text longer") == 1
 

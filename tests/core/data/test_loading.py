@@ -3,12 +3,12 @@ import torch
 
 import haltwise
 import toys
-from haltwise.data.loading import BatchSampler, Feed
+from haltwise.data.loading import BatchSampler, StreamData
 
 
 def epoch(prepared, number, **options):
     data = prepared.loaded.config.data.model_copy(update=options)
-    batch_sampler = BatchSampler([Feed(prepared.train, data, prepared.places_a_token)], seed=0)
+    batch_sampler = BatchSampler([StreamData(prepared.train, data, prepared.places_a_token)], seed=0)
     shares = list(batch_sampler.loader(number))
     assert len(shares) == len(batch_sampler)
     return [(each.batch.values.tolist(), each.targets) for each in shares]
@@ -40,7 +40,7 @@ def test_the_cache_keeps_to_its_budget(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", [2, 3, 20])
 def test_the_processes_shares_make_up_each_batch_once(ranks):
     prepared = toys.prepare(toys.texts())
-    batch_sampler = BatchSampler([Feed(prepared.train, prepared.loaded.config.data, 1)], seed=0)
+    batch_sampler = BatchSampler([StreamData(prepared.train, prepared.loaded.config.data, 1)], seed=0)
     loaders = [batch_sampler.loader(1, skip=5, rank=rank, ranks=ranks) for rank in range(ranks)]
     for whole, *shares in zip(list(batch_sampler.loader(1))[5:], *loaders, strict=True):
         assert sorted(index for each in shares if each.weight for index in each.indices) == sorted(whole.indices)

@@ -17,6 +17,8 @@ from haltwise.demo import files
 from processes import HALTWISE, finished, flags, free_port, running, saved_updates, wait_for
 from servers import history, only_run
 
+pytestmark = pytest.mark.slow
+
 # Nothing is drawn in an update, and batches of 15 and 17 validation examples do not divide by two.
 STEADY = toys.QUICK | {"task.dropout": 0, "encoder.dropout": 0, "halting.options.full_share": 1}
 STEADY |= {"trainer.max_epochs": 3, "trainer.max_time": None, "trainer.log_every_n_steps": 8}
@@ -127,7 +129,7 @@ def test_under_torchrun_every_task_and_objective_ends_with_equal_weights(tmp_pat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the second process in /proc")
-def test_a_team_resumes_exactly_after_a_signal_and_after_losing_a_process(tmp_path):
+def test_two_processes_resume_exactly_after_a_signal_and_after_losing_a_process(tmp_path):
     def second_of(process):
         return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
 

@@ -15,7 +15,7 @@ import toys
 from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.config.layers import read_layers
-from haltwise.data.loading import BatchSampler, Feed
+from haltwise.data.loading import BatchSampler, StreamData
 from haltwise.demo import files
 
 CONFIG = """
@@ -73,10 +73,11 @@ def test_classification_speech_and_detection_learn_on_one_core(tmp_path, home, c
 
 def test_streams_take_turns_by_weight_and_each_sees_all_of_its_data():
     prepared = toys.prepare(toys.texts())
-    feeds = [
-        Feed(prepared.train, prepared.loaded.config.data.model_copy(update={"weight": each}), 1) for each in (3, 1)
+    streams = [
+        StreamData(prepared.train, prepared.loaded.config.data.model_copy(update={"weight": each}), 1)
+        for each in (3, 1)
     ]
-    keys = [key for epoch in (0, 1) for key in BatchSampler(feeds, seed=0).keys(epoch)]
+    keys = [key for epoch in (0, 1) for key in BatchSampler(streams, seed=0).keys(epoch)]
     assert [Counter(key[0] for key in keys[start : start + 4]) for start in range(0, 32, 4)] == [{0: 3, 1: 1}] * 8
     for stream, passes in ((0, 3), (1, 1)):
         assert Counter(index for key in keys if key[0] == stream for index in key[2]) == dict.fromkeys(
