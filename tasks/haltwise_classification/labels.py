@@ -44,9 +44,12 @@ class Classes:
     @staticmethod
     def fit(counts: Mapping[str, int]) -> dict[str, Any]:
         labels = sorted(counts)
-        folded = {label.casefold(): label for label in labels}
-        if twin := next((label for label in labels if folded[label.casefold()] != label), None):
-            haltwise.notice(f"{twin!r} and {folded[twin.casefold()]!r} differ only in case, and stay two classes.")
+        plain = {label: unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label for label in labels}
+        folded = {spelling: label for label, spelling in plain.items()}
+        if twin := next((label for label in labels if folded[plain[label]] != label), None):
+            haltwise.notice(
+                f"{twin!r} and {folded[plain[twin]]!r} differ only in case, width or a full stop, and stay two classes."
+            )
         numbers: dict[float | str, str] = {}
         for label in labels:
             is_number = re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?", label)

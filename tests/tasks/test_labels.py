@@ -303,6 +303,7 @@ def test_f1_counts_spans_in_every_scheme(true, given, f1):
     [
         (Classification, ["1", "1.0", "0"], "'1' and '1.0' are one number"),
         (MultiLabel, ["07;a", "7"], "'07' and '7' are one number"),
+        (Classification, ["good", "Good."], "stay two classes"),
         (Classification, ["a", "b", "NaN"], "'NaN' is a class"),
         (Tagging, ["B-X I-X O PAD"], "'PAD' marks no span"),
     ],

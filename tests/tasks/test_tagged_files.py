@@ -93,3 +93,8 @@ def test_two_readings_are_refused(tmp_path, text, cause):
 def test_inputs_in_conll_are_sentences_not_lines(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert [each.source for each in inputs(tmp_path / "a.txt", "tagging")] == ["Ada saw", "it"]
+
+
+def test_sequences_without_spaces_are_not_taken_for_the_words_of_one_sentence(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,tags\n1,ACG,x y x\n\n1,TT,y y\n")
+    assert [each.source for each in read(tmp_path / "a.csv", "tagging")[0]] == ["ACG", "TT"]

@@ -110,12 +110,16 @@ def _named_splits(data: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def _without_unlabelled_test(examples: Sequence[Example], request: ReadRequest) -> list[Example]:
     def is_unlabelled(example: Example) -> bool:
-        if (spelt := str(example.target)) in ("", "[]", "None"):
-            return bool(example.error) or request.labels_places
-        return _NO_LABEL.fullmatch(spelt) is not None
+        cells = example.target.values() if isinstance(example.target, Mapping) else [example.target]
+        if {*map(str, cells)} == {""} or (example.error and example.target is None):
+            return True
+        return is_placeholder(example) or (request.labels_places and str(example.target) == "[]")
+
+    def is_placeholder(example: Example) -> bool:
+        return _NO_LABEL.fullmatch(str(example.target)) is not None
 
     test, rest = ([each for each in examples if (each.split == "test") == is_test] for is_test in (True, False))
-    if not (test and rest and all(map(is_unlabelled, test))) or any(is_unlabelled(e) for e in rest if not e.error):
+    if not (test and rest and all(map(is_unlabelled, test))) or any(map(is_placeholder, rest)):
         return list(examples)
     notice(f"the test split has no labels, so its {len(test):,} rows are passed over. `predict --from` answers them.")
     return rest

@@ -109,7 +109,11 @@ def _split_paths(folder: Path, readers: _Readers, request: ReadRequest) -> dict[
         others = [each for each in folders if each not in named]
         if others and (len(readers) == 1 or not any(child.is_dir() for child in only.iterdir())):
             return {}  # A class called "train", beside "bus" and "car".
-        if rival := next((each for each in others if _willing(each, readers, request)), None):
+        rivals = [each for each in others if _willing(each, readers, request)]
+        with_inputs = [
+            each for each in others if any(file.suffix.lower() in request.suffixes for file in visible(each))
+        ]
+        if rival := next(iter(rivals or with_inputs[1:]), None):
             raise HaltwiseError(
                 f"{folder}: {only.name!r} could be a split, or a class like {rival.name!r}. "
                 f"For the split, give {only}. For the class, set data.reader=class_folders."
@@ -133,7 +137,7 @@ def _naming_unused(
         return  # It is read again, for one modality.
 
     def files(folder: Path) -> Iterator[Path]:
-        for each in visible(folder):
+        for each in visible(folder) if os.access(folder, os.R_OK) else ():
             if each not in read and os.path.normpath(each) not in used:
                 yield from [each] if not each.is_dir() else () if each.is_symlink() else files(each)
 

@@ -129,6 +129,11 @@ def test_so_is_one_in_a_column_in_arrays_and_in_conll(tmp_path):
         assert (len(examples), ["test split has no labels" in each for each in notices]) == (1, [True])
 
 
+def test_so_is_one_whose_every_row_has_none_of_several_labels(tmp_path):
+    tree(tmp_path, {"train.csv": "text,labels\ngood,a;b\nbad,\n", "test.csv": "text,labels\nhi,\n"})
+    assert [each.split for each in read(tmp_path, "multilabel")[0]] == ["train"] * 2
+
+
 def test_labels_that_only_look_missing_are_kept_and_a_missing_column_is_one_error(tmp_path):
     signed = "text,label\ngood,1\nbad,-1\n"
     assert len(pairs(tree(tmp_path / "a", {"train.csv": signed, "test.csv": "text,label\nawful,-1\n"}))) == 3

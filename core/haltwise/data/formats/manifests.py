@@ -35,6 +35,7 @@ _WORD_COLUMNS = ("word", "words", "token", "tokens", "text")
 _SENTENCE_COLUMN = re.compile(
     r"(sent|sentence|doc|document|utterance|seq|sequence)\W*_?(id|idx|no|num|number|index)?|s?id"
 )
+_SEVERAL = re.compile(r"\S\s+\S|^\[[\"'\d].*[\"']\]$|^\[\d+,.*\]$")  # Words or tags in one cell.
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
 _SPLIT_COLUMN = "split"
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
@@ -98,28 +99,32 @@ class TableReader(Reader):
         if unused and request.is_training and is_settled:
             _name_unused(table, unused, list(inputs))
 
+        required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
+        has_splits = _SPLIT_COLUMN in table.columns and request.needs_targets
+        source: Any
         for where, cells in chain(table.rows, table.later_rows):
             if not (request.keeps_empty_rows or any(map(str.strip, cells.values()))):
                 continue
-            example = Example(
-                "",
-                {table.headers[name]: cells[name].strip() for name in flags}
-                or (None if target_column is None else cells[target_column].strip()),
-                where,
-                split=cells[_SPLIT_COLUMN].strip()
-                if _SPLIT_COLUMN in table.columns and request.needs_targets
-                else None,
-                group=None if group_column is None else cells[group_column].strip() or None,
-            )
-            required = (*inputs, None if request.allows_empty_targets else target_column)
+            source, error = "", None
             if wanted.needs_targets and target_column is None:
-                lack = f"this needs labels, but there is no column for them beside {source_column!r}."
-                yield replace(example, where=table.name, error=lack)
-            elif empty := [column for column in required if column is not None and not cells[column].strip()]:
-                yield replace(example, error=f"the {empty[0]!r} cell is empty. Fill it in, or remove the row.")
+                where, error = (
+                    table.name,
+                    f"this needs labels, but there is no column for them beside {source_column!r}.",
+                )
+            elif empty := [column for column in required if not cells[column].strip()]:
+                error = f"the {empty[0]!r} cell is empty. Fill it in, or remove the row."
             else:
                 sources = [_source(cells, name, paths.get(name), folder) for name in inputs]
-                yield replace(example, source=dict(zip(parts.values(), sources, strict=True)) if parts else sources[0])
+                source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
+            target = None if target_column is None else cells[target_column].strip()
+            yield Example(
+                source,
+                {table.headers[name]: cells[name].strip() for name in flags} or target,
+                where,
+                split=cells[_SPLIT_COLUMN].strip() if has_splits else None,
+                group=None if group_column is None else cells[group_column].strip() or None,
+                error=error,
+            )
 
 
 def _expected(request: ReadRequest) -> set[str]:
@@ -148,7 +153,12 @@ def _in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadReques
     """A table with a word a row, as one with a sentence a row. A column numbers them, or empty rows part them."""
     names = [column_name(request.input_column)] if request.input_column else _WORD_COLUMNS
     word = next((name for name in names if name in table.columns), None)
-    if word is None or any(re.search(r"\S\s+\S|^\[[\"'].*\]$", row.cells[word]) for row in table.rows):
+    single = [
+        name
+        for name in table.columns
+        if name in (word, *request.target_columns, column_name(request.target_column or ""))
+    ]
+    if word is None or any(_SEVERAL.search(row.cells[name]) for row in table.rows for name in single):
         return table, request
     keys = [name for name in table.columns if _SENTENCE_COLUMN.fullmatch(name) and name != word]
     keys = [name for name in keys if len({row.cells[name] for row in table.rows}) < len(table.rows)]

@@ -30,6 +30,7 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TEXT_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, *_WORKBOOK_SUFFIXES, ".parquet", ".xls", ".ods")
 ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
+_NO_HEADER = Record(0, ["line"])
 _REPEATED = "the header is repeated, as in joined files. Its {:,} repeat(s) were passed over."
 _SHORT = "this row has fewer cells than the header ({:,} in all do). The missing cells were read as empty."
 
@@ -114,9 +115,9 @@ def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callab
     if (header := find_header(_unfenced(lines), path, is_expected)) is None:
         return ()
     if is_lazy and is_text and not (header.known_names and header.record.width > 1 and not _is_prose(header)):
-        return ((f"{path}:{number}", ["line"], [line.removesuffix("\n")]) for number, line in enumerate(lines, start=1))
+        return _under(_NO_HEADER, (Record(at, [line.removesuffix("\n")]) for at, line in enumerate(lines, 1)), path)
     if is_lazy and _is_headless(header, path):
-        return _under(Record(0, ["line"]), read_records(lambda: lines, path, Record(1, [""]), NO_DELIMITER), path)
+        return _under(_NO_HEADER, read_records(lambda: lines, path, Record(1, [""]), NO_DELIMITER), path)
     records = read_records(lambda: _unfenced(lines), path, header.record, header.delimiter)
     if is_lazy and header.record.width > 1:  # Unlike a row of empty cells, a blank line is no input.
         records = (each for each in records if len(each.cells) > 1 or each.width)
@@ -165,7 +166,7 @@ def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, c
                 notice(f"{len(others)} sheet(s) are not used: {', '.join(others)}. {setting}", where=str(path))
             for header in (found[title] for title in titles):
                 is_headless = is_lazy and header.record.width == 1 and _is_headless(header, path)
-                top = Record(0, ["line"]) if is_headless else header.record
+                top = _NO_HEADER if is_headless else header.record
                 body = islice(records(book[titles[0]]), top.line, None)
                 even = (
                     each._replace(cells=each.cells[: each.width] + [""] * (top.width - each.width)) for each in body
