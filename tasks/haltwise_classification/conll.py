@@ -52,10 +52,8 @@ class Conll(haltwise.Reader):
             head = file.read(_PROBED_BYTES).replace(b"\0", b"").decode("utf-8-sig", "replace").lstrip("\ufffd")
         lines = re.split(r"\r\n?|\n", head.strip())
         rows = [_cells(line) for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
-        names, has_gaps = (
-            {*request.target_columns, (request.target_column or "").lower()} - {""},
-            len(rows) < len(lines),
-        )
+        names = {*request.target_columns, (request.target_column or "").lower()} - {""}
+        has_gaps = len(rows) < len(lines)
         if rows and _is_header(rows[0]):
             return has_gaps
         if any(names.intersection(map(str.lower, row)) for row in rows[: 3 if suffix == ".tsv" else 1]):
@@ -97,8 +95,10 @@ class Conll(haltwise.Reader):
 
         named = [column for column, name in enumerate(header) if name.lower() in _WORD_HEADERS]
         first = numbers[0] + 1 if numbers and (numbers[0] == 0 or _are_ids(sentences, numbers[0])) else 0
-        first += spans == [first] and first + 1 < width
-        word = (self.options.word_column or (named[0] if named else 1 if is_conllu else first) + 1) - 1
+        if spans == [first] and first + 1 < width:
+            first += 1
+        word = named[0] if named else 1 if is_conllu else first
+        word = self.options.word_column - 1 if self.options.word_column else word
         if not request.needs_targets:
             return word, None
 
@@ -197,9 +197,8 @@ def _cells(line: str) -> list[str]:
     """A word may be a wide or unbreakable space, so those part cells only where nothing else does."""
     if not line.strip():
         return []
-    cells = [
-        cell.strip() for cell in line.rstrip().split("\t" if "\t" in line.strip(" \t") else " ") if cell.strip(" ")
-    ]
+    gap = "\t" if "\t" in line.strip(" \t") else " "
+    cells = [cell.strip() for cell in line.rstrip().split(gap) if cell.strip(" ")]
     return cells if len(cells) > 1 else line.split()
 
 

@@ -105,6 +105,10 @@ def test_rows_know_the_line_on_which_they_start(read):
     assert read(json.dumps([{"a": 1}, {"a": 2}], indent=1), ".json").rows[1].where.endswith("rows.json, row 2")
 
 
+def test_a_space_after_the_delimiter_may_stand_before_any_quoted_cell(read):
+    assert texts(read('label, text\nx, "so,"\ny, "a\nb"\n')) == ["so,", "a\nb"]
+
+
 def test_a_very_long_cell_is_whole(read):
     assert texts(read('text,label\n"' + 'a ""\n' * 100_000 + '",x\n')) == ['a "\n' * 100_000]
 

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple, final
@@ -55,7 +56,7 @@ def find_header(lines: Iterable[str], path: Path, is_expected: Callable[[str], b
         delimiters, head[0] = declared[1], "\n"
     found = []
     for delimiter in delimiters:
-        if (header := header_among(split(head, delimiter), is_expected)) is None:
+        if (header := header_among(_split(head, delimiter), is_expected)) is None:
             return None
         is_single = len(header.record.cells) == 1 and delimiter != "\t"
         found.append(header._replace(delimiter=NO_DELIMITER if is_single else delimiter))
@@ -94,6 +95,9 @@ def _regularity(records: Sequence[Record]) -> float:
 def read_records(lines: Callable[[], Iterable[str]], path: Path, top: Record, delimiter: str) -> Iterator[Record]:
     """From `top` on. Quotes may enclose cells, as Excel's do, or as Spark's do, or be text, as in Common Voice."""
 
+    is_spaced = top.width > 1 and all(each.startswith(" ") for each in top.text.split(delimiter)[1 : top.width])
+    records = partial(_split, delimiter=delimiter, line=top.line, width=len(top.cells), is_spaced=is_spaced)
+
     def body() -> Iterator[str]:
         return islice(lines(), top.line - 1, None)
 
@@ -102,13 +106,13 @@ def read_records(lines: Callable[[], Iterable[str]], path: Path, top: Record, de
 
     def oddities(text: Iterable[str]) -> dict[_Quotes, int]:
         first: dict[_Quotes, int] = {}
-        for record in split(text, delimiter, top.line, len(top.cells)):
+        for record in records(text):
             first.setdefault(record.quotes, record.line)
         return first
 
     odd, faults = oddities(body()), {"single", "unclosed"}
     if faults & odd.keys() and not {"bare", *faults} & oddities(unescaped()).keys():
-        return split(unescaped(), delimiter, top.line)
+        return records(unescaped())
     joins_rows = "rows" in odd and "lines" not in odd
     if delimiter == "\t" and '"' not in top.text and any(odd):
         tabs = {line.count("\t") for line in body() if line.strip()}
@@ -126,10 +130,12 @@ def read_records(lines: Callable[[], Iterable[str]], path: Path, top: Record, de
         )
     if "single" in odd:
         notice(f"a cell's outer quotes were kept as text. {advice}", where=f"{path}:{odd['single']}")
-    return split(body(), delimiter, top.line)
+    return records(body())
 
 
-def split(lines: Iterable[str], delimiter: str, line: int = 1, width: int = 0) -> Iterator[Record]:
+def _split(
+    lines: Iterable[str], delimiter: str, line: int = 1, width: int = 0, is_spaced: bool = False
+) -> Iterator[Record]:
     """A faulty quote is flagged, not raised, since the delimiter may be a wrong guess."""
     csv.field_size_limit(2**31 - 1)
     taken: list[str] = []
@@ -138,7 +144,7 @@ def split(lines: Iterable[str], delimiter: str, line: int = 1, width: int = 0) -
         taken.append(text)
         return text
 
-    reader = csv.reader(map(take, lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(map(take, lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         try:
             cells = next(reader, None)

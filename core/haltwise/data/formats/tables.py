@@ -185,7 +185,6 @@ def _under(top: Record, body: Iterator[Record], path: Path, titles: int = 0) -> 
     width, head = top.width, list(islice(body, SAMPLE_ROWS))
     # pandas leaves its index column unnamed.
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(top.cells[:width], start=1)]
-    is_spaced = width > 1 and all(cell.startswith(" ") for cell in top.cells[1:width])
     # Spare empty cells are harmless on every row. On one row alone, they betray cells that have shifted right.
     most_cells = max(len(top.cells), min((len(each.cells) for each in head if each.width), default=0))
     empty: list[int] = []
@@ -208,6 +207,6 @@ def _under(top: Record, body: Iterator[Record], path: Path, titles: int = 0) -> 
             firsts.setdefault(cause, where)
             counts[cause] += 1
         if not is_repeat:
-            yield where, names, [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
+            yield where, names, cells
     for cause, where in firsts.items():
         notice(cause.format(counts[cause]), where=where)
