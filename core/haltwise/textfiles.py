@@ -19,7 +19,8 @@ def read_text(path: Path) -> str:
     It may be UTF-8, UTF-16 or marked UTF-32, or, with a notice, Windows-1252.
     """
     with _explained(path):
-        return str(_decode(path.read_bytes(), path)).replace("\r\n", "\n").replace("\r", "\n")
+        text = str(_decode(path.read_bytes(), path))
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @final
@@ -33,11 +34,11 @@ class Lines:
             sample = next((each for each in stretches if not each.isascii()), first) if first.isascii() else first
             sample += file.readline()  # Up to the end of a character, which in UTF-16 may lie further on.
             sample += file.read(-len(sample) % 4) if b"\0" in sample else b""
-        encoding = _decode(sample, path).encoding
-        self._path, self._encoding = path, "utf_8_sig" if encoding == "utf_8" else encoding
+        self._path, self._encoding = path, _decode(sample, path).encoding
 
     def __iter__(self) -> Iterator[str]:
         with _explained(self._path), self._path.open(encoding=self._encoding) as file:
+            yield from filter(None, [file.readline().removeprefix("\ufeff")])
             yield from file
 
 
