@@ -11,6 +11,7 @@ from .evaluation.tracing import trace
 from .exporting.run import export
 from .inference.predictor import Model, Prediction, load
 from .interfaces.examples import Example, Excerpt
+from .interfaces.head import Adequacy, Head
 from .interfaces.modality import Encoder, Modality
 from .interfaces.network import Network, StopRule
 from .interfaces.objective import Losses, Objective
@@ -18,7 +19,7 @@ from .interfaces.options import Options
 from .interfaces.problem import Case, Problem
 from .interfaces.reader import Reader, ReadRequest
 from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, windows
-from .interfaces.task import Adequacy, Head, Task
+from .interfaces.task import Task
 from .interfaces.writing import WritingTask
 from .lab.running import probe
 from .model.block import Block, Context

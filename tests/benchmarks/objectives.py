@@ -8,15 +8,16 @@ chain of jumps. With `segment=1`, each square halts on its own. The settings wer
 import random
 import sys
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 from scipy.stats import spearmanr
 
 import haltwise
 from haltwise.evaluation.scoring import score
-from haltwise.inference.depths import Depth, shuffle_depths
 from haltwise.inference.predictor import split_store
 from haltwise.inference.running import infer
+from haltwise.interfaces.policy import shuffle_depths
 
 GAMES, SQUARES, COLOURS, JUMPS = 2, 20, 6, 5
 SPLITS = {"train": 9000, "validation": 500, "test": 1000}
@@ -60,7 +61,9 @@ def measure(objective, seed, segment, overrides):
         loaded, store = model._loaded, split_store(model, data, "test")
 
     def run(**how):
-        outcomes = infer(loaded, [store[index] for index in range(len(store))], Depth(model.max_steps, **how), 256)
+        outcomes = infer(
+            loaded, [store[index] for index in range(len(store))], replace(loaded.halting.at(None), **how), 256
+        )
         scores = score(loaded.task, outcomes, store.targets)
         return [each.depths for each in outcomes], scores["metrics"]["accuracy"], scores["mean_steps"]
 

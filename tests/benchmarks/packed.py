@@ -58,8 +58,8 @@ def plain_loop(core, tokens):
     rows, block = tokens.values.flatten(0, 1), core.block
     for embedding in core.step_embedding(CAP):
         rows = rows + embedding
-        queries, offered = block.project(rows, turn)
-        parts = (each.view(batch, length, core.options.heads, -1) for each in (queries, *offered.chunk(2, dim=1)))
+        queries, kv = block.project(rows, turn)
+        parts = (each.view(batch, length, core.options.heads, -1) for each in (queries, *kv.chunk(2, dim=1)))
         attended = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in parts))
         rows = rows + block.attention_out(attended.transpose(1, 2).reshape(-1, dim))
         rows = rows + block.feed_forward(rows)

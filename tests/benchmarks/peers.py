@@ -31,7 +31,6 @@ from haltwise.data.datasets import source_of
 from haltwise.data.store import read_input
 from haltwise.evaluation.scoring import paired_interval, run_depth, score
 from haltwise.evaluation.timing import batches_of
-from haltwise.inference.depths import Depth
 from haltwise.inference.predictor import split_store
 from haltwise.inference.running import infer
 from haltwise.pretrained.conversion import original
@@ -142,8 +141,12 @@ def main():
             haltwise.export(model, export)
         export = haltwise.load(export)._loaded
         sources = dict(onnx_sources(loaded, list(decoded.values())[:2], folder, arguments.published))
-    cap, fixed = model.max_steps, loaded.validation["fixed_steps"]
-    depths = {"full depth": Depth(cap), "halting": Depth(cap, loaded.threshold), f"fixed at {fixed}": Depth(fixed)}
+    cap, fixed = model.max_steps, loaded.calibration.validation["fixed_steps"]
+    depths = {
+        "full depth": loaded.halting.fixed(cap),
+        "halting": loaded.halting,
+        f"fixed at {fixed}": loaded.halting.fixed(fixed),
+    }
     outcomes = {name: run_depth(export, store, depth, 32, "Scoring") for name, depth in depths.items()}
     for name, found in outcomes.items():
         scores = score(loaded.task, found, store.targets)

@@ -3,7 +3,7 @@ import pytest
 import toys
 from haltwise import HaltwiseError, Task
 from haltwise.config.layers import presets, read_layers
-from haltwise.inference.loaded import build, configure
+from haltwise.inference.assembly import build, configure
 from haltwise.registry.registry import Registry
 
 

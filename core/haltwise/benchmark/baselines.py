@@ -1,6 +1,7 @@
 """The rivals that are other models: a pretrained source, and models trained at one fixed depth."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.evaluation.scoring import interval, paired_interval
 from haltwise.evaluation.timing import batches_of
-from haltwise.inference.depths import Outcome
 from haltwise.inference.folder import DESCRIPTION, read_folder, read_record
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model
+from haltwise.interfaces.policy import Outcome
 from haltwise.model.options import letters
 from haltwise.pretrained.conversion import original
 from haltwise.pretrained.family import Outputs
@@ -84,6 +85,6 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
         if read_record(out, ALONE)["train"] != record["train"] or rival.config.encoder != loaded.config.encoder:
             raise HaltwiseError(f"{out} was trained on other data, or for another model. Choose another --trained.")
         rival.network.to(loaded.device)
-        rival.task, rival.autocast = loaded.task, loaded.autocast  # With any decoding settings of this run.
+        rival = replace(rival, task=loaded.task, autocast=loaded.autocast)  # With any decoding settings of this run.
         found[name] = Model({ALONE: rival}, out)
     return found

@@ -18,11 +18,10 @@ from haltwise.evaluation.flops import core_flops, encoder_and_head_flops, rule_f
 from haltwise.evaluation.scoring import FEW_EXAMPLES, drop, interval, paired_interval, run_depth, score
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import Runner, Times, peak_bytes, time_runs
-from haltwise.inference.depths import Depth, Outcome, mean_steps, shuffle_depths
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
+from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps, shuffle_depths
 from haltwise.interfaces.task import Task
-from haltwise.interfaces.writing import WritingTask
 from haltwise.outputs import check_output
 from haltwise.registry.registry import Plugins
 
@@ -41,7 +40,7 @@ _OTHERS = {
 @dataclass(frozen=True, eq=False)
 class _Run:
     loaded: LoadedModel
-    depth: Depth
+    policy: HaltingPolicy
     outcomes: list[Outcome]
 
 
@@ -84,13 +83,13 @@ def _bench(
     if len(store) < FEW_EXAMPLES:
         notice(f"with only {len(store)} examples, one answer is over a point of quality. Read the intervals.")
     sweep = Sweep(loaded, store, BATCH_SIZE)
-    by_steps = [_Run(loaded, Depth(steps), sweep.fixed(steps)) for steps in range(1, cap + 1)]
+    by_steps = [_Run(loaded, loaded.halting.fixed(steps), sweep.fixed(steps)) for steps in range(1, cap + 1)]
     runs, full, source = _named_runs(sweep, by_steps), by_steps[-1], load_source(loaded)
     if trained is not None:
         steps = max(1, round(mean_steps(runs.get("adaptive", runs["fixed"]).outcomes)))
         for name, rival in trained_baselines(model, data, steps, trained).items():
-            outcomes = run_depth(rival._loaded, split_store(rival, data, split), Depth(steps), BATCH_SIZE, "Scoring")
-            runs[name] = _Run(rival._loaded, Depth(steps), outcomes)
+            policy, its_store = rival._loaded.halting.fixed(steps), split_store(rival, data, split)
+            runs[name] = _Run(rival._loaded, policy, run_depth(rival._loaded, its_store, policy, BATCH_SIZE, "Scoring"))
     shared, axes = encoder_and_head_flops(loaded, (each for n in range(len(store)) for each in windows_of(store[n])))
     figures = {
         run: {
@@ -105,14 +104,14 @@ def _bench(
     rows, curve = [], []
     for size in sizes:
         repeats = min(max(min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
-        timed: dict[object, Runner] = {run: (run.loaded, run.depth) for run in runs.values()}
+        timed: dict[object, Runner] = {run: (run.loaded, run.policy) for run in runs.values()}
         times, read_seconds = time_runs(
             timed | ({"source": source} if source else {}), store, range(len(store)), size, repeats
         )
         curve.append(_fixed_seconds(by_steps, times, store, size, repeats))
         for name, run in runs.items():
             speed = _speed(times[run], times[full], figures[full]["flops"] / figures[run]["flops"], len(store))
-            memory = None if run.loaded.driver else peak_bytes(run.loaded, run.depth, store, size)
+            memory = None if run.loaded.driver else peak_bytes(run.loaded, run.policy, store, size)
             rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
         if of_source:
             speed = _speed(times["source"], times[full], 1, len(store))
@@ -122,9 +121,9 @@ def _bench(
         "examples": len(store),
         "metric": loaded.task.metric,
         "max_steps": cap,
-        "threshold": loaded.threshold,
-        "fixed_steps": runs["fixed"].depth.steps,
-        "max_drop": loaded.validation["max_drop"],
+        "threshold": loaded.calibration.threshold,
+        "fixed_steps": runs["fixed"].policy.max_steps,
+        "max_drop": loaded.calibration.validation["max_drop"],
         "device": str(loaded.device),
         "runtime": "onnxruntime" if loaded.driver else "torch",
         "threads": torch.get_num_threads(),
@@ -143,15 +142,19 @@ def _bench(
 
 
 def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
-    loaded, cap = sweep.loaded, sweep.cap
-    runs = {"full": by_steps[-1], "fixed": by_steps[loaded.validation["fixed_steps"] - 1]}
-    if loaded.threshold is not None:
-        adaptive = _Run(loaded, Depth(cap, loaded.threshold), sweep.at(loaded.threshold))
+    loaded = sweep.loaded
+    runs = {"full": by_steps[-1], "fixed": by_steps[loaded.calibration.validation["fixed_steps"] - 1]}
+    if loaded.calibration.threshold is not None:
+        adaptive = _Run(loaded, loaded.halting, sweep.at(loaded.calibration.threshold))
         dealt = shuffle_depths([each.depths for each in adaptive.outcomes])
-        runs = {"adaptive": adaptive, **runs, "shuffled": _Run(loaded, Depth(cap, forced=dealt), sweep.forced(dealt))}
-    rule, threshold = sweep.rival, loaded.validation.get("confidence_threshold")
+        runs = {
+            "adaptive": adaptive,
+            **runs,
+            "shuffled": _Run(loaded, loaded.halting.forcing(dealt), sweep.forced(dealt)),
+        }
+    rule, threshold = sweep.rival, loaded.calibration.validation.get("confidence_threshold")
     if rule is not None and threshold is not None:
-        runs["confidence"] = _Run(loaded, Depth(cap, threshold, rule=rule), sweep.at(threshold, rule))
+        runs["confidence"] = _Run(loaded, loaded.halting.at(threshold, rule), sweep.at(threshold, rule))
     return runs
 
 
@@ -160,12 +163,14 @@ def _fixed_seconds(
 ) -> dict[int, float]:
     """The depths that are no row are only plotted, so they are timed against full depth on a part of the data."""
     full, others = by_steps[-1], [run for run in by_steps if run not in times]
-    seconds = {run.depth.steps: times[run].seconds for run in by_steps if run in times}
+    seconds = {run.policy.max_steps: times[run].seconds for run in by_steps if run in times}
     if others:
         stride = math.ceil(repeats * times[full].seconds * len(by_steps) / _CURVE_SECONDS)
-        timed = {run: (run.loaded, run.depth) for run in (*others, full)}
+        timed = {run: (run.loaded, run.policy) for run in (*others, full)}
         part, _ = time_runs(timed, store, range(0, len(store), stride), size, min(repeats, _FEWEST_REPEATS))
-        seconds |= {run.depth.steps: times[full].seconds * part[run].seconds / part[full].seconds for run in others}
+        seconds |= {
+            run.policy.max_steps: times[full].seconds * part[run].seconds / part[full].seconds for run in others
+        }
     return seconds
 
 
@@ -184,8 +189,8 @@ def _speed(times: Times, full: Times, saving: float, examples: int) -> dict[str,
 def _depth_flops(run: _Run, axes: int) -> int:
     network, parts = run.loaded.network, [part for outcome in run.outcomes for part in outcome.parts or [outcome]]
     flops = core_flops(network.core, [each.depths for each in parts], [each.sizes for each in parts], axes)
-    flops += written_head_flops(network, parts) if isinstance(run.loaded.task, WritingTask) else 0
-    return flops + rule_flops(network, run.depth.rule or network.stop_rule, parts) if run.depth.is_gated else flops
+    flops += written_head_flops(network, parts)
+    return flops + rule_flops(network, run.policy.rule, parts) if run.policy.is_gated else flops
 
 
 def verdict(task: Task, rows: Sequence[Mapping[str, Any]]) -> str:

@@ -74,7 +74,7 @@ def run(arguments: Namespace) -> None:
         explain(
             model._loaded,
             explained,
-            arguments.steps or max(model.max_steps, model._loaded.steps or 0),
+            arguments.steps or max(model.max_steps, model._loaded.calibration.steps or 0),
             Path(arguments.explain),
         )
         print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)

@@ -92,7 +92,7 @@ def train(arguments: Namespace) -> None:
     model = haltwise.train(arguments.config, given_data(arguments), arguments.out, overrides=overrides, **options)
     if arguments.json and os.environ.get("RANK", os.environ.get("NODE_RANK", "0")) == "0":
         each = {
-            name: {"threshold": loaded.threshold, "validation": loaded.validation}
+            name: {"threshold": loaded.calibration.threshold, "validation": loaded.calibration.validation}
             for name, loaded in model._streams.items()
         }
         print_json({"out": arguments.out, **({"streams": each} if model.streams else each[model._stream])})

@@ -1,1 +1,1 @@
-"""Inference in stages of plain arrays, which ONNX Runtime can run, and between which inputs can come and go."""
+"""The driver of exports: the halting loop in NumPy, over graphs that ONNX Runtime runs."""

@@ -1,30 +1,52 @@
-"""The stages in ONNX Runtime."""
+"""An export's graphs in ONNX Runtime."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from haltwise.engine.backend import Array, Backend, Encoded
-from haltwise.engine.outputs import OUTPUT, with_tensors
-from haltwise.engine.stages import Route
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Sample
+from haltwise.model.indexing import Indices
 from haltwise.model.tokens import Readout
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # By default it reports usage. It reads this as it starts.
 
+Array = Any
+OUTPUT = "output_"
 VARIANT = "variant"
 """The input by which a graph is told which block, or which step's exit, to use."""
 _SPIN_MICROSECONDS = 2000  # Long enough to span a gate, or the reading of the next text.
+NONE = -1
+
+
+class Route(NamedTuple):
+    """The variant of each stage that follows one step, or `NONE`."""
+
+    step: int
+    read: int
+    gate: int
+    head: int
+
+
+class Encoded(NamedTuple):
+    """The real tokens of some inputs, end to end."""
+
+    states: Array
+    segment: Indices
+    positions: NDArray[np.float32]
+    lengths: Indices
 
 
 class Manifest(BaseModel):
@@ -36,7 +58,7 @@ class Manifest(BaseModel):
     stride: PositiveInt
     axes: PositiveInt
     offered: NonNegativeInt
-    """The channels that a token offers."""
+    """The channels of a token's keys and values."""
     is_step_heavy: bool = False
     """Whether the other stages are so small beside a step that they need no threads of their own."""
 
@@ -67,7 +89,7 @@ class _Graph:
 
 
 @final
-class Sessions(Backend):
+class Sessions:
     def __init__(self, graphs: Mapping[str, bytes], manifest: Manifest, network: Network) -> None:
         """Each graph has its own threads. Waking them costs a tenth of a short step, but if they keep spinning they
         hold up those of the next graph. So they spin only where the step alone has any.
@@ -101,12 +123,14 @@ class Sessions(Backend):
                 yield SimpleNamespace(values=np.array(values), segment_ids=np.array(ids))
 
     def run(self, stage: str, variant: int, feed: object) -> Mapping[str, Array]:
+        """A graph's inputs are attributes of `feed`, of which only those that it needs are read."""
         return self._graphs[stage](feed, variant)
 
     def answer(self, variant: int, feed: object) -> Any:
         return self.answer_in(self.run("head", variant, feed))
 
     def answer_in(self, found: Mapping[str, Array]) -> Any:
+        """The head's output, as the task decodes it. A gate may give it beside its scores."""
         if f"{OUTPUT}0" not in found:
             return None
         arrays = (each for name, each in found.items() if name.startswith(OUTPUT))
@@ -120,5 +144,15 @@ class Sessions(Backend):
         pooled = torch.zeros(1, options.pooled_dim)
         return self._network.head(Readout(torch.zeros(1, 2, options.dim), *placing, lambda *_: pooled))
 
-    def own(self, values: Any) -> Array:
-        return values.numpy(force=True) if isinstance(values, Tensor) else values
+
+def with_tensors(output: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A head's output, with each of its tensors changed in turn. To pytree, a plugin's own classes are leaves."""
+
+    def visit(leaf: Any) -> Any:
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            return replace(leaf, **{each.name: with_tensors(getattr(leaf, each.name), change) for each in fields(leaf)})
+        return with_tensors(dict(leaf), change) if isinstance(leaf, dict) else leaf
+
+    if isinstance(output, Tensor):
+        return change(output)
+    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else visit(leaf), output)

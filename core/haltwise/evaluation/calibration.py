@@ -18,11 +18,12 @@ from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import time_runs
 from haltwise.halting.thresholds import FINE_THRESHOLDS, examples_needed, highest_within, learn_then_test
-from haltwise.inference.depths import Depth, Outcome, choose_depth
-from haltwise.inference.depths import mean_steps as executed_steps
+from haltwise.inference.assembly import build
 from haltwise.inference.folder import write_stop_rules
-from haltwise.inference.loaded import LoadedModel, build
+from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model, with_data
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.interfaces.policy import mean_steps as executed_steps
 from haltwise.registry.registry import Plugins
 
 _TIMED_BATCHES, _TIMED_REPEATS = 100, 3
@@ -78,9 +79,8 @@ def calibrate(
         each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
     }
     write_stop_rules(opened._folder, done)
-    for name, loaded in done.items():  # Only now, so that a refusal leaves a loaded model as it was.
-        vars(opened._streams[name]).update(vars(loaded))
-    reports = {name: dict(loaded.calibration) for name, loaded in done.items()}
+    opened._all.update(done)  # Only now, so that a refusal leaves a loaded model as it was.
+    reports = {name: dict(loaded.calibration.report) for name, loaded in done.items()}
     return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
 
 
@@ -95,7 +95,7 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
     is_guaranteed = goal.confidence is not None
     needs_labels = goal.max_drop is not None and not is_guaranteed
     sweep = Sweep(loaded, calibration_store(model, data, split, needs_labels=needs_labels, needs_unseen=is_guaranteed))
-    threshold, found = None, dict[str, Any]()
+    threshold, found, validation = None, dict[str, Any](), loaded.calibration.validation
     if goal.max_drop is not None and goal.confidence is not None:
         threshold, found = _with_guarantee(sweep, goal.max_drop, goal.confidence)
     elif goal.latency_ms is not None:
@@ -107,11 +107,10 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
         choice = choose_depths(sweep, tolerance, halts=True, threshold=threshold)
         threshold = choice["chosen"]["threshold"]
         if split in (None, "validation"):  # The baselines of `bench` are never chosen on the test split.
-            keeps_curve = not needs_labels and stop_rule is None
-            loaded.validation = choice | ({"by_threshold": loaded.validation["by_threshold"]} if keeps_curve else {})
+            keeps_curve = not needs_labels and stop_rule is None and "by_threshold" in validation
+            validation = choice | ({"by_threshold": validation["by_threshold"]} if keeps_curve else {})
     assert threshold is not None
-    loaded.threshold, loaded.steps = threshold, None
-    loaded.calibration = {
+    report = {
         "threshold": threshold,
         "stop_rule": loaded.config.stop_rule.name,
         **_figures(sweep, sweep.at(threshold)),
@@ -119,14 +118,15 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
         "goal": {name: value for name, value in vars(goal).items() if value is not None and name != "batch_size"},
         **found,
     }
-    return loaded
+    chosen = replace(loaded.calibration, threshold=threshold, steps=None, validation=validation, report=report)
+    return replace(loaded, calibration=chosen)
 
 
 def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | None) -> LoadedModel:
-    choose_depth(model._loaded, None, steps)
+    model._loaded.policy_for(None, steps)
     sweep = Sweep(model._loaded, calibration_store(model, data, split, needs_labels=False, needs_unseen=False))
     report = {"threshold": None, **_figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
-    return replace(model._loaded, steps=steps, calibration=report)
+    return replace(model._loaded, calibration=replace(model._loaded.calibration, steps=steps, report=report))
 
 
 def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -140,14 +140,14 @@ def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
 def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
     """A copy that shares the weights."""
     config, network = loaded.config, copy(loaded.network)
-    if loaded.driver and (name not in (None, config.stop_rule.name) or loaded.threshold is None):
+    if loaded.driver and (name not in (None, config.stop_rule.name) or loaded.calibration.threshold is None):
         raise HaltwiseError(
             "an export holds only the stop rule that it was made with. Calibrate the model, and export again."
         )
     if name not in (None, config.stop_rule.name):
         network.stop_rule = rule = build(loaded.registry, "stop_rule", Component(name=name))
         config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})
-    if network.stop_rule.needs_gate and not loaded.has_gate:
+    if network.stop_rule.needs_gate and not loaded.calibration.has_gate:
         way_out = "or pass --stop-rule confidence, which needs none"
         raise HaltwiseError(f"this model has no gate. Train one with `haltwise train distil --init`, {way_out}.")
     if network.core.exits.are_untrained:
@@ -201,14 +201,14 @@ def _within_latency(sweep: Sweep, budget_ms: float, batch_size: int) -> tuple[fl
         )
     timed = sorted(random.Random(0).sample(range(len(store)), min(len(store), _TIMED_BATCHES * batch_size)))
 
-    def p95(depth: Depth) -> float:
-        return time_runs({"": (loaded, depth)}, store, timed, batch_size, _TIMED_REPEATS)[0][""].latency_ms(95)
+    def p95(policy: HaltingPolicy) -> float:
+        return time_runs({"": (loaded, policy)}, store, timed, batch_size, _TIMED_REPEATS)[0][""].latency_ms(95)
 
-    latency_at = cache(lambda threshold: p95(Depth(sweep.cap, threshold)))
+    latency_at = cache(lambda threshold: p95(loaded.halting.at(threshold)))
     if (sides := highest_within(budget_ms, latency_at, halvings=8)) is None:
-        steps = loaded.config.core.min_steps
+        fixed = loaded.halting.fixed(steps := loaded.config.core.min_steps)
         raise HaltwiseError(
             f"{budget_ms:g} ms cannot be met on {loaded.device} at batch {batch_size}: the 95th percentile is "
-            f"{latency_at(0.0):.2f} ms at the lowest threshold, and {p95(Depth(steps)):.2f} ms with --steps {steps}."
+            f"{latency_at(0.0):.2f} ms at the lowest threshold, and {p95(fixed):.2f} ms with --steps {steps}."
         )
     return sides[0], {"latency_ms": latency_at(sides[0]), "batch_size": batch_size, "device": str(loaded.device)}

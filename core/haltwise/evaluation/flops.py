@@ -15,11 +15,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.inference.depths import Outcome
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network, StopRule
+from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.interfaces.writing import WritingTask
 from haltwise.model.core import Core
 from haltwise.model.stopping import Running
 from haltwise.model.tokens import Tokens
@@ -37,7 +36,7 @@ def _count(work: Callable[[], object]) -> int:
 def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]], axes: int = 1) -> int:
     """A token's step has a cost of its own, and one for each token of its input that it attends to.
 
-    At a change of block, the halted tokens of a running input also renew what they offer. Written tokens are counted
+    At a change of block, halted tokens that are still seen also renew their keys. Written tokens are counted
     as in one pass, in which each is scored against all of its input.
     """
     if fillers := core.options.fillers:
@@ -59,16 +58,16 @@ def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequ
         total += token_exit * sum(
             n for depth, n in zip(its_depths, its_sizes, strict=True) if depth < options.max_steps
         )
-        token_steps = sum(depth * size for depth, size in zip(its_depths, its_sizes, strict=True))
-        total += token_steps * (own + per_key * sum(its_sizes))
-        for step in (step for step in changes if step <= max(its_depths)):
-            total += renewal * sum(size for depth, size in zip(its_depths, its_sizes, strict=True) if depth < step)
+        for step in range(1, max(its_depths) + 1):
+            running = sum(size for depth, size in zip(its_depths, its_sizes, strict=True) if depth >= step)
+            seen = sum(its_sizes) if options.store == "keep" else running
+            total += running * (own + per_key * seen) + renewal * (seen - running) * (step in changes)
     return total
 
 
 def written_head_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
-    each = _count(partial(network.head.beliefs, network.core.zeros(1, network.core.options.dim)))
-    return each * sum(len(outcome.answer["tokens"]) for outcome in outcomes)
+    count, zeros = sum(len(outcome.written) for outcome in outcomes), network.core.zeros
+    return count and count * _count(partial(network.head.beliefs, zeros(1, network.core.options.dim)))
 
 
 def _exit_flops(core: Core) -> tuple[int, int]:
@@ -123,7 +122,7 @@ def encoder_and_head_flops(loaded: LoadedModel, samples: Iterable[Sample]) -> tu
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as encoder:
             tokens = network.encoder(Batch.of([by_size[size]]).to(loaded.device))
         head, axes = 0, tokens.positions.shape[2]
-        if not isinstance(loaded.task, WritingTask):  # That head's cost depends on how much is written.
+        if loaded.task._is_one_pass:  # Or its head's cost depends on how much is written.
             head = _count(partial(network.head, network.core.finish(network.core.start(tokens))))
         flops.append(encoder.get_total_flops() + head)
     return round(np.interp(list(counts), sizes, flops) @ list(counts.values())), axes

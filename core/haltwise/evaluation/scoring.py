@@ -11,10 +11,10 @@ import numpy as np
 
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
-from haltwise.inference.depths import Depth, Outcome, choose_depth
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
 from haltwise.inference.running import chunks, infer
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.task import Task
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins
@@ -44,22 +44,22 @@ def _evaluate(
     model: Model, data: DataSource, *, split: str | None, threshold: float | None, steps: int | None, batch_size: int
 ) -> dict[str, Any]:
     loaded = model._loaded
-    depth = choose_depth(loaded, threshold, steps)
+    policy = loaded.policy_for(threshold, steps)
     store = split_store(model, data, split)
-    outcomes = run_depth(loaded, store, depth, batch_size, "Evaluating")
+    outcomes = run_depth(loaded, store, policy, batch_size, "Evaluating")
     scored = score(loaded.task, outcomes, store.targets)
-    given = {"examples": len(store), "max_steps": depth.steps, "threshold": depth.threshold}
-    return {**given, **scored, **savings(outcomes, depth.steps)}
+    given = {"examples": len(store), "max_steps": policy.max_steps, "threshold": policy.threshold}
+    return {**given, **scored, **savings(outcomes, policy.max_steps)}
 
 
 def run_depth(
-    loaded: LoadedModel, store: SampleStore, depth: Depth, batch_size: int, description: str
+    loaded: LoadedModel, store: SampleStore, policy: HaltingPolicy, batch_size: int, description: str
 ) -> list[Outcome]:
     """Every example's outcome, with only a chunk of them decoded at a time."""
     outcomes: list[Outcome] = []
     for indices in tracked(chunks(range(len(store)), batch_size), description):
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        outcomes += infer(loaded, samples, depth.of(indices), batch_size, targets if store.is_labelled else None)
+        outcomes += infer(loaded, samples, policy.of(indices), batch_size, targets if store.is_labelled else None)
     return outcomes
 
 

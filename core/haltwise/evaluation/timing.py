@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from haltwise.data.datasets import source_of
 from haltwise.data.store import SampleStore, read_input
 from haltwise.errors import diverted_notices
-from haltwise.inference.depths import Depth
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.running import chunks, infer, length_batches
+from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.progress import tracked
 
 _BUDGET_SECONDS = 60
-Runner = tuple[LoadedModel, Depth] | Callable[[Sequence[Any]], object]
+Runner = tuple[LoadedModel, HaltingPolicy] | Callable[[Sequence[Any]], object]
 """One of our models at a depth, or any other way from decoded inputs to answers."""
 _Name = TypeVar("_Name")
 
@@ -83,17 +83,17 @@ def time_runs(
     return times, read_seconds
 
 
-def _answer(loaded: LoadedModel, decoded: Sequence[Any], depth: Depth, batch_size: int) -> None:
+def _answer(loaded: LoadedModel, decoded: Sequence[Any], policy: HaltingPolicy, batch_size: int) -> None:
     """Answers are Python objects, so an accelerator has finished by the time that they exist."""
-    infer(loaded, [read_input(loaded.modality, loaded.task, source) for source in decoded], depth, batch_size)
+    infer(loaded, [read_input(loaded.modality, loaded.task, source) for source in decoded], policy, batch_size)
 
 
-def peak_bytes(loaded: LoadedModel, depth: Depth, store: SampleStore, batch_size: int) -> int:
+def peak_bytes(loaded: LoadedModel, policy: HaltingPolicy, store: SampleStore, batch_size: int) -> int:
     """The weights, and the most tensor memory that is alive at once, on a batch of the longest inputs."""
     batch = sorted(range(len(store)), key=store.lengths.__getitem__)[-batch_size:]
     samples = [store[index] for index in batch]
     with diverted_notices(), LiveTensors() as live:
-        infer(loaded, samples, depth.of(batch), batch_size)
+        infer(loaded, samples, policy.of(batch), batch_size)
     return int(live.peak) + sum(int(each.nbytes) for each in loaded.network.distinct_weights().values())
 
 

@@ -14,10 +14,10 @@ from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.evaluation.sweep import Sweep
-from haltwise.inference.depths import Depth, Outcome, choose_depth, shuffle_depths
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model, open_model, split_store, with_data
 from haltwise.inference.running import infer
+from haltwise.interfaces.policy import HaltingPolicy, Outcome, shuffle_depths
 from haltwise.interfaces.samples import Sample
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
@@ -56,8 +56,8 @@ def trace(
     path = None if out is None else check_output(out, ".csv", unlike=data)
     jobs = {}
     for each, its_data in with_data(open_model(model, stream, device, plugins), data):
-        depth = choose_depth(each._loaded, threshold, steps)
-        jobs[each._stream] = each._loaded, split_store(each, its_data, split), depth
+        policy = each._loaded.policy_for(threshold, steps)
+        jobs[each._stream] = each._loaded, split_store(each, its_data, split), policy
     frame, found = _trace(jobs, batch_size, details)
     if path is not None:
         write_outputs({path: as_csv(frame), details_path(path): found.model_dump_json().encode()})
@@ -67,7 +67,7 @@ def trace(
 
 def validation_trace(streams: Mapping[str, tuple[LoadedModel, SampleStore]], name: str) -> dict[str, bytes]:
     """The files that a model folder keeps. With `trace.examples=0` they hold nothing of the user's inputs."""
-    jobs = {stream: (loaded, store, choose_depth(loaded, None, None)) for stream, (loaded, store) in streams.items()}
+    jobs = {stream: (loaded, store, loaded.policy) for stream, (loaded, store) in streams.items()}
     frame, found = _trace(jobs, min(loaded.config.data.batch_size for loaded, _ in streams.values()), None)
     kept = frame.drop(columns=[*_PRIVATE, "prediction"])
     kept.loc[
@@ -78,16 +78,16 @@ def validation_trace(streams: Mapping[str, tuple[LoadedModel, SampleStore]], nam
 
 
 def _trace(
-    jobs: Mapping[str, tuple[LoadedModel, SampleStore, Depth]], batch_size: int, has_details: bool | None
+    jobs: Mapping[str, tuple[LoadedModel, SampleStore, HaltingPolicy]], batch_size: int, has_details: bool | None
 ) -> tuple[pd.DataFrame, Details]:
     """`has_details` is `None` to leave that to each model's config."""
     columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
     streams, first = {}, 0
-    for stream, (loaded, store, depth) in jobs.items():
-        outcomes = run_depth(loaded, store, depth, batch_size, "Tracing")
+    for stream, (loaded, store, policy) in jobs.items():
+        outcomes = run_depth(loaded, store, policy, batch_size, "Tracing")
         for own, shared in _rows(loaded, store, outcomes, first):
             count = len(own["segment"])
-            shared |= _settings(loaded, depth) | {"stream": stream}
+            shared |= _settings(loaded, policy) | {"stream": stream}
             for name, column in columns.items():
                 column += own[name] if name in own else [shared.get(name)] * count
         wanted, first = loaded.config.trace, first + len(store)
@@ -99,11 +99,11 @@ def _trace(
                 loaded,
                 store,
                 outcomes,
-                depth.steps,
+                policy.max_steps,
                 {None: wanted.examples, True: wanted.examples or 3, False: 0}[has_details],
             ),
             **(
-                curves(loaded, store, depth, batch_size)
+                curves(loaded, store, policy, batch_size)
                 if (wanted.curves if has_details is None else has_details)
                 else {}
             ),
@@ -112,16 +112,16 @@ def _trace(
     return frame.round(dict.fromkeys(("start", "end", "x0", "y0", "x1", "y1"), 4)), Details(streams=streams)
 
 
-def _settings(loaded: LoadedModel, depth: Depth) -> dict[str, Any]:
+def _settings(loaded: LoadedModel, policy: HaltingPolicy) -> dict[str, Any]:
     config = loaded.config
     return {
         "task": config.task.name,
-        "min_steps": min(config.core.min_steps, depth.steps),
-        "max_steps": depth.steps,
-        "threshold": depth.threshold,
+        "min_steps": min(config.core.min_steps, policy.max_steps),
+        "max_steps": policy.max_steps,
+        "threshold": policy.threshold,
         "objective": config.halting.objective,
-        "stop_rule": "none" if depth.threshold is None else config.stop_rule.name,
-        "penalty": config.halting.weight if loaded.has_gate else None,
+        "stop_rule": "none" if policy.threshold is None else config.stop_rule.name,
+        "penalty": config.halting.weight if loaded.calibration.has_gate else None,
     }
 
 
@@ -183,7 +183,7 @@ def _extremes(
     ]
 
 
-def curves(loaded: LoadedModel, store: SampleStore, depth: Depth, batch_size: int) -> dict[str, Any]:
+def curves(loaded: LoadedModel, store: SampleStore, policy: HaltingPolicy, batch_size: int) -> dict[str, Any]:
     """The fields of `StreamDetails` that hold curves, measured on a sample of the examples."""
     count = min(len(store), _MOST_EXAMPLES, max(1, _MOST_PLACES * len(store) // sum(store.lengths)))
     sweep = Sweep(loaded, store.part(sorted(random.Random(0).sample(range(len(store)), count))), batch_size)
@@ -193,27 +193,27 @@ def curves(loaded: LoadedModel, store: SampleStore, depth: Depth, batch_size: in
         return Point(setting=setting, mean_steps=scores["mean_steps"], quality=scores["metrics"][loaded.task.metric])
 
     found: dict[str, Any] = {"curve_examples": count, "adaptive": [], "shuffled": [], "noise": []}
-    found["fixed"] = [point(steps, sweep.fixed(steps)) for steps in range(1, depth.steps + 1)]
-    if depth.threshold is None:
+    found["fixed"] = [point(steps, sweep.fixed(steps)) for steps in range(1, policy.max_steps + 1)]
+    if policy.threshold is None:
         return found
-    for threshold in tracked(_spread_thresholds(loaded, depth.threshold), "Thresholds"):
+    for threshold in tracked(_spread_thresholds(loaded, policy.threshold), "Thresholds"):
         found["adaptive"].append(point(threshold, outcomes := sweep.at(threshold)))
         found["shuffled"].append(point(threshold, sweep.forced(shuffle_depths([each.depths for each in outcomes]))))
     samples = [each for index in range(count) if isinstance(each := sweep.store[index], Sample)]
     if len(samples) == count:
-        found["noise"].append(point(0, sweep.at(depth.threshold)))
+        found["noise"].append(point(0, sweep.at(policy.threshold)))
         for level in tracked(NOISE_LEVELS[1:], "Noise"):
             with borrowed_generators():
                 reseed("noise")
                 noisy = [loaded.modality.perturb(each, level) for each in samples]
             targets = sweep.store.targets if loaded.task.metric == "loss" else None
-            found["noise"].append(point(level, infer(loaded, noisy, depth, batch_size, targets)))
+            found["noise"].append(point(level, infer(loaded, noisy, policy, batch_size, targets)))
     return found
 
 
 def _spread_thresholds(loaded: LoadedModel, own: float) -> list[float]:
     """The one in use, and a few whose depths on validation were evenly spread."""
-    tried = [each for each in loaded.validation.get("by_threshold", ()) if each["threshold"] < 1]
+    tried = [each for each in loaded.calibration.validation.get("by_threshold", ()) if each["threshold"] < 1]
     steps = np.array([each["mean_steps"] for each in tried])
     wanted = np.linspace(steps.min(), steps.max(), _THRESHOLDS) if tried else ()
     return sorted({own, *(tried[np.abs(steps - each).argmin()]["threshold"] for each in wanted)})

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from haltwise.data.store import read_input, windows_of
 from haltwise.engine.driver import Driver
-from haltwise.engine.outputs import tensors_in
 from haltwise.errors import HaltwiseError, describe, diverted_notices
-from haltwise.inference.depths import Depth
+from haltwise.exporting.stages import tensors_in
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.running import jobs_of, run_core
+from haltwise.interfaces.policy import HaltingPolicy, Request
 from haltwise.interfaces.samples import Batch, Sample, check_values, windows
-from haltwise.model.stopping import Running, Scores
+from haltwise.model.stopping import Running, Scores, as_scores
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and a graph that is wrong far more.
 _NEAR_THRESHOLD = 1e-4
@@ -60,23 +59,20 @@ def harder(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: bool) ->
 def check_parity(loaded: LoadedModel, driver: Driver, samples: Sequence[Sample]) -> dict[str, Any]:
     """Each input alone in torch, against the graphs on that input alone and in a batch of them all."""
     worst, depths = 0.0, set[int]()
-    for depth in _depths(loaded, samples):
-        jobs = jobs_of(samples, depth)
-        wanted = {job: _in_torch(loaded, job.sample, depth.of([index])) for index, job in enumerate(jobs)}
+    for policy in _policies(loaded, samples):
+        requests = [Request(sample, policy, index) for index, sample in enumerate(samples)]
+        wanted = {request: _in_torch(loaded, request) for request in requests}
         try:
-            finished = list(chain(driver.run(jobs), *(driver.run([job]) for job in jobs[:2])))
+            finished = list(chain(driver.run(requests), *(driver.run([request]) for request in requests[:2])))
         except Exception as error:
             raise HaltwiseError(
                 f"its graphs fail on inputs that they were not traced with: {describe(error)[:300]}"
             ) from error
         for each in finished:
-            for row, job in enumerate(each.jobs):
-                outputs, its_depths = wanted[job]
+            for row, request in enumerate(each.requests):
+                outputs, its_depths = wanted[request]
                 if each.depths[row][: len(its_depths)] != its_depths:
-                    if (
-                        depth.is_gated
-                        and np.abs(_scores(loaded, job.sample, depth) - depth.threshold).min() < _NEAR_THRESHOLD
-                    ):
+                    if policy.is_gated and np.abs(_scores(loaded, request) - policy.threshold).min() < _NEAR_THRESHOLD:
                         continue
                     raise HaltwiseError("its graphs halt at other depths than it does.")
                 pairs = zip(tensors_in(each.output), outputs, strict=True)
@@ -87,38 +83,40 @@ def check_parity(loaded: LoadedModel, driver: Driver, samples: Sequence[Sample])
     return {"inputs": len(samples), "depths": sorted(depths), "error": worst}
 
 
-def _depths(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Depth]:
+def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[HaltingPolicy]:
     """Whatever the rule makes of these inputs, some segments halt at every step, and beside others that go on."""
     cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
-    yield Depth(cap)
-    yield Depth(cap, forced=[[1 + index % cap] for index in range(len(samples))])
-    yield Depth(cap, forced=[generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples])
-    if loaded.threshold is not None and cap > loaded.config.core.min_steps:
-        yield Depth(cap, loaded.threshold)
-        scores = np.concatenate([_scores(loaded, each, Depth(cap, 1)) for each in samples[:4]])
-        yield Depth(cap, min(max(float(scores.mean()), 1e-3), 1 - 1e-3))
+    yield loaded.halting.fixed(cap)
+    yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
+    yield loaded.halting.forcing(
+        [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
+    )
+    if loaded.calibration.threshold is not None and cap > loaded.config.core.min_steps:
+        yield loaded.halting
+        scores = np.concatenate([_scores(loaded, Request(each, loaded.halting.at(1))) for each in samples[:4]])
+        yield loaded.halting.at(min(max(float(scores.mean()), 1e-3), 1 - 1e-3))
 
 
-def _in_torch(loaded: LoadedModel, sample: Sample, depth: Depth) -> tuple[list[Tensor], list[int]]:
-    tokens = loaded.network.encoder(Batch.of([sample]))  # Even alone, an input may be given padding.
+def _in_torch(loaded: LoadedModel, request: Request) -> tuple[list[Tensor], list[int]]:
+    batch, tokens = loaded.runner.encode([request])  # Even alone, an input may be given padding.
     real = {
         name: getattr(tokens, name)[~tokens.is_padding][None]
         for name in ("values", "is_padding", "segment", "positions")
     }
-    readout = run_core(loaded, replace(tokens, **real), depth)
-    return tensors_in(loaded.network.head(readout)), readout.depths[0].tolist()
+    finished = loaded.runner.run_tokens([request], batch, replace(tokens, **real))
+    return tensors_in(finished.output), finished.depths[0]
 
 
-def _scores(loaded: LoadedModel, sample: Sample, depth: Depth) -> Any:
+def _scores(loaded: LoadedModel, request: Request) -> Any:
     """All that the rule says of an input."""
     network, said = loaded.network, [torch.ones(1)]
 
     def noted(running: Running) -> Tensor | Scores:
         scores = network.rule(running)
-        said.append((scores.values if isinstance(scores, Scores) else scores).float())
+        said.append(as_scores(scores).values.float())
         return scores
 
-    network.core(network.encoder(Batch.of([sample])), noted, threshold=depth.threshold or 0)
+    network.core(loaded.runner.encode([request])[1], noted, threshold=request.policy.threshold or 0)
     return torch.cat(said[1:] or said).numpy()
 
 

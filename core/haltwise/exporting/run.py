@@ -18,10 +18,10 @@ from haltwise.engine.driver import Driver
 from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.exporting.parity import check_parity, harder, made_up
+from haltwise.exporting.stages import stages_of
 from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model, unlabelled_examples
-from haltwise.inference.stepping import eager_backend
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.registry.registry import Plugins
@@ -54,17 +54,26 @@ def export(
         raise HaltwiseError(f"{folder} holds the model, whose weights would be overwritten. Choose another --out.")
     check_destination(folder, overwrite=overwrite)
     if loaded.device.type != "cpu":
-        loaded.network = deepcopy(loaded.network).cpu()
+        loaded = replace(loaded, network=deepcopy(loaded.network).cpu())
     has_record = (model._folder / SPLITS).exists()
     record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
     own = [] if data is None else _samples(model, data)
     try:
-        graphs, loaded.driver, parity = _checked_graphs(loaded, own)
+        graphs, driver, parity = _checked_graphs(loaded, own)
     except HaltwiseError as error:
         raise HaltwiseError(f"this model cannot be exported: {error}") from error
     files = {f"{name}.onnx": content for name, content in graphs.items()}
-    write_folder(folder, {ALONE: loaded}, {ALONE: record}, files)
+    write_folder(folder, {ALONE: replace(loaded, driver=driver)}, {ALONE: record}, files)
     return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
+
+
+def _check_exportable(loaded: LoadedModel) -> None:
+    if not loaded.task._is_one_pass:
+        raise HaltwiseError("it writes its answers token by token.")
+    if loaded.config.parts:
+        raise HaltwiseError("its inputs are fused from several parts.")
+    if loaded.config.core.fillers or loaded.config.core.bits:
+        raise HaltwiseError("it has core.fillers or core.bits, which are for the lab.")
 
 
 def _samples(model: Model, data: DataSource) -> list[Sample]:
@@ -79,7 +88,8 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
 def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
     from haltwise.exporting.tracing import model_graphs
 
-    network, eager, toys = loaded.network, eager_backend(loaded), made_up(loaded)
+    _check_exportable(loaded)
+    network, toys = loaded.network, made_up(loaded)
     if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
         raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
     if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
@@ -88,13 +98,14 @@ def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, b
     example = samples.pop()
     with torch.no_grad():
         tokens = network.encoder(Batch.of([example]))
-        eager.encode([example])  # Which tells the head its stride.
-    fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": eager.nothing_kept.shape[1]}
-    graphs = model_graphs(network.encoder, eager.stages, example, fixed, is_fixed=is_fixed)
+        channels = network.core.block.project(tokens.values[0], None)[1].shape[1]
+    stages, routes = stages_of(network, tokens.stride, is_gated=loaded.calibration.threshold is not None)
+    fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": channels}
+    graphs = model_graphs(network.encoder, stages, example, fixed, is_fixed=is_fixed)
     sums = {name: zlib.crc32(content) for name, content in graphs.items()}
     manifest = Manifest(
         crc32=sums,
-        routes=list(eager.routes),
+        routes=routes,
         stride=tokens.stride,
         axes=fixed["axis"],
         offered=fixed["channel"],

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from haltwise.engine.outputs import numbered
 from haltwise.engine.sessions import VARIANT
-from haltwise.engine.stages import Gate, Head, Stage, Step
 from haltwise.errors import HaltwiseError
 from haltwise.exporting.joining import switch, with_weights
+from haltwise.exporting.stages import Gate, Head, Stage, Step, numbered
 from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.progress import tracked
@@ -106,7 +105,7 @@ def stage_graph(name: str, variants: Sequence[Stage], fixed: Mapping[str, int]) 
 def _examples(stage: Stage, fixed: Mapping[str, int]) -> Iterator[tuple[str, tuple[Tensor, list[int]]]]:
     """For each parameter, from its annotation: a tensor, and which of its axes vary."""
     sizes = {**_SIZES, **fixed, "1": 1}
-    if isinstance(stage, Step) and stage.options.block_count == 1:  # No offer is ever renewed.
+    if isinstance(stage, Step) and stage.options.block_count == 1:  # No key is ever renewed.
         sizes["running"] = sizes["row"]
     for name, parameter in inspect.signature(stage.forward).parameters.items():
         axes, kind = parameter.annotation.dim_str.split(), parameter.annotation.dtype.__name__

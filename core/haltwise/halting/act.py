@@ -43,7 +43,11 @@ class Act(Objective):
         final = readouts[-1]
         weights, remainder = step_weights(gate_logits(network, readouts).sigmoid() * halts[:, None], final.depths)
         by_token = weights.gather(2, final.segment.expand(len(readouts), -1, -1))[..., None]
-        mixed = replace(final, values=(by_token * torch.stack([each.values for each in readouts])).sum(dim=0))
+        values = torch.stack([each.values for each in readouts])
+        if final._pinned_depths is not None:  # Such a token outlives its segment, and the remainder goes to its end.
+            is_over = torch.stack([(each.depths == final.depths).gather(1, final.segment) for each in readouts])
+            values = torch.where(is_over[..., None], final.values, values)
+        mixed = replace(final, values=(by_token * values).sum(dim=0))
         cost = mean_over(((final.depths + remainder) * token_shares(final)).sum(dim=1), halts)
         rise = min(1.0, progress / self.options.warmup) if self.options.warmup else 1.0
         return Losses(network.head.loss(network.head(mixed), targets).mean(), rise * cost, mixed)

@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from haltwise.interfaces.head import Head
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
-from haltwise.interfaces.task import Head
 from haltwise.model.gate import either
 from haltwise.model.stopping import Scorer
 from haltwise.model.tokens import Readout, Tokens

@@ -10,6 +10,8 @@ from haltwise.errors import HaltwiseError
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.model.stopping import Running, Scores
 
+_PRIME = 16_777_213  # The largest below 2^24, so float32 holds every remainder exactly.
+
 
 @final
 class Cumulative(StopRule):
@@ -41,16 +43,14 @@ class Confidence(StopRule):
     _takes_mixed_steps = True
 
     def score(self, network: Network, running: Running) -> Tensor:
-        beliefs = _beliefs(network, running)
-        if beliefs.shape[2] == 2:
-            leads = (beliefs[..., 0] - beliefs[..., 1]).abs().amin(dim=1)
+        probabilities = _probabilities(network, running)
+        if probabilities.shape[2] == 2:
+            leads = (probabilities[..., 0] - probabilities[..., 1]).abs().amin(dim=1)
         else:
-            leads = beliefs.topk(2, dim=2).values.diff(dim=2)[..., 0].neg().amin(dim=1)
+            leads = probabilities.topk(2, dim=2).values.diff(dim=2)[..., 0].neg().amin(dim=1)
         if network.head.is_pooled:
             return leads.index_select(0, running.inputs)
-        sizes = running.sizes  # ONNX has nothing like `segment_reduce`.
-        owners = torch.zeros_like(leads, dtype=torch.long).scatter(0, sizes.cumsum(0) - sizes, 1).cumsum(0) - 1
-        return torch.ones_like(sizes, dtype=leads.dtype).scatter_reduce(0, owners, leads, "amin")
+        return torch.ones_like(running.sizes, dtype=leads.dtype).scatter_reduce(0, _owners(running), leads, "amin")
 
 
 @final
@@ -60,13 +60,17 @@ class Patience(StopRule):
     _takes_mixed_steps = True
 
     def score(self, network: Network, running: Running) -> Scores:
-        choices = _beliefs(network, running).argmax(dim=2)
-        # One number for all of a segment's choices, since it can remember only a row.
-        marks = (choices * torch.arange(2, choices.shape[1] + 2, device=choices.device).sqrt()).sin().sum(dim=1)
-        marks = marks[running.inputs] if network.head.is_pooled else running.average(marks[:, None])[:, 0]
+        choices = _probabilities(network, running).argmax(dim=2)
+        if network.head.is_pooled:
+            digests = _hashed(choices, torch.zeros_like(choices[:, 0])).index_select(0, running.inputs)
+        else:  # One number for all of a segment's choices, since it can remember only a row.
+            owners, ends = _owners(running), running.sizes.cumsum(0)
+            places = torch.ones_like(owners).cumsum(0) - (ends - running.sizes).index_select(0, owners)
+            digests = torch.zeros_like(ends).scatter_add(0, owners, _hashed(choices, places))
+        marks = (digests % _PRIME + 1).float()
         stood = torch.zeros_like(marks)
         if running.memory is not None:
-            stood = (running.memory[:, 1] + 1) * ((marks - running.memory[:, 0]).abs() < 1e-6)
+            stood = (running.memory[:, 1] + 1) * (marks == running.memory[:, 0])
         return Scores(1 - 0.5**stood, memory=torch.stack([marks, stood], dim=1))
 
 
@@ -82,11 +86,26 @@ class Change(StopRule):
         return Scores((1 - moved).clamp(min=0), memory=running.means)
 
 
-def _beliefs(network: Network, running: Running) -> Tensor:
+def _owners(running: Running) -> Tensor:
+    """Each token's segment. ONNX has nothing like `repeat_interleave`."""
+    starts = running.sizes.cumsum(0) - running.sizes
+    return torch.zeros_like(running.tokens[:, 0], dtype=torch.long).scatter(0, starts, 1).cumsum(0) - 1
+
+
+def _hashed(choices: Tensor, places: Tensor) -> Tensor:
+    """A number for each row, which depends on every choice, on its column and on the row's place in its segment."""
+    mixed = torch.zeros_like(choices)
+    for part in (places[:, None], torch.ones_like(choices).cumsum(1), choices, 1):
+        mixed = (mixed + part + 1) * 2_654_435 % _PRIME
+        mixed = mixed * mixed % _PRIME
+    return mixed.sum(dim=1)
+
+
+def _probabilities(network: Network, running: Running) -> Tensor:
     head = network.head
-    beliefs = head.beliefs(running.pooled if head.is_pooled else running.tokens)
-    if beliefs is None:
+    probabilities = head.beliefs(running.pooled if head.is_pooled else running.tokens)
+    if probabilities is None:
         raise HaltwiseError(
             f"{type(head).__name__} has no `beliefs` for this stop rule to read. Use the rule 'change'."
         )
-    return beliefs
+    return probabilities

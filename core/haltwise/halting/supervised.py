@@ -11,9 +11,9 @@ from torch import Tensor
 
 from haltwise.halting.rollouts import both_logits, draw_thresholds, mean_over, segment_losses, token_shares, unroll
 from haltwise.interfaces import options as base
+from haltwise.interfaces.head import Adequacy, Head
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
-from haltwise.interfaces.task import Adequacy, Head
 from haltwise.model.tokens import Readout, Tokens
 
 
@@ -80,7 +80,7 @@ def is_best_stop(losses: Float[Tensor, "step *rest"], price: float) -> Bool[Tens
 
 
 def divergence(head: Head, early: Readout, final: Readout) -> Float[Tensor, " batch"]:
-    """KL from the last step's beliefs, which stay as they are: an input's, or the mean over its tokens.
+    """KL from the last step's probabilities, which stay as they are: an input's, or the mean over its tokens.
 
     For a head that has no beliefs, it is the mean squared distance of the read-outs.
     """

@@ -4,6 +4,7 @@ import contextlib
 import json
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from haltwise.config.schema import Config
 from haltwise.data.splits import Record
 from haltwise.engine.sessions import Manifest
 from haltwise.errors import HaltwiseError, describe, suggest
+from haltwise.inference.assembly import adjust, assemble, components, share
 from haltwise.inference.graphs import hollow, manifest_of, open_graphs, stored_weights
-from haltwise.inference.loaded import LoadedModel, adjust, assemble, components, share
+from haltwise.inference.loaded import Calibration, LoadedModel
 from haltwise.interfaces.examples import located
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.options import parse_options
@@ -28,7 +30,7 @@ from haltwise.outputs import check_writable, finish_writing, write_outputs, writ
 from haltwise.registry.hooks import spoken
 from haltwise.registry.registry import Registry
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
 TRACE, CHECKPOINT = "validation-trace.csv", "checkpoint.pt"
 _SHARED = "core."  # In a joint model, every other weight's name begins with its stream's and a slash.
@@ -117,15 +119,15 @@ def _describe(loaded: LoadedModel) -> dict[str, Any]:
         "plugins": plugins_needed(loaded),
         "config": config,
         "stop_rule": {
-            "name": "none" if loaded.threshold is None else loaded.config.stop_rule.name,
-            "threshold": loaded.threshold,
-            "steps": loaded.steps,
-            "has_gate": loaded.has_gate,
-            "calibration": loaded.calibration,
+            "name": "none" if loaded.calibration.threshold is None else loaded.config.stop_rule.name,
+            "threshold": loaded.calibration.threshold,
+            "steps": loaded.calibration.steps,
+            "has_gate": loaded.calibration.has_gate,
+            "calibration": loaded.calibration.report,
         },
         "source": loaded.source,
         "channels": loaded.channels,
-        "validation": loaded.validation,
+        "validation": loaded.calibration.validation,
         "task": loaded.states["task"],
         "modality": loaded.states["modality"],
         **manifest_of(loaded),
@@ -207,14 +209,16 @@ def read_folder(
             for needed in description["plugins"]:
                 _require(needed, registry)
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
+            facts = dict(_Facts.model_validate(description | description["stop_rule"]))
+            channels, source, report = (facts.pop(key) for key in ("channels", "source", "calibration"))
             loaded = _assemble(folder, config, registry, description)
-            vars(loaded).update(_Facts.model_validate(description | description["stop_rule"]))
+            loaded = replace(loaded, channels=channels, source=source, calibration=Calibration(**facts, report=report))
             manifest = Manifest.model_validate(description["onnx"]) if "onnx" in description else None
         if not fill(loaded.network.eval(), read_weights(folder, name), hollow(loaded.network) if manifest else ()):
             raise _bad_weights(folder)
         if manifest:
             with _intact(folder):
-                loaded.driver = open_graphs(folder, manifest, loaded)
+                loaded = replace(loaded, driver=open_graphs(folder, manifest, loaded))
         models[name] = loaded
     share(models.values())
     return models

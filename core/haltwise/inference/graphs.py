@@ -24,8 +24,7 @@ def stored_weights(loaded: LoadedModel) -> dict[str, Tensor]:
 
 
 def manifest_of(loaded: LoadedModel) -> dict[str, Any]:
-    backend = loaded.driver and loaded.driver.backend
-    return {"onnx": backend.manifest.model_dump(mode="json")} if isinstance(backend, Sessions) else {}
+    return {} if loaded.driver is None else {"onnx": loaded.driver.sessions.manifest.model_dump(mode="json")}
 
 
 def hollow(network: Network) -> set[str]:

@@ -18,7 +18,6 @@ from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.errors import HaltwiseError
-from haltwise.inference.depths import Outcome, choose_depth
 from haltwise.inference.devices import autocast_dtype, choose_device, named_device
 from haltwise.inference.folder import check_stream, read_folder, read_record
 from haltwise.inference.loaded import LoadedModel
@@ -26,6 +25,7 @@ from haltwise.inference.running import chunks, infer
 from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Sample, check_values
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins, Registry
@@ -48,9 +48,13 @@ class Prediction(SimpleNamespace):
 class Model:
     """What `load` and `train` return."""
 
-    def __init__(self, models: Mapping[str, LoadedModel], folder: Path) -> None:
-        self._streams = dict(models)
+    def __init__(self, models: dict[str, LoadedModel], folder: Path, only: str | None = None) -> None:
+        self._all, self._only = models, only  # Its streams hold the same dict, so each sees the others' calibration.
         self._folder = folder.absolute()
+
+    @property
+    def _streams(self) -> Mapping[str, LoadedModel]:
+        return self._all if self._only is None else {self._only: self._all[self._only]}
 
     @property
     def streams(self) -> tuple[str, ...]:
@@ -59,7 +63,7 @@ class Model:
 
     def stream(self, name: str | None) -> "Model":
         """One stream of a joint model, as a model. It shares its weights with this one."""
-        return self if name is None else Model({name: self._streams[check_stream(name, self._streams)]}, self._folder)
+        return self if name is None else Model(self._all, self._folder, check_stream(name, self._streams))
 
     @property
     def _stream(self) -> str:
@@ -74,7 +78,7 @@ class Model:
     @property
     def threshold(self) -> float | None:
         """The threshold that it halts at by default; `None` if it was trained or saved at a fixed depth."""
-        return self._loaded.threshold if self._loaded.steps is None else None
+        return self._loaded.calibration.threshold if self._loaded.calibration.steps is None else None
 
     @property
     def max_steps(self) -> int:
@@ -117,10 +121,10 @@ def load(
     place, dtype = choose_device(device), autocast_dtype(precision)
     path = Path(folder).expanduser()
     models = read_folder(path, Registry(plugins), parse_overrides(overrides), stream)
-    for loaded in models.values():
+    for name, loaded in models.items():
         if loaded.driver is None:
             loaded.network.to(place)
-            loaded.autocast = dtype
+            models[name] = replace(loaded, autocast=dtype)
         elif dtype is not None or (named_device(device) and place.type != "cpu"):
             raise HaltwiseError(
                 f"{path} is an export, which runs on the CPU in float32. Use the model that it came from."
@@ -206,7 +210,7 @@ def outcomes(
 ) -> Iterator[tuple[Prediction, Outcome]]:
     """Predictions in order, holding only a chunk of inputs in memory."""
     loaded = model._loaded
-    depth = choose_depth(loaded, threshold, steps)
+    policy = loaded.policy_for(threshold, steps)
     for chunk in tracked(chunks(list(enumerate(examples)), batch_size), "Predicting"):
         samples = []
         for _, example in chunk:
@@ -214,7 +218,7 @@ def outcomes(
                 samples.append(read_input(loaded.modality, loaded.task, source_of(example)))
                 if isinstance(samples[-1], Sample):
                     check_values(samples[-1], loaded.channels)
-        for (index, example), outcome in zip(chunk, infer(loaded, samples, depth, batch_size), strict=True):
+        for (index, example), outcome in zip(chunk, infer(loaded, samples, policy, batch_size), strict=True):
             yield prediction_of(input_name(example.source, index), outcome), outcome
 
 

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from haltwise.interfaces import options as base
+from haltwise.interfaces.head import Head
 from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch
-from haltwise.interfaces.task import Head
 from haltwise.model.core import Core
 from haltwise.model.gate import Gate, Gates
 from haltwise.model.stopping import Running, Scorer, Scores
@@ -24,7 +24,7 @@ class StopRule(ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     needs_gate: ClassVar[bool] = False
     """Whether it reads the learned gate, and so is of no use after an objective that trains none."""
-    _takes_mixed_steps: ClassVar[bool] = False  # Whether it never reads `running.step`.
+    _takes_mixed_steps: ClassVar[bool] = False  # It never reads `running.step`, and takes a memory of zeros for none.
 
     def __init__(self, options: Any) -> None:
         self.options = options

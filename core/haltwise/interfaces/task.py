@@ -2,17 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, final
-
-from jaxtyping import Float
-from torch import Tensor, nn
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from haltwise.errors import HaltwiseError
 from haltwise.interfaces import options as base
 from haltwise.interfaces.examples import Example
+from haltwise.interfaces.head import Head
+from haltwise.interfaces.policy import Outcome, Request
+from haltwise.interfaces.runner import Runner, Targets
 from haltwise.interfaces.samples import Batch, Sample, Segments
-from haltwise.model.tokens import Readout, Tokens
+from haltwise.model.gate import Gates
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,87 +19,20 @@ if TYPE_CHECKING:
 Answer = Mapping[str, Any]
 
 
-@final
-@dataclass(frozen=True)
-class Adequacy:
-    """How far stopping early is as good as going on, from 0 to 1: what the supervised gate learns."""
+class _Targets(ABC):
+    """How a task takes its targets from the data."""
 
-    segments: Float[Tensor, "batch segment"]
-    inputs: Float[Tensor, " batch"]
-
-
-class Head(nn.Module, ABC):
-    """Turns a read-out into a task's output. It never learns which modality it serves."""
-
-    signal_count: ClassVar[int] = 0
-    doubt_count: ClassVar[int] = 0
-    is_pooled: ClassVar[bool] = False
-    """Whether it answers from the pooled read-out, rather than from each token."""
-
-    @abstractmethod
-    def forward(self, readout: Readout) -> Any: ...
-
-    @abstractmethod
-    def loss(self, output: Any, targets: Sequence[Any]) -> Float[Tensor, " batch"]:
-        """One loss an example, in nats. `targets` come from `Task.encode`."""
-
-    @abstractmethod
-    def adequacy(self, early: Readout, final: Readout) -> Adequacy:
-        """Compare the read-out after some step with the one after the last."""
-
-    def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:
-        """What goes into the core where there is a loss to take. A head that writes appends its targets."""
-        return tokens
-
-    def signals(self, pooled: Float[Tensor, "batch pooled"]) -> Float[Tensor, "batch signal"]:
-        """`signal_count` numbers an input that help the gate, such as the head's confidence."""
-        return pooled[:, :0]
-
-    def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
-        """`doubt_count` numbers from 0 to 1 for each token's read-out, which help the gate of its segment."""
-        return tokens[..., :0]
-
-    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"] | None:
-        """The probabilities in each choice that it makes from a read-out: an input's if `is_pooled`, else a token's.
-
-        The rules `confidence` and `patience` need them, and so does distillation.
-        """
-        return None
-
-
-class Task(ABC):
-    """Only `head`, `encode`, `decode` and `metrics` must be written."""
-
-    Options: ClassVar[type[base.Options]] = base.Options
-    metric: str
-    """The key of `metrics` by which thresholds are chosen and depths compared."""
-    higher_is_better: ClassVar[bool] = True
     target_kind: ClassVar[str] = "label"
     """Chooses the readers: "label", "labels", "tags", "transcript", "boxes" or a kind of your own."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds the target."""
     allows_empty_targets: ClassVar[bool] = False
-    adjustable: ClassVar[tuple[str, ...]] = ()
-    """Options that a user may change after training."""
-    risk_meaning: ClassVar[str] = "1 if its answer differs, and else 0"
-    """What `risk` measures, for the statement of a guarantee."""
-    counted: ClassVar[str] = "classes"
-    """What `count` counts."""
-    formats: ClassVar[tuple[str, ...]] = ()
-    """What `write` offers."""
-    joins: ClassVar[bool] = False
-    """Whether it has `join`. If so, a long input is answered in windows rather than cut."""
-    axes: ClassVar[int | None] = None
-    """How many axes an input must have, if that matters: 2 for boxes."""
     takes_flags: ClassVar[bool] = False
     """Whether a target may be a 0 or 1 for each label: a table's columns, by name, or a row of a matrix."""
     labels_places: ClassVar[bool] = False
     """Whether a target has a part for each place or segment, which augmentation must leave where it is."""
-    only_modality: ClassVar[str | None] = None
-    """The one modality that it works with, if it is tied to one."""
-
-    def __init__(self, options: Any) -> None:
-        self.options = options
+    counted: ClassVar[str] = "classes"
+    """What `count` counts."""
 
     def toy_target(self, index: int, sample: Sample) -> Any:
         """For `check_plugin`: a made-up target for the `index`-th toy input, as a reader would give it."""
@@ -125,10 +57,6 @@ class Task(ABC):
     def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Take up what `fit` returned. Called before anything below, in training and after loading."""
 
-    @abstractmethod
-    def head(self, dim: int) -> Head:
-        """`dim` is the width of what it reads: a token's read-out, or if it `is_pooled`, an input's."""
-
     def check(self, target: Any, sample: Sample) -> Any:
         """The user's target, mended once into the form in which everything below gets it."""
         return target
@@ -145,33 +73,9 @@ class Task(ABC):
     def encode(self, target: Any, sample: Sample) -> Any:
         """A target as the head's loss takes it. Raise `HaltwiseError` for one that cannot be used."""
 
-    @abstractmethod
-    def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
-        """The head's output as one JSON-ready answer an input. Users do not see keys that start with "_"."""
-
-    def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
-        """One answer from those for overlapping windows, each of which lies at its span of the source."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def metrics(self, answers: Sequence[Answer], targets: Sequence[Any]) -> dict[str, float]:
-        """Score decoded answers. A figure for one class is called "name/class"."""
-
-    def resampler(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
-        """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
-        return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
-
-    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
-        """Name a collapse that the validation metrics show after training, and its remedy."""
-        return None
-
     def count(self, target: Any) -> Mapping[str, int]:
         """The classes in a target, for `data check`."""
         return {}
-
-    def as_answer(self, target: Any) -> Answer:
-        """A target in the form of an answer, to be drawn."""
-        return {"label": str(target)}
 
     def as_target(self, answer: Answer) -> Any:
         """An answer in the form of a target, to learn from inputs that have no labels."""
@@ -179,19 +83,21 @@ class Task(ABC):
             raise HaltwiseError(f"{type(self).__name__} cannot learn from a model's answers: it has no `as_target`.")
         return answer["label"]
 
+
+class _Showing:
+    """How answers are shown and written."""
+
+    formats: ClassVar[tuple[str, ...]] = ()
+    """What `write` offers."""
+
+    def as_answer(self, target: Any) -> Answer:
+        """A target in the form of an answer, to be drawn."""
+        return {"label": str(target)}
+
     def caption(self, answer: Answer) -> str:
         """An answer in a few words, for traces."""
         shown = next(iter(answer.values()), "")
         return " ".join(map(str, shown)) if isinstance(shown, list) else str(shown)
-
-    def is_correct(self, answer: Answer, target: Any) -> bool | None:
-        """Whether an answer is wholly right; `None` if that has no meaning."""
-        wanted = self.as_answer(target)
-        return all(answer[key] == value for key, value in wanted.items()) if wanted.keys() <= answer.keys() else None
-
-    def risk(self, answer: Answer, full: Answer) -> float:
-        """From 0 to 1, how far an answer departs from full depth's. This is what `calibrate` can guarantee."""
-        return float(self.caption(answer) != self.caption(full))
 
     def segment_labels(self, answer: Answer, target: Any, segments: Segments) -> Sequence[str] | None:
         """What lies in each segment, for a task whose labels have places. The report sets depth against it."""
@@ -212,4 +118,73 @@ class Task(ABC):
 
     def write(self, format: str, examples: Sequence[Example], answers: Sequence[Answer]) -> str:
         """All the answers as the text of a file, in one of `formats`."""
+        raise NotImplementedError
+
+
+class _Scoring(_Showing, ABC):
+    """How answers are scored."""
+
+    metric: str
+    """The key of `metrics` by which thresholds are chosen and depths compared."""
+    higher_is_better: ClassVar[bool] = True
+    risk_meaning: ClassVar[str] = "1 if its answer differs, and else 0"
+    """What `risk` measures, for the statement of a guarantee."""
+
+    @abstractmethod
+    def metrics(self, answers: Sequence[Answer], targets: Sequence[Any]) -> dict[str, float]:
+        """Score decoded answers. A figure for one class is called "name/class"."""
+
+    def resampler(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
+        """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
+        return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        """Name a collapse that the validation metrics show after training, and its remedy."""
+        return None
+
+    def is_correct(self, answer: Answer, target: Any) -> bool | None:
+        """Whether an answer is wholly right; `None` if that has no meaning."""
+        wanted = self.as_answer(target)
+        return all(answer[key] == value for key, value in wanted.items()) if wanted.keys() <= answer.keys() else None
+
+    def risk(self, answer: Answer, full: Answer) -> float:
+        """From 0 to 1, how far an answer departs from full depth's. This is what `calibrate` can guarantee."""
+        return float(self.caption(answer) != self.caption(full))
+
+
+class Task(_Targets, _Scoring, ABC):
+    """Only `head`, `encode`, `decode` and `metrics` must be written."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """Options that a user may change after training."""
+    joins: ClassVar[bool] = False
+    """Whether it has `join`. If so, a long input is answered in windows rather than cut."""
+    axes: ClassVar[int | None] = None
+    """How many axes an input must have, if that matters: 2 for boxes."""
+    only_modality: ClassVar[str | None] = None
+    """The one modality that it works with, if it is tied to one."""
+    _is_one_pass: ClassVar[bool] = True  # Whether an answer is read from one pass over its input, after any step.
+    _gates: ClassVar[Gates | None] = None  # The only gates that it may use.
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    @abstractmethod
+    def head(self, dim: int) -> Head:
+        """`dim` is the width of what it reads: a token's read-out, or if it `is_pooled`, an input's."""
+
+    def infer(self, runner: Runner, requests: Sequence[Request], targets: Targets | None = None) -> list[Outcome]:
+        """One batch, from inputs to results. Its arguments are not public: to write, subclass `WritingTask`."""
+        found: dict[Request, Outcome] = {}
+        for finished in runner.run(requests):
+            found.update(zip(finished.requests, runner.outcomes(finished, self.decode, targets), strict=True))
+        return [found[each] for each in requests]
+
+    @abstractmethod
+    def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
+        """The head's output as one JSON-ready answer an input. Users do not see keys that start with "_"."""
+
+    def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        """One answer from those for overlapping windows, each of which lies at its span of the source."""
         raise NotImplementedError

@@ -17,7 +17,6 @@ from haltwise.errors import HaltwiseError, notice
 from haltwise.inference.folder import CHECKPOINT
 from haltwise.inference.predictor import BATCH_SIZE, Model, input_examples, outcomes
 from haltwise.interfaces.problem import Case
-from haltwise.interfaces.writing import WritingTask
 from haltwise.lab.plan import Cell
 from haltwise.outputs import write_outputs
 from haltwise.registry.registry import Registry
@@ -110,7 +109,7 @@ def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str
                 raise HaltwiseError(
                     f"this task calls no answer right or wrong, so {cell.problem_name} needs is_solved."
                 )
-            written = len(outcome.answer["tokens"]) if isinstance(task, WritingTask) else 0
+            written = len(outcome.written)
             row = {"length": length, "difficulty": case.difficulty, "solved": int(is_solved), "written": written}
             for name, value in (row | {"steps": round(outcome.mean_steps, 4)}).items():
                 columns[name].append(value)

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from haltwise.config.layers import Layers, parse_overrides
 from haltwise.config.schema import Component, Config
 from haltwise.errors import HaltwiseError
-from haltwise.inference.loaded import build
+from haltwise.inference.assembly import build
 from haltwise.interfaces.examples import located
 from haltwise.interfaces.options import Options, parse_options
 from haltwise.interfaces.problem import Problem

@@ -1,1 +1,1 @@
-"""The recurrent core, in plain PyTorch. Start reading at `recurrence`."""
+"""The recurrent core, in plain PyTorch. Start reading at `core`."""

@@ -11,13 +11,13 @@ Weigh = Callable[[Tensor], Tensor]
 
 
 class Context(ABC):
-    """What the tokens offer at this step, for attention, a convolution or a recurrent layer to read."""
+    """The tokens' `kv` at this step, for attention, a convolution or a recurrent layer to read."""
 
     @abstractmethod
     def attend(
         self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None
     ) -> Float[Tensor, "row dim"]:
-        """Attention over all that each row may see. What is offered must begin with a key and a value, side by side.
+        """Attention over all that each row may see. Each `kv` must begin with a key and a value, side by side.
 
         If queries and keys are turned by rotary positions, that is undone between the parts of a fused input.
         `weigh` takes softmax's place.
@@ -25,11 +25,11 @@ class Context(ABC):
 
     @abstractmethod
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
-        """What is offered at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
+        """The `kv` at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
 
     @abstractmethod
     def sequences(self) -> tuple[Float[Tensor, "input token channel"], Int[Tensor, " input"]]:
-        """All that each running input offers, in order and with zeros after its end, and those inputs' lengths.
+        """Each running input's `kv`, in order and with zeros after its end, and those inputs' lengths.
 
         The lengths are on the CPU. Work on these saves time only when a whole input halts.
         """
@@ -53,9 +53,9 @@ class Block(nn.Module, ABC):
     def project(
         self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
     ) -> tuple[Float[Tensor, "row query"], Float[Tensor, "row channel"]]:
-        """What each row keeps for its own update, and what it offers to the other tokens of its input.
+        """What each row keeps for its own update, and its `kv`: what the other tokens of its input see of it.
 
-        A halted token goes on offering what it did in its last step. `rotation` is for a wrapped `TransformerBlock`.
+        By default a halted token keeps the `kv` of its last step. `rotation` is for a wrapped `TransformerBlock`.
         """
 
     @abstractmethod

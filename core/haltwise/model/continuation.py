@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import final
 
 import numpy as np
@@ -10,10 +9,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from haltwise.model.cache import Cache, Cached
-from haltwise.model.core import Core, State
-from haltwise.model.packing import Packed
-from haltwise.model.roster import Indices, to_device
+from haltwise.model.core import Core
+from haltwise.model.execution import renewed
+from haltwise.model.indexing import Indices, to_device, upload
+from haltwise.model.kv import CausalStore, KVCache
+from haltwise.model.layout import Layout
+from haltwise.model.state import State
 from haltwise.model.stopping import Running, Scorer, Scores
 from haltwise.model.tokens import Readout, Tokens
 
@@ -28,8 +29,8 @@ class Continuation:
         prefix: Tokens,
         rule: Scorer | None = None,
         *,
-        threshold: float = 0.5,
-        max_steps: int | None = None,
+        threshold: float | Tensor = 0.5,
+        max_steps: int | Tensor | None = None,
     ) -> None:
         self._core, self._prefix, self._rule = core, prefix, rule
         self._threshold, self._max_steps = threshold, max_steps
@@ -45,8 +46,9 @@ class Continuation:
         """Run the prefix with the first written tokens, as in `Tokens.followed_by`. Returns each last read-out."""
         tokens, inputs = self._prefix.followed_by(values, lengths, reach), np.arange(len(values))
         self._first = state = self._core.start(tokens, threshold=self._threshold, max_steps=self._max_steps)
-        self._cache = Cache(len(state._job.step_embeddings), len(values))
+        self._cache = KVCache(len(state.step_embeddings), len(values))
         readout, counts = self._run(state, inputs), lengths.numpy(force=True)
+        self._starts = tokens.positions[:, -tokens.written, None].numpy(force=True)  # Of the first written tokens.
         self._written += counts
         return readout.values[to_device(inputs, values), to_device(counts - 1 - tokens.written, values)]
 
@@ -54,44 +56,38 @@ class Continuation:
     def add(self, values: Float[Tensor, "input dim"], inputs: Sequence[int]) -> Float[Tensor, "input dim"]:
         """One more token for each of these `inputs`, which must rise. Returns its read-out."""
         assert self._first is not None, "call begin first"
-        job, lines = self._first._job, np.array(inputs, np.int64)
-        starts = job.tokens.positions[to_device(lines, values), -job.tokens.written]
-        segment = torch.zeros(len(lines), 1, dtype=torch.long, device=values.device)
-        positions = (starts + to_device(self._written[lines, None], values))[:, None]
-        tokens = Tokens(values[:, None], segment.bool(), segment, positions, written=1, reach=job.tokens.reach)
-        state = self._core._begin(tokens, job.thresholds[lines], job.caps[lines], job.step_embeddings, 0, "packed")
-        readout = self._run(state, lines)
-        self._written[lines] += 1
+        first, rows, core = self._first, np.array(inputs, np.int64), self._core
+        positions = to_device(self._starts[rows] + self._written[rows, None, None].astype(self._starts.dtype), values)
+        segment = torch.zeros(len(rows), 1, dtype=torch.long, device=values.device)
+        tokens = Tokens(values[:, None], segment.bool(), segment, positions, written=1, reach=first.layout.tokens.reach)
+        layout = Layout(tokens, core.options, pinned=False)
+        readout = self._run(core._state(layout, first.thresholds[rows], first.caps[rows], first.step_embeddings), rows)
+        self._written[rows] += 1
         return readout.values[:, 0]
 
-    def _run(self, state: State, lines: Indices) -> Readout:
-        core, job, rule = self._core, state._job, self._numbered(lines)
-        assert isinstance(state._work, Packed)
-        state = replace(state, _work=Cached.start(state._work, self._cache, lines, self._written[lines]))
-        while not state.is_done:
-            state = core.step(state, rule)
-        assert isinstance(state._work, Cached)
-        for step in filter(core.options.changes_block, range(state.step + 1, int(job.caps.max()) + 1)):
-            state._work.renew(core._block_at(step), partial(job.added, step), step)
+    def _run(self, state: State, inputs: Indices) -> Readout:
+        core, store = self._core, CausalStore(self._cache, state.layout, inputs, self._written[inputs])
+        state = core._to_end(state._replace(store=store), self._numbered(inputs))
+        # A later token may reach a block that none of these did.
+        for step in filter(core.options.changes_block, range(state.step + 1, int(state.caps.max()) + 1)):
+            renewed(core._block_at(step), state._replace(step=step), np.ones(len(inputs), np.bool_))
         readout = core.finish(state)
-        for line, depths, sizes in zip(lines.tolist(), readout.depths.tolist(), readout.sizes.tolist(), strict=True):
+        for index, depths, sizes in zip(inputs.tolist(), *readout._executed(), strict=True):
             count = len(np.trim_zeros(sizes, "b")) if len(sizes) > 1 else 1
-            self.depths[line] += depths[:count]
-            self.sizes[line] += sizes[:count]
+            self.depths[index] += depths[:count]
+            self.sizes[index] += sizes[:count]
         return readout
 
-    def _numbered(self, lines: Indices) -> Scorer | None:
+    def _numbered(self, inputs: Indices) -> Scorer | None:
         """The rule, which is told the inputs and the segments as one pass over everything would number them."""
         if (rule := self._rule) is None:
             return None
         pooled = self._core.zeros(len(self._written), self._core.options.pooled_dim).float()
-        inputs, firsts = (
-            to_device(lines, pooled),
-            to_device(np.array([len(self.depths[each]) for each in lines]), pooled),
-        )
+        numbers, firsts = upload(pooled, inputs, np.array([len(self.depths[each]) for each in inputs]))
 
         def numbered(running: Running) -> Tensor | Scores:
-            segments = running.segments + firsts[running.inputs]
-            return rule(replace(running, inputs=inputs[running.inputs], segments=segments, pooled=pooled))
+            segments = running.segments + firsts.index_select(0, running.inputs)
+            own = numbers.index_select(0, running.inputs)
+            return rule(replace(running, inputs=own, segments=segments, pooled=pooled))
 
         return numbered

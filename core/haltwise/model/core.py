@@ -1,89 +1,39 @@
 """The recurrent core: one block, applied until each segment halts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block
-from haltwise.model.cache import Cached
-from haltwise.model.context import Layout
+from haltwise.model.execution import MaskedStore, masked_pass, packed_pass
 from haltwise.model.exits import Exits
-from haltwise.model.fillers import fillers_staying, with_fillers, without_fillers
-from haltwise.model.masking import Masked
-from haltwise.model.mixing import Mixture
-from haltwise.model.options import CoreOptions
-from haltwise.model.packing import Packed
+from haltwise.model.indexing import Flags, Indices, to_device, upload
+from haltwise.model.kv import STORES
+from haltwise.model.lab import growing_caps, with_fillers
+from haltwise.model.layout import ActiveSegments, Layout
+from haltwise.model.options import CoreOptions, Execution, StoreKind
 from haltwise.model.positions import StepEmbedding, rotation
-from haltwise.model.roster import Flags, Indices, Roster, to_device
-from haltwise.model.stopping import Running, Scorer, Scores
+from haltwise.model.state import State
+from haltwise.model.stopping import Running, Scorer, Scores, as_scores
 from haltwise.model.tokens import Readout, Tokens
 from haltwise.model.transformer import TransformerBlock
 
-Execution = Literal["packed", "masked"]
-_Work = Any  # A `Packed`, a `Masked` or a `Cached`, which stays what it is.
-_EXECUTIONS: dict[str, type[Packed] | type[Masked]] = {"packed": Packed, "masked": Masked}
-
-
-@final
-@dataclass(frozen=True)
-class _Job:
-    """What no step changes."""
-
-    tokens: Tokens
-    sizes: Int[Tensor, "batch segment"]
-    step_embeddings: Float[Tensor, "step dim"]
-    thresholds: NDArray[np.float32]
-    caps: Indices
-    fillers: int
-    injected: Float[Tensor, "cell dim"] | None
-
-    def added(self, step: int, cells: Indices) -> Tensor:
-        embedding = self.step_embeddings[step - 1]
-        if self.injected is None or step == 1:
-            return embedding
-        return embedding + self.injected.index_select(0, to_device(cells, embedding))
-
-
-class _Notes(NamedTuple):
-    """What asking the stop rule leaves behind."""
-
-    settled: Tensor  # What the halted segments add to each input's pooled read-out.
-    memory: Tensor | None = None  # The rule's own, with a row for each running segment.
-    mixture: Mixture | None = None
-    leading: Tensor | None = None  # The read-outs of the tokens that are pooled one by one.
-
-
-@final
-@dataclass(frozen=True)
-class State:
-    """A batch between two steps. `Core.step` may reuse its memory, so step each state once."""
-
-    step: int
-    _job: _Job
-    _work: Packed | Masked | Cached
-    _roster: Roster
-    _depths: Indices
-    _notes: _Notes
-
-    @property
-    def is_done(self) -> bool:
-        return len(self._roster.inputs) == 0
+_PASSES = {"packed": packed_pass, "masked": masked_pass}
 
 
 @final
 class Core(nn.Module):
     """A Universal Transformer that halts segment by segment.
 
-    A halted segment keeps its state, and the others go on attending to the keys and values of its last step.
+    A halted segment keeps its hidden state. By default, running segments attend to the keys of its last step.
     """
 
     def __init__(self, options: CoreOptions, blocks: Sequence[Block] = ()) -> None:
@@ -103,14 +53,6 @@ class Core(nn.Module):
         for index, letter in enumerate(options.schedule or "") if options.own_norms else ():
             _share_matrices(blocks[index], blocks[(options.schedule or "").index(letter)])
 
-    @property
-    def blocks(self) -> list[nn.Module]:
-        return [self.block, *self.other_blocks]
-
-    def zeros(self, *shape: int) -> Tensor:
-        """On the core's device, and in its precision."""
-        return self.step_embedding.project.weight.new_zeros(shape)
-
     def forward(
         self,
         tokens: Tokens,
@@ -122,98 +64,69 @@ class Core(nn.Module):
     ) -> Readout:
         """Run until every segment has halted. Without a rule, each takes `max_steps` steps and no gate runs."""
         state = self.start(tokens, threshold=threshold, max_steps=max_steps, execution=execution)
+        return self.finish(self._to_end(state, rule))
+
+    def _to_end(self, state: State, rule: Scorer | None) -> State:
         while not state.is_done:
             state = self.step(state, rule)
-        return self.finish(state)
+        return state
 
     def step(self, state: State, rule: Scorer | None = None) -> State:
         """Take the running segments through the block once, and halt those that have had enough."""
         if state.is_done:
             return state
-        job, roster, step = state._job, state._roster, state.step + 1
-        work, depths = self._advance(state._work, job, step), state._depths.copy()
-        depths[roster.inputs, roster.segments] = step
+        state = self._through_block(state.counted())
+        inputs = state.active.inputs
+        steps = state.steps[inputs]
+        halts, may_halt = steps >= state.caps[inputs], steps >= self.options.min_steps
+        if rule is None or np.count_nonzero(halts) == len(halts) or not np.count_nonzero(halts | may_halt):
+            return state.retire(halts)
+        reads, scores = self._ask(rule, state, may_halt)
+        is_enough = scores.values.float().numpy(force=True) >= state.thresholds[inputs]
+        return state.retire(halts | (is_enough & may_halt), reads, scores)
 
-        halts, notes = job.caps[roster.inputs] <= step, state._notes
-        if rule is not None and np.count_nonzero(halts) < len(halts):
-            halts, notes = self._ask(rule, state, work, halts)
-        if count := np.count_nonzero(halts):
-            if count < len(halts):
-                work = work.keep(fillers_staying((~halts).repeat(roster.sizes), work.cells, work.layout, job.fillers))
-            roster = roster.keep(~halts)
-            if notes.memory is not None:
-                notes = notes._replace(memory=notes.memory[to_device(~halts, notes.memory)])
-        return State(step, job, work, roster, depths, notes)
-
-    def _block_at(self, step: int) -> Any:
-        index = self.options.block_at(step)
-        return self.other_blocks[index - 1] if index else self.block
-
-    def _advance(self, work: _Work, job: _Job, step: int) -> _Work:
-        options = self.options
-        given = (self._block_at(step), partial(job.added, step), options.changes_block(step))
+    def _through_block(self, state: State) -> State:
+        options, changes = self.options, None
+        if options.schedule:
+            changes = np.array([options.changes_block(step) for step in state.steps.tolist()])
+            changes = changes if state.is_mixed else np.full_like(changes, options.changes_block(state.step))
+            if len({options.block_at(step) for step in state.steps[state.active.running].tolist()}) > 1:
+                raise HaltwiseError("these inputs need different blocks next, so they cannot take a step together.")
+        work = partial(_PASSES[state.execution], self._block_at(state.step), state, changes)
         if not torch.is_grad_enabled():
-            return work.advance(*given)
-        if options.backprop_steps is not None and step <= job.caps.max() - options.backprop_steps:
+            rows, store = work()
+        elif options.backprop_steps is not None and state.step <= state.caps.max() - options.backprop_steps:
             with torch.no_grad():
-                moved = work.advance(*given)
-            return moved.bypassed(work)
-        if options.checkpointing:  # The reentrant kind gives wrong gradients for shared weights across processes.
-            return checkpoint(work.advance, *given, use_reentrant=False)
-        return work.advance(*given)
+                rows, store = work()
+            rows = rows + (state.rows - state.rows.detach())  # The gradient passes this step unchanged.
+        else:  # The reentrant kind gives wrong gradients for shared weights across processes.
+            rows, store = checkpoint(work, use_reentrant=False) if options.checkpointing else work()
+        return state._replace(rows=rows, store=store)
 
-    def _ask(self, rule: Scorer, state: State, work: _Work, at_cap: Flags) -> tuple[Flags, _Notes]:
-        """Which segments halt."""
-        if torch.is_grad_enabled():  # A hard decision has no gradient.
+    def _ask(self, rule: Scorer, state: State, may_halt: Flags) -> tuple[Tensor, Scores]:
+        """The read-outs of the running tokens, and the rule's scores. A hard decision has no gradient."""
+        if torch.is_grad_enabled():
             with torch.no_grad():
-                return self._ask(rule, state, work, at_cap)
-        roster, step, (settled, memory, mixture, leading) = state._roster, state.step + 1, state._notes
-        if step < self.options.min_steps and not at_cap.any():
-            return at_cap, state._notes
-        given, halts, batch = state._job.tokens, at_cap, len(state._depths)
-        rows, cells = without_fillers(work.rows, work.cells, work.layout.width, state._job.fillers)
-        tokens = self.read_out(rows)
-        tokens = (self.exits.at(step)(tokens) if self._has_token_exits else tokens).float()
-        means, leading = roster.means(tokens), self._leading(tokens, cells, given, leading)
-        if step >= self.options.min_steps:
-            mean = settled if given.written else settled + roster.pool(means, np.arange(len(halts)), batch)
-            pooled = self._pool(given, np.array([step]), leading, mean)
-            inputs, segments, sizes = (
-                to_device(each, tokens) for each in (roster.inputs, roster.segments, roster.sizes)
-            )
-            scores = rule(Running(inputs, segments, means, pooled, step, tokens, roster.means, sizes, memory))
-            scores, thresholds = scores if isinstance(scores, Scores) else Scores(scores), state._job.thresholds
-            halts = at_cap | (scores.values.float().numpy(force=True) >= thresholds[roster.inputs])
-            memory = scores.memory
-            if scores.shares is not None:  # An input that may not halt is plain full depth, and mixes nothing.
-                shares = scores.shares * to_device(~halts & np.isfinite(thresholds)[roster.inputs], tokens)
-                mixture = (mixture or Mixture.empty(given.values)).added(
-                    to_device(cells, tokens), tokens, shares.repeat_interleave(sizes, output_size=len(tokens))
-                )
-        halted = halts.nonzero()[0]
-        if 0 < len(halted) < len(halts) and not given.written:
-            settled = settled + roster.pool(means, halted, batch)
-        return halts, _Notes(settled, memory, mixture, leading)
-
-    def _leading(self, rows: Tensor, cells: Indices, given: Tokens, earlier: Tensor | None) -> Tensor | None:
-        """The latest read-out of each input's leading tokens, whether they still run or not."""
-        if not (count := self.options.leading_tokens):
-            return None
-        inputs, places = np.divmod(cells, given.values.shape[1])
-        (chosen,) = (places < count).nonzero()
-        leading = rows.new_zeros(len(given.values), count, rows.shape[1]) if earlier is None else earlier.clone()
-        leading[to_device(inputs[chosen], rows), to_device(places[chosen], rows)] = rows[to_device(chosen, rows)]
-        return leading
-
-    def _pool(self, given: Tokens, depths: Indices, tokens: Tensor | None, mean: Tensor) -> Tensor:
-        """`depths` has each input's deepest step, or one for all. `tokens` begins with the leading ones."""
-        options, pooled = self.options, mean
-        if given.written:
-            return mean.new_zeros(len(mean), options.pooled_dim)
-        if tokens is not None and options.leading_tokens:
-            pooled = tokens[:, : options.leading_tokens].flatten(1)
-            pooled = torch.cat([pooled, mean], dim=1) if options.pooling.endswith("mean") else pooled
-        return self.exits(pooled.to(self.zeros().dtype), depths) if options.exits == "pooled" else pooled
+                return self._ask(rule, state, may_halt)
+        active, layout = state.active, state.layout
+        steps = state.steps if state.is_mixed else np.array([state.step])
+        reads = self.read_out(state.rows)
+        if self._has_token_exits:
+            reads = self.exits(reads, steps[layout.inputs[active.tokens]] if state.is_mixed else steps)
+        reads, asked = reads.float(), np.count_nonzero(may_halt)
+        if not asked:
+            return reads, Scores(reads.new_zeros(len(may_halt)))
+        if layout.tokens.written:
+            pooled = reads.new_zeros(layout.batch, self.options.pooled_dim)
+        else:
+            pooled = self._pooled_exit(state.accumulator.pooled(active, reads, np.arange(len(active.tokens))), steps)
+        own, (inputs, ids, sizes) = active.own_rows(reads), upload(reads, active.inputs, active.ids, active.sizes)
+        mixed = to_device(steps[:, None].astype(np.float32), reads) if state.is_mixed else None
+        running = Running(
+            inputs, ids, active.means(own), pooled, state.step, own, active.means, sizes, state.memory, mixed
+        )
+        scores = as_scores(rule(running))
+        return reads, scores if asked == len(may_halt) else scores._only_for(to_device(may_halt, reads))
 
     def start(
         self,
@@ -227,65 +140,106 @@ class Core(nn.Module):
 
         A threshold of 1 never halts early, even where a score rounds to 1. A growing cap may lower `max_steps`.
         """
-        (batch, _, dim), options = tokens.values.shape, self.options
-        caps = _for_each(options.max_steps if max_steps is None else max_steps, batch).astype(np.int64)
-        thresholds = _for_each(threshold, batch).astype(np.float32)
-        thresholds[thresholds >= 1] = np.inf
+        batch, options = tokens.values.shape[0], self.options
+        caps = _for_each(options.max_steps if max_steps is None else max_steps, batch)
+        return self._start(tokens, _for_each(threshold, batch), caps, options.store, options.pinned, execution)
+
+    def _start(
+        self,
+        tokens: Tokens,
+        thresholds: NDArray[Any],
+        caps: NDArray[Any],
+        store: StoreKind,
+        pinned: bool,
+        execution: Execution = "packed",
+    ) -> State:
+        options, dim = self.options, tokens.values.shape[2]
         if dim != options.dim:
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {options.dim}.")
         options.check_steps(int(caps.max()))
-        if execution not in _EXECUTIONS:
+        if execution not in _PASSES:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
-        if options.cap != "constant" or options.fillers:
-            if not all(lengths := tokens.prefix_lengths.tolist()):
-                raise HaltwiseError(
-                    "core.cap and core.fillers need an input before the written tokens. Leave them out."
-                )
-            caps = caps if options.cap == "constant" else np.minimum(caps, list(map(options.cap_for, lengths)))
-        steps = max(int(caps.max()), 0)
-        embeddings = self.step_embedding(steps) if options.step_embedding else self.zeros(steps, dim)
-        return self._begin(tokens, thresholds, caps, embeddings, options.fillers, execution)
-
-    def _begin(
-        self, given: Tokens, thresholds: Any, caps: Indices, embeddings: Tensor, fillers: int, execution: Execution
-    ) -> State:
-        (roster, cells, sizes), tokens = Roster.of(given), given
-        if not (sizes.any(axis=1) & (caps >= 1)).all():
+        if tokens.written and store != "keep":
+            raise HaltwiseError(f"written tokens attend to all before them, so core.store must be keep, not {store}.")
+        caps, thresholds = growing_caps(tokens, caps.astype(np.int64), options), thresholds.astype(np.float32)
+        thresholds[thresholds >= 1] = np.inf
+        tokens = with_fillers(tokens, self.fillers) if options.fillers and self.fillers is not None else tokens
+        layout = Layout(tokens, options, pinned=pinned)
+        if not (layout.sizes.any(axis=1) & (caps >= 1)).all():
             raise HaltwiseError("every input needs at least one real token and at least one step.")
-        if fillers and self.fillers is not None:
-            _, cells, _ = Roster.of(tokens := with_fillers(given, self.fillers))
-        values = tokens.values.to(self.zeros().dtype)  # Under autocast, the residual stream stays float32.
-        (batch, _, dim), options = values.shape, self.options
-        turn = rotation(tokens.positions.flatten(0, 1), dim // options.heads) if options.rotary else None
-        injected = values.masked_fill(tokens.is_padding[..., None], 0).flatten(0, 1) if options.injection else None
-        job = _Job(given, to_device(sizes, values), embeddings, thresholds, caps, fillers, injected)
-        work = _EXECUTIONS[execution].start(values, Layout.of(cells, tokens), turn)
-        return State(0, job, work, roster, np.zeros_like(sizes), _Notes(torch.zeros(batch, dim, device=values.device)))
+        steps = int(caps.max())
+        embeddings = self.step_embedding(steps) if options.step_embedding else self.zeros(steps, dim)
+        return self._state(layout, thresholds, caps, embeddings, store, execution)
+
+    def _state(
+        self,
+        layout: Layout,
+        thresholds: NDArray[np.float32],
+        caps: Indices,
+        embeddings: Tensor,
+        kind: StoreKind = "keep",
+        execution: Execution = "packed",
+    ) -> State:
+        options, active, tokens = self.options, ActiveSegments.of(layout), layout.tokens
+        rows = layout.flatten(tokens.values).to(self._weight.dtype)  # Under autocast, the residual stays float32.
+        store = MaskedStore(active.tokens, None, kind) if execution == "masked" else STORES[kind](active.tokens)
+        turn = rotation(layout.flatten(tokens.positions), options.dim // options.heads) if options.rotary else None
+        progress = np.zeros_like(caps), np.zeros_like(layout.sizes)
+        injected = rows if options.injection else None
+        return State(active, rows, store, execution, embeddings, caps, thresholds, *progress, turn, injected)
 
     def finish(self, state: State) -> Readout:
         """The result if everything stopped now. It may be taken after any step."""
-        tokens, values = state._job.tokens, self.read_out(state._work.dense()[:, state._job.fillers :])
-        segment, mixture = tokens.segment.long(), state._notes.mixture
-        has_padding = bool(tokens.is_padding.any())
-        segment = segment * ~tokens.is_padding if has_padding else segment
+        layout, depths = state.layout, state.depths if state.is_done else state.depths_now()
+        reads, tokens = self.read_out(state.hidden()), layout.tokens
         if self._has_token_exits:
-            by_token = np.take_along_axis(state._depths, segment.numpy(force=True), axis=1)
-            values = self.exits(values.flatten(0, 1), by_token.ravel()).view(values.shape)
-        values = values if mixture is None else mixture.ended(values)
-        values = values * ~tokens.is_padding[..., None] if has_padding else values
-        depths, pool = to_device(state._depths, values), partial(self._pool, tokens, state._depths.max(axis=1))
-        placing = (tokens.is_padding, segment, tokens.positions, state._job.sizes)
-        return Readout(values, *placing, depths, tokens.stride, pool, tokens.written)
+            reads = self.exits(reads, layout.token_depths(depths))
+        values, pinned = layout.pad(state.accumulator.final(reads)), None
+        if layout.is_pinned is not None:
+            pinned = layout.pad(to_device((layout.token_depths(depths) * layout.is_pinned)[:, None], values))[..., 0]
+        is_padding, segment, positions = tokens.is_padding, tokens.segment.long(), tokens.positions
+        if tokens._unread:
+            is_padding, segment, positions = (each[:, tokens._unread :] for each in (is_padding, segment, positions))
+        segment = segment if layout.is_dense else segment.masked_fill(is_padding, 0)
+        sizes, pool = to_device(layout.sizes, values), partial(self._pool, tokens, state.steps)
+        placing = is_padding, segment, positions, sizes, to_device(depths, values), tokens.stride
+        return Readout(values, *placing, pool, tokens.written, pinned)
+
+    def _pool(self, tokens: Tokens, depths: Indices, values: Tensor, mean: Tensor) -> Tensor:
+        options = self.options
+        if tokens.written:
+            return mean.new_zeros(len(mean), options.pooled_dim)
+        if options.leading_tokens:
+            leading = values[:, : options.leading_tokens].flatten(1)
+            mean = torch.cat([leading, mean], dim=1) if options.pools_mean else leading
+        return self._pooled_exit(mean, depths)
+
+    def _pooled_exit(self, pooled: Tensor, depths: Indices) -> Tensor:
+        return self.exits(pooled.to(self._weight.dtype), depths) if self.options.exits == "pooled" else pooled
 
     def trajectory(self, tokens: Tokens, starts: Sequence[Tensor] = ()) -> list[Float[Tensor, "row dim"]]:
         """The real tokens' states after each step, at full depth. With `starts`, steps 2 and on begin from those."""
         state, states = self.start(tokens), list[Tensor]()
-        work: _Work = state._work
         for step in range(1, self.options.max_steps + 1):
-            work = replace(work, rows=starts[step - 2]) if starts and step > 1 else work
-            work = self._advance(work, state._job, step)
-            states.append(work.rows)
+            state = state._replace(rows=starts[step - 2]) if starts and step > 1 else state
+            states.append((state := self._through_block(state.counted())).rows)
         return states
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [self.block, *self.other_blocks]
+
+    def zeros(self, *shape: int) -> Tensor:
+        """On the core's device, and in its precision."""
+        return self._weight.new_zeros(shape)
+
+    @property
+    def _weight(self) -> Tensor:
+        return self.step_embedding.project.weight
+
+    def _block_at(self, step: int) -> Any:
+        index = self.options.block_at(step)
+        return self.other_blocks[index - 1] if index else self.block
 
 
 def _share_matrices(block: nn.Module, first: nn.Module) -> None:
@@ -295,5 +249,5 @@ def _share_matrices(block: nn.Module, first: nn.Module) -> None:
                 setattr(layer, name, weight)
 
 
-def _for_each(setting: float | Tensor, batch: int) -> NDArray[np.generic]:
+def _for_each(setting: float | Tensor, batch: int) -> NDArray[Any]:
     return np.full(batch, setting.numpy(force=True) if isinstance(setting, Tensor) else setting)

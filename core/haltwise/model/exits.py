@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from haltwise.model.roster import Indices, to_device
+from haltwise.model.indexing import Indices, to_device
 
 
 @final

@@ -2,22 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, final
+from typing import Literal, final, get_args
 
 from haltwise.errors import HaltwiseError
 
+Execution = Literal["packed", "masked"]
+StoreKind = Literal["keep", "hide"]
 _MOST_FILLERS = 4096
 
 
-@final
 @dataclass(frozen=True, kw_only=True)
-class CoreOptions:
+class Architecture:
+    """What a core computes."""
+
     dim: int = 128
     heads: int = 4
     mlp_ratio: float = 2.0
-    dropout: float = 0.0
     rotary: bool = True
-    locality: float = 0.0
     norm: Literal["before", "after"] = "before"
     """Whether a block normalises what goes into each layer, or its sum with what comes out, as BERT does."""
     norm_eps: float = 1e-5
@@ -26,20 +27,8 @@ class CoreOptions:
     """Multiply each layer's output by a learned weight for each channel."""
     min_steps: int = 1
     max_steps: int = 4
-    cap: Literal["constant", "log", "linear"] = "constant"
-    """How an input's own cap grows with its number of tokens. It never passes `max_steps`."""
-    cap_rate: float = 1.0
-    """A growing cap's steps for each token, or for each doubling."""
     step_embedding: bool = True
     """Tell the block which step it is on. Without it, steps beyond those of training are like any other."""
-    injection: bool = False
-    """Add a token's input to its state again at every step, so that it is not worn away in a long loop."""
-    fillers: int = 0
-    """Learned tokens that hold nothing of the input, and give it room to compute. They run for as long as it does."""
-    attention: Literal["softmax", "average_hard"] = "softmax"
-    """Average-hard attention takes the mean of the values with the top score. It learns by softmax's gradient."""
-    bits: int | None = None
-    """Round a block's activations to this many significant bits. float32 has 24, and bfloat16 has 8."""
     schedule: str | None = None
     """The block that each step uses, as letters: "ABCD" shares nothing. By default one block serves every step."""
     own_norms: bool = False
@@ -50,41 +39,24 @@ class CoreOptions:
     """Give each step before the cap a small network of its own, on the pooled read-out or on every token's."""
     exit_ratio: float = 0.5
     """That network's width, as a share of its input's."""
-    checkpointing: bool = False
-    """In training, compute each step again in the backward pass, rather than keep what lies inside it."""
-    backprop_steps: int | None = None
-    """In training, differentiate only this many steps before the cap. The gradient passes the others unchanged."""
+    store: StoreKind = "keep"
+    """Whether running tokens still attend to a halted segment's keys, or see nothing of it."""
+    pinned: bool = False
+    """Tokens that stand for a whole input, such as a class token, halt with that input and not with a segment."""
 
     def __post_init__(self) -> None:
         for name in ("dim", "heads", "min_steps", "max_steps"):
-            if getattr(self, name) < 1:
-                raise HaltwiseError(f"core.{name} is {getattr(self, name)}; it must be at least 1.")
-        if self.backprop_steps is not None and self.backprop_steps < 1:
-            raise HaltwiseError(f"core.backprop_steps is {self.backprop_steps}; it must be at least 1.")
-        if self.schedule is not None and len(self.schedule) != self.max_steps:
-            raise HaltwiseError(
-                f"core.schedule is {self.schedule!r}; it must have a letter for each of the {self.max_steps} steps."
-            )
-        if self.dim % (2 * self.heads):
-            raise HaltwiseError(
-                f"core.dim is {self.dim}; it must be a multiple of {2 * self.heads}, which is twice core.heads."
-            )
+            _require(self, name, getattr(self, name) >= 1, "be at least 1")
+        is_scheduled = self.schedule is None or len(self.schedule) == self.max_steps
+        _require(self, "schedule", is_scheduled, f"have a letter for each of the {self.max_steps} steps")
+        multiple = f"be a multiple of {2 * self.heads}, which is twice core.heads"
+        _require(self, "dim", not self.dim % (2 * self.heads), multiple)
+        _require(self, "mlp_ratio", 1 <= self.dim * self.mlp_ratio < math.inf, "give the feed-forward layer a width")
+        _require(self, "store", self.store in get_args(StoreKind), f"be {' or '.join(get_args(StoreKind))}")
         if self.min_steps > self.max_steps:
             raise HaltwiseError(f"core.min_steps is {self.min_steps}, above core.max_steps, which is {self.max_steps}.")
-        if not 0 <= self.dropout < 1:
-            raise HaltwiseError(f"core.dropout is {self.dropout}; it must be at least 0 and below 1.")
-        if not 0 <= self.locality < float("inf") or (self.locality and not self.rotary):
-            raise HaltwiseError(f"core.locality is {self.locality}; it must be at least 0, and 0 without core.rotary.")
-        if not 1 <= self.dim * self.mlp_ratio < float("inf"):
-            raise HaltwiseError(f"core.mlp_ratio is {self.mlp_ratio}; it must give the feed-forward layer a width.")
-        if not (1 <= self.dim * self.exit_ratio < float("inf") and 0 < self.norm_eps < 1):
+        if not (1 <= self.dim * self.exit_ratio < math.inf and 0 < self.norm_eps < 1):
             raise HaltwiseError("core.exit_ratio must give an exit a width, and core.norm_eps must lie from 0 to 1.")
-        if not 0 < self.cap_rate < float("inf"):
-            raise HaltwiseError(f"core.cap_rate is {self.cap_rate}; it must be above 0.")
-        if not 0 <= self.fillers <= _MOST_FILLERS:
-            raise HaltwiseError(f"core.fillers is {self.fillers}; it must be from 0 to {_MOST_FILLERS}.")
-        if self.bits is not None and not 1 <= self.bits <= 23:
-            raise HaltwiseError(f"core.bits is {self.bits}; it must be from 1 to 23, or null for full precision.")
         if self.own_norms and self.schedule is None:
             raise HaltwiseError("core.own_norms needs a core.schedule, such as AAAA.")
 
@@ -94,19 +66,16 @@ class CoreOptions:
         return self.pooling.count("first") + self.pooling.count("second")
 
     @property
+    def pools_mean(self) -> bool:
+        return self.pooling.endswith("mean")
+
+    @property
     def pooled_dim(self) -> int:
         return self.dim * len(self.pooling.split("+"))
 
     @property
     def block_count(self) -> int:
         return self.max_steps if self.own_norms else len(set(self.schedule or "A"))
-
-    def cap_for(self, length: int) -> int:
-        """The most steps for an input of `length` tokens."""
-        if self.cap == "constant":
-            return self.max_steps
-        steps = math.ceil(round(self.cap_rate * (length if self.cap == "linear" else math.log2(length)), 6))
-        return min(max(steps, self.min_steps), self.max_steps)
 
     def check_steps(self, steps: int) -> None:
         if self.schedule and steps > self.max_steps:
@@ -122,6 +91,69 @@ class CoreOptions:
         if self.own_norms:
             return step - 1
         return list(dict.fromkeys(self.schedule)).index(self.schedule[step - 1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """How a core is initialised and differentiated. None of them changes what given weights answer."""
+
+    dropout: float = 0.0
+    locality: float = 0.0
+    checkpointing: bool = False
+    """Compute each step again in the backward pass, rather than keep what lies inside it."""
+    backprop_steps: int | None = None
+    """Differentiate only this many steps before the cap. The gradient passes the others unchanged."""
+
+    def __post_init__(self) -> None:
+        _require(self, "backprop_steps", self.backprop_steps is None or self.backprop_steps >= 1, "be at least 1")
+        _require(self, "dropout", 0 <= self.dropout < 1, "be at least 0 and below 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabOptions:
+    """What the probes vary, to set a core beside the theory."""
+
+    cap: Literal["constant", "log", "linear"] = "constant"
+    """How an input's own cap grows with its number of tokens. It never passes `max_steps`."""
+    cap_rate: float = 1.0
+    """A growing cap's steps for each token, or for each doubling."""
+    injection: bool = False
+    """Add a token's input to its state again at every step, so that it is not worn away in a long loop."""
+    fillers: int = 0
+    """Learned tokens that hold nothing of the input, and give it room to compute. They run for as long as it does."""
+    attention: Literal["softmax", "average_hard"] = "softmax"
+    """Average-hard attention takes the mean of the values with the top score. It learns by softmax's gradient."""
+    bits: int | None = None
+    """Round a block's activations to this many significant bits. float32 has 24, and bfloat16 has 8."""
+
+    def __post_init__(self) -> None:
+        _require(self, "cap_rate", 0 < self.cap_rate < math.inf, "be above 0")
+        _require(self, "fillers", 0 <= self.fillers <= _MOST_FILLERS, f"be from 0 to {_MOST_FILLERS}")
+        _require(self, "bits", self.bits is None or 1 <= self.bits <= 23, "be from 1 to 23, or null for full precision")
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class CoreOptions(LabOptions, TrainingOptions, Architecture):
+    """The `core` section of a config."""
+
+    def __post_init__(self) -> None:
+        for group in (Architecture, TrainingOptions, LabOptions):
+            group.__post_init__(self)
+        is_local = 0 <= self.locality < math.inf and (self.rotary or not self.locality)
+        _require(self, "locality", is_local, "be at least 0, and 0 without core.rotary")
+
+    def cap_for(self, length: int) -> int:
+        """The most steps for an input of `length` tokens."""
+        if self.cap == "constant":
+            return self.max_steps
+        steps = math.ceil(round(self.cap_rate * (length if self.cap == "linear" else math.log2(length)), 6))
+        return min(max(steps, self.min_steps), self.max_steps)
+
+
+def _require(options: object, name: str, is_met: bool, demand: str) -> None:
+    if not is_met:
+        raise HaltwiseError(f"core.{name} is {getattr(options, name)!r}; it must {demand}.")
 
 
 def letters(count: int) -> str:

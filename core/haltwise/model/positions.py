@@ -5,7 +5,7 @@ import torch
 from jaxtyping import Complex, Float, Inexact
 from torch import Tensor, nn
 
-from haltwise.model.roster import to_device
+from haltwise.model.indexing import to_device
 
 _LONGEST_WAVE = 1000.0
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
 
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 
@@ -35,9 +35,18 @@ class Scores:
     shares: Float[Tensor, " running"] | None = None
     """If a segment goes on, this step's share in its final read-out. The step at which it halts takes the rest."""
 
+    def _only_for(self, is_asked: Bool[Tensor, " running"]) -> "Scores":
+        """The others are left with a memory of zeros and no share, as if they had not been scored."""
+        memory = None if self.memory is None else self.memory * is_asked.view(-1, *[1] * (self.memory.dim() - 1))
+        return Scores(self.values, memory, None if self.shares is None else self.shares * is_asked)
+
 
 Scorer = Callable[[Running], Tensor | Scores]
 """Gives each running segment a score. A segment halts when its score reaches the threshold."""
+
+
+def as_scores(given: Tensor | Scores) -> Scores:
+    return given if isinstance(given, Scores) else Scores(given)
 
 
 def forced_depths(depths: Int[Tensor, "batch segment"]) -> Scorer:

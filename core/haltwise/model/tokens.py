@@ -30,6 +30,7 @@ class Tokens:
     """How many of the last columns are causal. Each sees the prefix and those before it, and the prefix sees none."""
     reach: int | None = None
     """How many tokens a written one sees, itself included. The prefix counts as one."""
+    _unread: int = 0  # How many of the first columns belong to no segment, and are left out of the read-out.
 
     @classmethod
     def from_sequences(
@@ -87,6 +88,7 @@ class Readout:
     _pool: Callable[..., Tensor] | None = None
     written: int = 0
     """How many of the last columns hold written tokens."""
+    _pinned_depths: Int[Tensor, "batch token"] | None = None  # 0 for a token that halts with its segment.
 
     def pooled(self) -> Float[Tensor, "batch pooled"]:
         """What stands for each whole input: the mean over its real tokens, unless `core.pooling` says otherwise.
@@ -106,4 +108,24 @@ class Readout:
 
     def token_depths(self) -> Int[Tensor, " real_token"]:
         """The steps that each real token took."""
-        return self.depths.gather(1, self.segment)[~self.is_padding]
+        depths = self.depths.gather(1, self.segment)
+        return (depths if self._pinned_depths is None else depths.maximum(self._pinned_depths))[~self.is_padding]
+
+    def _executed(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Each input's depths and sizes, by segment, whose products add up to the steps that were executed."""
+        depths, sizes = self.depths.tolist(), self.sizes.tolist()
+        if self._pinned_depths is not None:
+            pinned = torch.zeros_like(self.sizes).scatter_add(1, self.segment, self._pinned_depths.sign()).tolist()
+            for own in zip(depths, sizes, pinned, self._pinned_depths.amax(dim=1).tolist(), strict=True):
+                count_pinned_tokens(*own)
+        return depths, sizes
+
+
+def count_pinned_tokens(depths: list[int], sizes: list[int], pinned: list[int], depth: int) -> None:
+    """In place, for one input: the `pinned` tokens of each segment are counted with one that went to their `depth`."""
+    for index, count in enumerate(pinned):
+        if count and count == sizes[index]:
+            depths[index] = depth
+        elif count and depths[index] < depth:
+            sizes[index] -= count
+            sizes[depths.index(depth)] += count

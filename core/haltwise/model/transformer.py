@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from haltwise.model.arithmetic import attention_weights, rounded
 from haltwise.model.block import Block, Context
+from haltwise.model.lab import attention_weights, rounded
 from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotated
 
@@ -59,13 +59,13 @@ class TransformerBlock(Block):
     def project(
         self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
     ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
-        """Each row's query, and what it offers to others: its key and its value, side by side."""
+        """Each row's query, and its key and value side by side."""
         rows, layer = self.attention_norm(rows) if self.is_pre_norm else rows, self.attention_in
         if torch.compiler.is_exporting():  # In ONNX a slice is a copy, so the weights are cut instead, once.
             parts = zip(*(each.split([self.dim, 2 * self.dim]) for each in (layer.weight, layer.bias)), strict=True)
             found = (F.linear(rows, *each) for each in parts)
-            queries, offered = (each if rotation is None else rotated(each, self.dim, rotation) for each in found)
-            return queries, offered
+            queries, kv = (each if rotation is None else rotated(each, self.dim, rotation) for each in found)
+            return queries, kv
         projected = layer(rows)
         projected = rounded(projected if rotation is None else rotated(projected, 2 * self.dim, rotation), self.bits)
         return projected[:, : self.dim], projected[:, self.dim :]

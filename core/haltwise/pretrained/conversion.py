@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
 from haltwise.errors import HaltwiseError, describe, diverted_notices, notice
+from haltwise.inference.assembly import assemble, build
 from haltwise.inference.folder import DESCRIPTION, check_destination, fill, write_folder
-from haltwise.inference.loaded import LoadedModel, assemble, build
+from haltwise.inference.loaded import Calibration, LoadedModel
 from haltwise.inference.predictor import Model
 from haltwise.interfaces.examples import located
 from haltwise.interfaces.options import parse_options
@@ -57,9 +59,9 @@ def convert_with(name: str, folder: Path, registry: Registry, *, is_for_training
             if not is_for_training:
                 raise HaltwiseError(f"its answers need its {left_out}. To train without that, give it as --init.")
             notice(f"{name} is taken without its {left_out}, so its answers are not the original's.")
-        loaded.source = {"model": family.pretrained.reference, "has_head": bool(conversion.head)}
-        error_found = _check(loaded, family, conversion.labels)
-    loaded.source = {**loaded.source, "error": error_found}
+        source = {"model": family.pretrained.reference, "has_head": bool(conversion.head)}
+        error_found = _check(replace(loaded, source=source), family, conversion.labels)
+    loaded = replace(loaded, source={**source, "error": error_found})
     write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
     return Model({ALONE: loaded}, folder)
 
@@ -100,6 +102,7 @@ def original(loaded: LoadedModel, family: Family | None = None) -> Callable[[Seq
 def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
     core = {
         "rotary": False,
+        "pinned": True,
         "exits": "auto",
         "schedule": letters(len(conversion.blocks)),
         **conversion.settings["core"],
@@ -122,9 +125,8 @@ def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
     step = {"core.step_embedding.project.weight": torch.zeros_like(network.core.step_embedding.project.weight)}
     if not fill(network, {**fresh, **step, **weights}):
         raise HaltwiseError("its weights do not have the shapes that its config.json gives.")
-    loaded.has_gate = False
-    loaded.validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
-    return loaded
+    validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
+    return replace(loaded, calibration=Calibration(has_gate=False, validation=validation))
 
 
 @torch.inference_mode()

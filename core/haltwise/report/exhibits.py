@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from haltwise.data.store import Input
 from haltwise.errors import describe, diverted_notices, notice
-from haltwise.inference.depths import Outcome
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
+from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.task import Task
 from haltwise.report.details import Exhibit, Panel
 from haltwise.report.palette import depth_colour, ink_on

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from haltwise.data.datasets import source_of
 from haltwise.data.store import read_input
 from haltwise.errors import HaltwiseError, diverted_notices
-from haltwise.inference.depths import Outcome
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
+from haltwise.interfaces.policy import Outcome
 from haltwise.outputs import check_output, write_outputs
 from haltwise.report.exhibits import exhibit
 from haltwise.report.page import render

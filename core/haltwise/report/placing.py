@@ -11,13 +11,12 @@ import torch
 
 from haltwise.data.datasets import source_of
 from haltwise.data.store import Input, windows_of
-from haltwise.inference.depths import Outcome
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
+from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Segments
-from haltwise.interfaces.writing import WritingTask
 
 
 @final
@@ -44,7 +43,7 @@ class Placed:
 
 def placed(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome) -> Iterator[Placed]:
     config, modality, source, start = loaded.config, loaded.modality, source_of(example), 0
-    written = outcome.answer["tokens"] if isinstance(loaded.task, WritingTask) else []
+    written = outcome.written
     given = len(outcome.depths) - len(written)
     for window in windows_of(item) if given else ():
         pieces = [("", config.modality.name, modality, source, window)]

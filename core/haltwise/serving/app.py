@@ -52,13 +52,13 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        config, depth, is_well = service.loaded.config, service.depth(), service.worker.is_alive
+        config, policy, is_well = service.loaded.config, service.policy(), service.worker.is_alive
         facts = {
             "status": "ok" if is_well else "failed",
             "modality": config.modality.name,
             "task": config.task.name,
-            "threshold": depth.threshold,
-            "max_steps": depth.steps,
+            "threshold": policy.threshold,
+            "max_steps": policy.max_steps,
             "batching": "depth" if isinstance(service.batcher, DepthWise) else "whole",
             "queue": service.held,
         }

@@ -4,16 +4,15 @@ import heapq
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import cast, final
+from typing import Any, final
 
-from haltwise.engine.cohort import Cohort, Job
-from haltwise.engine.driver import Driver, Finished
-from haltwise.inference.depths import Depth, Outcome
+from haltwise.engine.driver import Driver
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.running import infer, outcomes_of, precision
+from haltwise.interfaces.policy import Outcome, Request
+from haltwise.serving.stepping import TorchStepper
 
 # An input that has waited twice as long as others outweighs four of them. By age alone, no two batches would meet.
 _URGENCY = 2
@@ -22,20 +21,20 @@ _FULL_STEP = 100  # With so many tokens, a step is not worth putting off for mor
 
 @final
 @dataclass(eq=False, kw_only=True)
-class Ticket(Job):
+class QueuedRequest(Request):
     arrived: float = field(default_factory=time.monotonic)
     is_dropped: bool = False
 
 
-Results = list[tuple[Ticket, Outcome | Exception]]
+Results = list[tuple[QueuedRequest, Outcome | Exception]]
 
 
 class Batcher(ABC):
     """One thread may add to `waiting`, while another calls `turn`."""
 
-    def __init__(self, loaded: LoadedModel, driver: Driver | None, batch_size: int) -> None:
-        self.waiting: deque[Ticket] = deque()
-        self._loaded, self._driver, self._batch_size = loaded, driver, batch_size
+    def __init__(self, loaded: LoadedModel, batch_size: int) -> None:
+        self.waiting: deque[QueuedRequest] = deque()
+        self._task, self._runner, self._batch_size = loaded.task, loaded.runner, batch_size
 
     @property
     def has_work(self) -> bool:
@@ -43,41 +42,24 @@ class Batcher(ABC):
 
     @abstractmethod
     def turn(self) -> Results:
-        """Do a piece of work, and return the inputs that it ended."""
+        """Do a piece of work, and return the requests that it ended."""
 
-    def _admitted(self, count: int) -> list[Ticket]:
+    def _admitted(self, count: int) -> list[QueuedRequest]:
         """The oldest, in order of length."""
-        tickets = list[Ticket]()
-        while self.waiting and len(tickets) < count:
-            tickets += [] if (ticket := self.waiting.popleft()).is_dropped else [ticket]
-        return sorted(tickets, key=lambda each: each.sample.values.shape)
+        requests = list[QueuedRequest]()
+        while self.waiting and len(requests) < count:
+            requests += [] if (request := self.waiting.popleft()).is_dropped else [request]
+        return sorted(requests, key=lambda each: each.sample.values.shape)
 
-    def _results(self, finished: Sequence[Finished]) -> Results:
-        tickets = cast("list[Ticket]", [job for each in finished for job in each.jobs])
-        return list(
-            zip(tickets, [outcome for each in finished for outcome in outcomes_of(self._loaded, each)], strict=True)
-        )
-
-    def _to_end(self, tickets: Sequence[Ticket]) -> Results:
+    def _to_end(self, requests: Sequence[QueuedRequest]) -> Results:
         """An input that fails takes no other with it."""
         try:
-            if self._driver is not None:
-                with precision(self._loaded):
-                    finished = list(self._driver.run(tickets))
-                return self._results(finished)
-            alike, results = defaultdict[Depth, list[Ticket]](list), Results()
-            for each in tickets:
-                alike[Depth(each.cap, each.threshold)].append(each)
-            for depth, group in alike.items():
-                results += zip(
-                    group, infer(self._loaded, [each.sample for each in group], depth, len(group)), strict=True
-                )
-            return results
+            return list(zip(requests, self._task.infer(self._runner, requests), strict=True))
         except Exception as error:
-            return [(tickets[0], error)] if len(tickets) == 1 else self._one_by_one(tickets)
+            return [(requests[0], error)] if len(requests) == 1 else self._one_by_one(requests)
 
-    def _one_by_one(self, tickets: Sequence[Ticket]) -> Results:
-        return [result for each in tickets for result in self._to_end([each])]
+    def _one_by_one(self, requests: Sequence[QueuedRequest]) -> Results:
+        return [result for each in requests for result in self._to_end([each])]
 
 
 @final
@@ -85,19 +67,19 @@ class WholeBatches(Batcher):
     """A batch sheds its halted work, but takes no new inputs, and all are answered at its end."""
 
     def turn(self) -> Results:
-        tickets = self._admitted(self._batch_size)
-        return self._to_end(tickets) if tickets else []
+        requests = self._admitted(self._batch_size)
+        return self._to_end(requests) if requests else []
 
 
 @final
 class DepthWise(Batcher):
     """A turn is one step of one block, for running and new inputs together. An input is answered when it halts."""
 
-    _driver: Driver
-
-    def __init__(self, loaded: LoadedModel, driver: Driver, batch_size: int) -> None:
-        super().__init__(loaded, driver, batch_size)
-        self._running: dict[int, list[Cohort]] = {}  # By the block that they need next.
+    def __init__(self, loaded: LoadedModel, batch_size: int) -> None:
+        super().__init__(loaded, batch_size)
+        self._stepper: Driver | TorchStepper = loaded.driver or TorchStepper(self._runner)
+        self._first = self._stepper.queue_of(1)
+        self._running: dict[Hashable, list[Any]] = {}  # The stepper's batches, by their queue.
         self._length = 1.0  # The tokens of a recent input.
 
     @property
@@ -105,42 +87,42 @@ class DepthWise(Batcher):
         return bool(self.waiting or self._running)
 
     def turn(self) -> Results:
-        if not self._running and len(self.waiting) == 1:  # There is nothing to batch, and it may take the dense path.
+        if not self._running and len(self.waiting) == 1:  # There is nothing to batch.
             return self._one_by_one(self._admitted(1))
-        driver, block = self._driver, self._most_awaited()
-        cohorts = self._running.pop(block, [])
-        tickets = cast("list[Ticket]", [job for each in cohorts for job in each.jobs])
-        new = self._admitted(self._room(len(tickets))) if block == driver.blocks[1] else []
-        if not (tickets or new):
+        batches, results = self._running.pop(queue := self._most_awaited(), []), Results()
+        requests = _requests(batches)
+        new = self._admitted(self._room(len(requests))) if queue == self._first else []
+        if not (requests := requests + new):
             return []
         try:
-            with precision(self._loaded):
-                every = Cohort.joined([*cohorts, driver.start(new)] if new else cohorts)
-                self._length = len(every.owners) / len(every.jobs)
-                finished, left = driver.advance(every)
-            results = self._results(finished)
+            batches += [self._stepper.start(new)] if new else []
+            self._length = sum(each.token_count for each in batches) / len(requests)
+            finished, left = self._stepper.advance(batches)
+            for each in finished:
+                results += zip(_requests([each]), self._runner.outcomes(each, self._task.decode), strict=True)
         except Exception:
-            return self._one_by_one([*tickets, *new])
-        for cohort in left:
-            for part in cohort.split(driver.blocks[cohort.inputs["steps"] + 1]):
-                self._running.setdefault(int(driver.blocks[part.inputs["steps"][0] + 1]), []).append(part)
+            return self._one_by_one(requests)
+        for its_queue, batch in left:
+            self._running.setdefault(its_queue, []).append(batch)
         return results
 
     def _room(self, taken: int) -> int:
         """For new inputs. No more than two batches are ever under way, which bounds both memory and any one step."""
-        elsewhere = sum(len(each.jobs) for cohorts in self._running.values() for each in cohorts)
+        elsewhere = sum(len(each.requests) for batches in self._running.values() for each in batches)
         return self._batch_size - taken - max(0, elsewhere - self._batch_size)
 
-    def _most_awaited(self) -> int:
-        """The block whose inputs have waited longest. A few may yield to many, whose step is of more use."""
-        awaiting = {block: [job for each in cohorts for job in each.jobs] for block, cohorts in self._running.items()}
+    def _most_awaited(self) -> Hashable:
+        """The queue whose inputs have waited longest. A few may yield to many, whose step is of more use."""
+        awaiting = {queue: _requests(batches) for queue, batches in self._running.items()}
         if new := [self.waiting[index] for index in range(min(len(self.waiting), self._room(0)))]:
-            awaiting.setdefault(int(self._driver.blocks[1]), []).extend(new)
+            awaiting.setdefault(self._first, []).extend(new)
         now, counted = time.monotonic(), math.ceil(_FULL_STEP / self._length)
 
-        def urgency(block: int) -> float:
-            return sum(
-                heapq.nlargest(counted, ((now - cast("Ticket", job).arrived) ** _URGENCY for job in awaiting[block]))
-            )
+        def urgency(queue: Hashable) -> float:
+            return sum(heapq.nlargest(counted, ((now - each.arrived) ** _URGENCY for each in awaiting[queue])))
 
         return max(awaiting, key=urgency)
+
+
+def _requests(batches: Sequence[Any]) -> list[QueuedRequest]:
+    return [request for each in batches for request in each.requests]

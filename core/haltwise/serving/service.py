@@ -1,4 +1,4 @@
-"""Answers one request: admits it, reads its inputs, and chooses their depth."""
+"""Answers one request: admits it, reads its inputs, and chooses their policy."""
 
 import asyncio
 import math
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, final
@@ -14,13 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from haltwise.data.store import Input, Windows, read_input
-from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, diverted_notices, notice
-from haltwise.inference.depths import Depth, Outcome, choose_depth
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import prediction_of
 from haltwise.inference.running import joined, span_of
-from haltwise.inference.stepping import eager_backend
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample, check_values
 from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
 from haltwise.serving.metrics import Metrics
@@ -42,27 +41,27 @@ class Service:
 
     def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
         self.loaded, self.settings, self.held = loaded, settings, 0
-        self.batcher, self._usual = _batcher(loaded, settings), choose_depth(loaded, None, None)
+        self.batcher, self._usual = _batcher(loaded, settings), loaded.policy
         self._pacer = pacer_for(self._usual.threshold, settings)
         self._reader = Reader(loaded.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
         self.threads = ThreadPoolExecutor(_READING_THREADS, "haltwise-reading")
         self.metrics = Metrics(loaded.config.core.max_steps)
         self.metrics.queue.set_function(lambda: self.held)
-        self.metrics.threshold.set_function(lambda: math.nan if (now := self.depth().threshold) is None else now)
+        self.metrics.threshold.set_function(lambda: math.nan if (now := self.policy().threshold) is None else now)
 
-    def depth(self, *, own: int = 0) -> Depth:
+    def policy(self, *, own: int = 0) -> HaltingPolicy:
         """For a request that asks for none. `own` of the inputs that are held are its own."""
         if self._pacer is None:
             return self._usual
-        return Depth(self._usual.steps, self._pacer.threshold(time.monotonic(), is_busy=self.held > own))
+        return self._usual.at(self._pacer.threshold(time.monotonic(), is_busy=self.held > own))
 
     async def answer(self, request: Request) -> dict[str, Any]:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._holding(1))
             inputs, budget = await self._reader.read(request, stack)
             stack.enter_context(self._holding(len(inputs) - 1))
-            arrived, depth, notices = time.monotonic(), self._depth_for(budget, len(inputs)), dict[str, None]()
-            work = asyncio.ensure_future(self._outcomes(inputs, depth, notices))
+            arrived, policy, notices = time.monotonic(), self._policy_for(budget, len(inputs)), dict[str, None]()
+            work = asyncio.ensure_future(self._outcomes(inputs, policy, notices))
             leaving = asyncio.ensure_future(request.receive())  # After the body, the only news is a disconnection.
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -80,8 +79,8 @@ class Service:
         predictions = [vars(prediction_of(given.name, each)) for given, each in zip(inputs, outcomes, strict=True)]
         return {
             "predictions": predictions,
-            "threshold": depth.threshold,
-            "max_steps": depth.steps,
+            "threshold": policy.threshold,
+            "max_steps": policy.max_steps,
             "notices": [*notices],
         }
 
@@ -95,17 +94,19 @@ class Service:
         finally:
             self.held -= count
 
-    def _depth_for(self, budget: Budget, count: int) -> Depth:
-        cap = max(self.loaded.config.core.max_steps, self._usual.steps)
+    def _policy_for(self, budget: Budget, count: int) -> HaltingPolicy:
+        cap = max(self.loaded.config.core.max_steps, self._usual.max_steps)
         if budget.steps is not None and budget.max_steps is not None:
             raise HaltwiseError("give either steps, which are exact, or max_steps, not both.")
         if (budget.steps or 0) > cap:
             raise HaltwiseError(f"steps is {budget.steps}; this server takes at most {cap}.")
         is_own = budget.threshold is not None or budget.steps is not None
-        depth = choose_depth(self.loaded, budget.threshold, budget.steps) if is_own else self.depth(own=count)
-        return Depth(min(depth.steps, budget.max_steps or cap), depth.threshold)
+        policy = self.loaded.policy_for(budget.threshold, budget.steps) if is_own else self.policy(own=count)
+        return replace(policy, max_steps=min(policy.max_steps, budget.max_steps or cap))
 
-    async def _outcomes(self, inputs: Sequence[Given], depth: Depth, notices: dict[str, None]) -> list[Outcome]:
+    async def _outcomes(
+        self, inputs: Sequence[Given], policy: HaltingPolicy, notices: dict[str, None]
+    ) -> list[Outcome]:
         if (
             all(isinstance(each.source, str) for each in inputs)
             and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS
@@ -113,9 +114,9 @@ class Service:
             items = self._read(inputs, notices)
         else:
             items = await asyncio.get_running_loop().run_in_executor(self.threads, self._read, inputs, notices)
-        short = iter(await self.worker.outcomes([each for each in items if isinstance(each, Sample)], depth))
+        short = iter(await self.worker.outcomes([each for each in items if isinstance(each, Sample)], policy))
         return [
-            next(short) if isinstance(item, Sample) else await self._windows(given, index, item, depth)
+            next(short) if isinstance(item, Sample) else await self._windows(given, index, item, policy)
             for index, (given, item) in enumerate(zip(inputs, items, strict=True))
         ]
 
@@ -128,7 +129,7 @@ class Service:
                     check_values(item, loaded.channels)
         return items
 
-    async def _windows(self, given: Given, index: int, windows: Windows, depth: Depth) -> Outcome:
+    async def _windows(self, given: Given, index: int, windows: Windows, policy: HaltingPolicy) -> Outcome:
         """A few at a time, so that a long recording shares the model with other requests."""
         parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
 
@@ -137,7 +138,7 @@ class Service:
                 return list(islice(waiting, _WINDOWS_AT_ONCE))
 
         while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
-            parts += await self.worker.outcomes(samples, depth)
+            parts += await self.worker.outcomes(samples, policy)
             spans += map(span_of, samples)
         return joined(self.loaded, parts, spans)
 
@@ -164,10 +165,8 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
 
 
 def _batcher(loaded: LoadedModel, settings: Settings) -> Batcher:
-    try:
-        driver = loaded.driver or Driver(eager_backend(loaded), loaded.network.core)
-    except HaltwiseError as error:
-        if settings.batching == "depth":
-            notice(f"this model is served in whole batches: {error}")
-        return WholeBatches(loaded, None, settings.batch_size)
-    return (DepthWise if settings.batching == "depth" else WholeBatches)(loaded, driver, settings.batch_size)
+    if settings.batching == "depth" and loaded.task._is_one_pass:
+        return DepthWise(loaded, settings.batch_size)
+    if settings.batching == "depth":
+        notice("this model is served in whole batches: it writes its answers token by token.")
+    return WholeBatches(loaded, settings.batch_size)

@@ -7,9 +7,9 @@ from typing import final
 
 import torch
 
-from haltwise.inference.depths import Depth, Outcome
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample
-from haltwise.serving.batching import Batcher, Results, Ticket
+from haltwise.serving.batching import Batcher, QueuedRequest, Results
 
 _PATIENCE_SECONDS = 0.01
 _LOOP_ROUNDS = 5  # In so many, a request goes from its socket to the queue, and an answer back.
@@ -24,7 +24,7 @@ class Worker:
     def __init__(self, batcher: Batcher, *, is_in_torch: bool) -> None:
         """Call it in the event loop."""
         self._batcher, self._thread = batcher, futures.ThreadPoolExecutor(1, "haltwise-model")
-        self._awaited: dict[Ticket, asyncio.Future[Outcome | Exception]] = {}
+        self._awaited: dict[QueuedRequest, asyncio.Future[Outcome | Exception]] = {}
         self._has_news, self._is_in_torch = asyncio.Event(), is_in_torch
         self._task = asyncio.create_task(self._work())
 
@@ -32,19 +32,19 @@ class Worker:
     def is_alive(self) -> bool:
         return not self._task.done()
 
-    async def outcomes(self, samples: Sequence[Sample], depth: Depth) -> list[Outcome]:
+    async def outcomes(self, samples: Sequence[Sample], policy: HaltingPolicy) -> list[Outcome]:
         """If it is cancelled, the inputs that have not begun never do."""
         loop = asyncio.get_running_loop()
-        own = {Ticket(sample, depth.steps, depth.threshold): loop.create_future() for sample in samples}
+        own = {QueuedRequest(sample, policy): loop.create_future() for sample in samples}
         self._awaited |= own
         self._batcher.waiting.extend(own)
         self._has_news.set()
         try:
             results = [await each for each in own.values()]
         finally:
-            for ticket in own:
-                ticket.is_dropped = True
-                del self._awaited[ticket]
+            for request in own:
+                request.is_dropped = True
+                del self._awaited[request]
         for failure in (each for each in results if isinstance(each, Exception)):
             raise failure
         return results
@@ -73,6 +73,6 @@ class Worker:
                 return
 
     def _deliver(self, results: Results) -> None:
-        for ticket, result in results:
-            if ticket in self._awaited and not self._awaited[ticket].done():
-                self._awaited[ticket].set_result(result)
+        for request, result in results:
+            if request in self._awaited and not self._awaited[request].done():
+                self._awaited[request].set_result(result)

@@ -11,7 +11,8 @@ from haltwise.config.schema import Component, Config, Halting
 from haltwise.data.datasets import source_of
 from haltwise.data.fingerprints import fingerprint
 from haltwise.errors import HaltwiseError
-from haltwise.inference.loaded import LoadedModel, assemble, build, build_modality
+from haltwise.inference.assembly import assemble, build, build_modality
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.objective import Objective
 from haltwise.interfaces.options import options_of

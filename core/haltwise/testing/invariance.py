@@ -13,7 +13,7 @@ from haltwise.config.layers import ALONE
 from haltwise.inference.folder import read_folder, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.core import Execution
+from haltwise.model.options import Execution
 from haltwise.model.stopping import Running, Scores
 from haltwise.testing.harness import STEPS, Fault, Harness, Skip, demand
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from haltwise.inference.depths import Depth
 from haltwise.inference.running import infer
 from haltwise.testing.harness import STEPS, Fault, Harness, demand
 
@@ -81,6 +80,8 @@ def _loss(harness: Harness, progress: float) -> Tensor:
 def _quality(harness: Harness) -> tuple[float, float]:
     task = harness.loaded.task
     harness.loaded.network.eval()
-    outcomes = infer(harness.loaded, harness.samples, Depth(STEPS), len(harness.samples), harness.targets)
+    outcomes = infer(
+        harness.loaded, harness.samples, harness.loaded.halting.fixed(STEPS), len(harness.samples), harness.targets
+    )
     loss = sum(outcome.loss or 0 for outcome in outcomes) / len(outcomes)
     return loss, task.metrics([outcome.answer for outcome in outcomes], harness.targets)[task.metric]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from haltwise.interfaces.head import Adequacy
 from haltwise.interfaces.objective import Losses
-from haltwise.interfaces.task import Adequacy
 from haltwise.model.stopping import Running, Scores
 from haltwise.model.tokens import Readout, Tokens
 from haltwise.testing.harness import Fault, Harness, demand
@@ -68,11 +68,11 @@ def _block(harness: Harness, tokens: Tokens) -> None:
     halves = core.block.project(rows, None)
     demand(
         isinstance(halves, tuple) and len(halves) == 2,
-        "project must return two tensors: what it keeps, and what it offers.",
+        "project must return two tensors: what it keeps, and what other tokens see.",
     )
     for half in halves:
         _expect(half, (len(rows), half.shape[-1]), "a result of project", "a row for each row")
-    updated = core.step(core.start(tokens))._work.rows
+    updated = core.step(core.start(tokens)).rows
     _expect(updated, (int((~tokens.is_padding).sum()), core.options.dim), "the result of update", "the shape of `rows`")
     demand(
         core(tokens).values.isfinite().all(),

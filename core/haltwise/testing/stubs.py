@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from haltwise.interfaces.head import Adequacy, Head
 from haltwise.interfaces.modality import Encoder, Modality
 from haltwise.interfaces.samples import Batch, Sample, tiles, windows
-from haltwise.interfaces.task import Adequacy, Head, Task
+from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Readout, Tokens
 from haltwise.registry.plugins import Entry, Plugin
 

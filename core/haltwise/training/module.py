@@ -16,8 +16,8 @@ from haltwise.data.seeding import derive_seed, reseed
 from haltwise.errors import HaltwiseError
 from haltwise.halting.controller import DepthController
 from haltwise.halting.rollouts import at_depths
-from haltwise.inference.depths import Outcome, mean_steps
 from haltwise.inference.running import chunks, infer
+from haltwise.interfaces.policy import Outcome, mean_steps
 from haltwise.training.checkpoint import Position
 from haltwise.training.divergence import check_gradients, check_loss
 from haltwise.training.optimizer import learning_rate_factor, make_optimizer, training_progress
@@ -120,7 +120,7 @@ class HaltingModule(LightningModule):
         store, generator = stream.validation, random.Random(self.position.updates)
         samples = [store[index] for index in generator.sample(range(len(store)), min(len(store), _EXAMPLES_A_LOOK))]
         stream.loaded.network.eval()
-        outcomes = infer(stream.loaded, samples, stream.watched_depth, _EXAMPLES_A_LOOK)
+        outcomes = infer(stream.loaded, samples, stream.watched_policy, _EXAMPLES_A_LOOK)
         stream.loaded.network.train()
         return mean_steps(outcomes)
 
@@ -131,7 +131,7 @@ class HaltingModule(LightningModule):
             return
         config, store = stream.loaded.config, stream.validation
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        outcomes = infer(stream.loaded, samples, stream.watched_depth, config.data.batch_size, targets)
+        outcomes = infer(stream.loaded, samples, stream.watched_policy, config.data.batch_size, targets)
         self._outcomes[stretch[0]].update(zip(indices, outcomes, strict=True))
 
     def take_validation_outcomes(self) -> dict[int, dict[int, Outcome]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import final
 
@@ -16,12 +16,13 @@ from haltwise.data.problems import reporting
 from haltwise.data.splits import Record, make_splits, seen_in
 from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, describe, suggest
-from haltwise.inference.depths import Depth
+from haltwise.inference.assembly import build, build_modality, share, with_names
 from haltwise.inference.folder import read_record
-from haltwise.inference.loaded import LoadedModel, build, build_modality, share, with_names
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import located
 from haltwise.interfaces.objective import Objective
 from haltwise.interfaces.options import parse_options
+from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Tokens
@@ -61,11 +62,11 @@ class Prepared:
         return self.objective.trains_gate or not self.loaded.network.stop_rule.needs_gate
 
     @property
-    def watched_depth(self) -> Depth:
+    def watched_policy(self) -> HaltingPolicy:
         """How validation runs during training. The threshold that ships is chosen afterwards."""
         config = self.loaded.config
         threshold = self.objective.usual_threshold if config.halting.threshold is None else config.halting.threshold
-        return Depth(config.core.max_steps, threshold if self.halts else None)
+        return self.loaded.halting.at(threshold if self.halts else None)
 
 
 def prepare(
@@ -109,14 +110,18 @@ def _prepare(
     digest = digest_of(splits, record)
     if like is not None:
         like.check_data(digest, config)
+    config = config.model_copy(update={"core": replace(config.core, pinned=_is_pinned(config, layers, like))})
     first = start(config, registry, task, splits["train"], inits, stream, like and like.states)
 
     loaded, cache = first.loaded, SampleCache.of(config.data)
-    fingerprint = RunFingerprint(settings_of(loaded.config), digest, loaded.states)
+    settings = settings_of(loaded.config)
     if like is not None:
-        like.check_settings(fingerprint.settings)
+        like.check_settings(settings)
+        settings = {key: settings[key] for key in settings if key in like.settings}  # Or a finished run would look new.
+    fingerprint = RunFingerprint(settings, digest, loaded.states)
     usual = usual_sample(loaded.modality, splits["train"])
-    loaded.channels, stride = (None, None) if usual is None else (usual.channels, _encode(loaded, usual).stride)
+    stride = None if usual is None else _encode(loaded, usual).stride
+    loaded = replace(loaded, channels=None if usual is None else usual.channels)
     checked = partial(SampleStore, modality=loaded.modality, task=loaded.task, stride=stride, channels=loaded.channels)
     validation = checked(splits["validation"], cache=cache)
     train = checked(splits["train"], cache=cache, is_for_training=True)
@@ -128,6 +133,13 @@ def _prepare(
     return Prepared(
         loaded, objective, train, validation, test, record, places_a_token, fingerprint, first.inherited, first.folding
     )
+
+
+def _is_pinned(config: Config, layers: Layers, like: RunFingerprint | None) -> bool:
+    """A run of format 1 goes on as it began. A new model that pools leading tokens pins them, unless told not to."""
+    if like is not None and "core.pinned" not in like.settings:
+        return False
+    return config.core.pinned or (config.core.leading_tokens > 0 and layers.given("core", "pinned") is None)
 
 
 def choose_objective(config: Config, registry: Registry) -> tuple[Config, Objective]:

@@ -12,10 +12,9 @@ from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import run_depth
-from haltwise.inference.depths import Depth
+from haltwise.inference.assembly import build
 from haltwise.inference.devices import choose_device
 from haltwise.inference.folder import check_stream
-from haltwise.inference.loaded import build
 from haltwise.inference.predictor import Model, unlabelled_examples
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import FUSED, part_of
@@ -130,13 +129,13 @@ def labelled_by(
     teacher, config = init.load(registry), layers.resolve(init.config.modality.name)
     if config.task.name != init.config.task.name:
         raise HaltwiseError(f"{init.name} answers the task {init.config.task.name!r}, not {config.task.name!r}.")
-    teacher.config = teacher.config.model_copy(update={"data": config.data})  # For the columns of this data.
+    teacher = replace(teacher, config=teacher.config.model_copy(update={"data": config.data}))  # For its columns.
     teacher.network.to(choose_device(None if config.trainer.accelerator != "cpu" else "cpu"))
     examples = unlabelled_examples(Model({init.stream: teacher}, init.folder), data)
     examples = [each for each in examples if each.split != "test"]
     store = SampleStore(examples, teacher.modality, teacher.task, channels=teacher.channels, is_labelled=False)
     say(f"Labelling {len(store):,} inputs with the answers of {init.name}. Validation measures agreement with them.")
-    outcomes = run_depth(teacher, store, Depth(teacher.config.core.max_steps), config.data.batch_size, "Labelling")
+    outcomes = run_depth(teacher, store, teacher.halting.at(None), config.data.batch_size, "Labelling")
     pairs = zip(store.examples, outcomes, strict=True)
     config = config.model_copy(update={"parts": init.config.parts})
     return config, [replace(example, target=teacher.task.as_target(outcome.answer)) for example, outcome in pairs]

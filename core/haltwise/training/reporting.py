@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from haltwise.data.store import SampleStore
 from haltwise.evaluation.scoring import score
-from haltwise.inference.depths import Outcome
+from haltwise.interfaces.policy import Outcome
 from haltwise.progress import progress_bar, say
 from haltwise.report.palette import depths_in_training
 from haltwise.tracking.tracker import Tracker

@@ -17,6 +17,7 @@ from haltwise.data.splits import Record
 from haltwise.errors import HaltwiseError
 from haltwise.inference.devices import named_device
 from haltwise.inference.folder import FILES, TRACE, came_from, plugins_needed, read_folder
+from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
@@ -28,8 +29,6 @@ from haltwise.training.summary import closing, opening, warn_about_choice
 
 if TYPE_CHECKING:
     from haltwise.tracking.tracker import Tracker
-
-_CHOSEN = ("threshold", "steps", "validation", "has_gate")
 
 
 def train(
@@ -85,13 +84,13 @@ class TrainingRun:
 
         module = HaltingModule(streams, group, checkpoint.position)
         trainer = group.each(lambda: make_trainer(module, self.device))
-        models = {name: each.loaded for name, each in streams.items()}
         with exiting_on_sigterm(), ExitStack() as stack:
             tracker = group.on_rank_zero(lambda: self._open(streams, checkpoint, stack))
             fit(trainer, module, checkpoint, self.folder, tracker)
-            group.on_rank_zero(lambda: self._finish(streams, checkpoint, tracker) if tracker else None)
+            saved = group.on_rank_zero(lambda: tracker and self._finish(streams, checkpoint, tracker))
+        chosen = group.broadcast({name: each.calibration for name, each in (saved or {}).items()})
+        models = saved or {name: replace(each.loaded, calibration=chosen[name]) for name, each in streams.items()}
         for name, loaded in models.items():
-            vars(loaded).update(group.broadcast({key: getattr(loaded, key) for key in _CHOSEN}))
             warn_about_choice(name, loaded)
             say(closing(name, loaded))
         say(f"Saved {self.folder}")
@@ -132,21 +131,21 @@ class TrainingRun:
         tracker.log_params(_params(streams, self.data))
         return tracker
 
-    def _finish(self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, tracker: "Tracker") -> None:
+    def _finish(
+        self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, tracker: "Tracker"
+    ) -> dict[str, LoadedModel]:
         from haltwise.training.finishing import choose_and_write
 
         if came_from(self.folder, checkpoint.mark):  # It may have been calibrated since.
             say("This run had already finished. To train for longer, raise its limits.")
-            for name, saved in read_folder(self.folder, self.registry, {}).items():
-                vars(streams[name].loaded).update({key: getattr(saved, key) for key in _CHOSEN})
-                streams[name].loaded.config, streams[name].loaded.network.stop_rule = (
-                    saved.config,
-                    saved.network.stop_rule,
-                )
+            models = read_folder(self.folder, self.registry, {})
+            for name, loaded in models.items():
+                loaded.network.to(streams[name].loaded.device)
         else:
-            choose_and_write(self.folder, streams, checkpoint, tracker)
+            models = choose_and_write(self.folder, streams, checkpoint, tracker)
         traces = self.folder.glob(f"{Path(TRACE).stem}.*")
         tracker.log_model([*(self.folder / name for name in FILES), *traces])
+        return models
 
 
 def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]:

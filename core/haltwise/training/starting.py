@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -14,7 +14,8 @@ from haltwise.data.datasets import Sources, source_of
 from haltwise.data.problems import for_each
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.halting.rollouts import unroll
-from haltwise.inference.loaded import LoadedModel, assemble, build_modality
+from haltwise.inference.assembly import assemble, build_modality
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.samples import Batch, Sample, check_values
@@ -80,7 +81,8 @@ def start(
         _check_init(config, core_source, has_encoder=init is not None)
         inherit(loaded, core_source, [part for part in inherited if not (folding and part == "core")])
         if init and init.source:
-            loaded.source = {"model": init.source["model"], "has_head": keeps_head and init.source["has_head"]}
+            source = {"model": init.source["model"], "has_head": keeps_head and init.source["has_head"]}
+            loaded = replace(loaded, source=source)
     if folding is not None:
         folding.fill(loaded.network.core)
     if init is None:

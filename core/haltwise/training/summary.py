@@ -34,20 +34,20 @@ def opening(streams: Mapping[str, Prepared]) -> str:
 
 
 def closing(stream: str, loaded: LoadedModel) -> str:
-    validation, metric, lead = loaded.validation, loaded.task.metric, f"{stream}: " if stream else ""
+    validation, metric, lead = loaded.calibration.validation, loaded.task.metric, f"{stream}: " if stream else ""
     chosen = validation["chosen"]
     fixed = ", ".join(f"{each['metrics'][metric]:.4f} at {each['steps']}" for each in validation["by_steps"])
     lines = [f"{lead}Validation {metric} by fixed depth: {fixed}."]
-    if loaded.threshold is not None:
+    if loaded.calibration.threshold is not None:
         reached = f"{chosen['metrics'][metric]:.4f} at {chosen['mean_steps']:.2f} steps"
-        lines.append(f"{lead}Halting at threshold {loaded.threshold:g}: {reached}.")
+        lines.append(f"{lead}Halting at threshold {loaded.calibration.threshold:g}: {reached}.")
     return "\n".join(lines)
 
 
 def warn_about_choice(stream: str, loaded: LoadedModel) -> None:
-    validation, core = loaded.validation, loaded.config.core
+    validation, core = loaded.calibration.validation, loaded.config.core
     warnings = [loaded.task.diagnose(validation["chosen"]["metrics"])]
-    if loaded.threshold is not None:
+    if loaded.calibration.threshold is not None:
         if (
             validation["examples"] < FEW_EXAMPLES
             and loaded.config.halting.threshold is None

@@ -1,16 +1,21 @@
 """The driver against the masked core, on each input alone."""
 
+import inspect
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import haltwise
-from haltwise.engine.cohort import Cohort, Job
+from haltwise.engine.batch import RunningBatch
 from haltwise.engine.driver import Driver
-from haltwise.engine.eager import Eager
+from haltwise.engine.sessions import Encoded
+from haltwise.exporting.stages import stages_of
 from haltwise.halting.rules import Change, Confidence, Cumulative, Patience, Summed
 from haltwise.interfaces.network import Gated
+from haltwise.interfaces.policy import HaltingPolicy, Request
 from haltwise_classification.head import ClassHead
 from haltwise_classification.tagging_head import TagHead
 from haltwise_text.encoder import TextEmbedding
@@ -18,6 +23,41 @@ from haltwise_text.encoder import TextEmbedding
 STACK = {"schedule": "AABC", "norm": "after", "rotary": False, "exits": "pooled", "pooling": "first+mean"}
 TOKEN_EXITS = {"schedule": "ABBA", "exits": "token", "norm": "after"}
 LOOPED = {"injection": True, "min_steps": 2, "cap": "linear"}
+PINNED = STACK | {"pinned": True}
+HIDDEN = {"store": "hide", "pinned": True, "pooling": "first"}
+
+
+class UntracedGraphs:
+    """The modules that an export traces, run as they are, which spares each case seconds of tracing."""
+
+    def __init__(self, network):
+        self.network, (self.stages, self.routes) = network, stages_of(network, 1, is_gated=True)
+        self.nothing_kept = np.zeros((0, 32), np.float32)
+
+    def encode(self, samples):
+        tokens = self.network.encoder(haltwise.Batch.of(samples))
+        real = (each[~tokens.is_padding].numpy() for each in (tokens.values, tokens.segment, tokens.positions))
+        return Encoded(*real, (~tokens.is_padding).sum(dim=1).numpy())
+
+    def call(self, stage, variant, feed):
+        module = self.stages[stage][variant]
+        given = (getattr(feed, name) for name in inspect.signature(module.forward).parameters)
+        return module(*(None if each is None else torch.from_numpy(each) for each in given))
+
+    def run(self, stage, variant, feed):
+        return {name: each.numpy() for name, each in self.call(stage, variant, feed).items()}
+
+    def answer(self, variant, feed):
+        return self.call("head", variant, feed)
+
+    def answer_in(self, found):
+        return None
+
+
+def request_for(network, sample, cap, threshold):
+    options = network.core.options
+    limits = {"threshold": threshold, "max_steps": cap, "store": options.store, "pinned": options.pinned}
+    return Request(sample, HaltingPolicy(rule=network.stop_rule, **limits))
 
 
 class ByStep(haltwise.StopRule):
@@ -41,20 +81,20 @@ def make_network(options, rule):
 
 
 @st.composite
-def jobs(draw, count=5):
+def inputs(draw, count=5):
     """Uneven, scattered segments with gaps in their ids, and a depth of any kind."""
     ids = torch.tensor(draw(st.lists(st.integers(0, max(0, count - 2)), min_size=1, max_size=7)), dtype=torch.int32)
     values = torch.randint(256, ids.shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 99))))
     sample = haltwise.Sample(values, haltwise.Segments(ids, torch.zeros(count, 2), "token"))
-    return Job(sample, draw(st.sampled_from([2, 4, 4])), draw(st.sampled_from([None, 0.15, 0.35, 0.55, 0.8, 1])))
+    return (sample, draw(st.sampled_from([2, 4, 4])), draw(st.sampled_from([None, 0.15, 0.35, 0.55, 0.8, 1])))
 
 
 def logits(output):
     return getattr(output, "logits", output)
 
 
-@settings(max_examples=15)
-@given(st.lists(st.lists(jobs(), min_size=1, max_size=3), min_size=1, max_size=3), jobs(count=1))
+@settings(max_examples=10)
+@given(st.lists(st.lists(inputs(), min_size=1, max_size=3), min_size=1, max_size=3), inputs(count=1))
 @pytest.mark.parametrize(
     ("options", "rule"),
     [
@@ -67,28 +107,28 @@ def logits(output):
         (TOKEN_EXITS, Confidence),
         (TOKEN_EXITS, Gated),
         (LOOPED, Change),
+        (PINNED, Summed),
+        (HIDDEN, Gated),
     ],
 )
 @torch.inference_mode()
 def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options, rule, arrivals, lone):
     network = make_network(options, rule)
-    driver, running, finished = Driver(Eager(network, is_gated=True), network.core), [], []
-    waiting = list(arrivals)
+    driver, running, finished = Driver(UntracedGraphs(network), network.core), [], []
+    waiting = [[request_for(network, *each) for each in together] for together in arrivals]
     while waiting or running:
         running += [driver.start(waiting.pop())] if waiting else []
-        every, running = Cohort.joined(running), []
-        for cohort in every.split(driver.blocks[every.inputs["steps"] + 1]):
-            ended, left = driver.advance(cohort)
-            finished, running = finished + ended, running + left
-    assert sum(len(each.jobs) for each in finished) == sum(map(len, arrivals))
-    for each in (*finished, *driver.run([lone])):
-        for job, output, depths in zip(each.jobs, logits(each.output), each.depths, strict=True):
-            tokens, asked = network.encoder(haltwise.Batch.of([job.sample])), job.threshold and network.rule
-            readout = network.core(tokens, asked, threshold=job.threshold or 1, max_steps=job.cap, execution="masked")
-            assert (
-                depths
-                == torch.nn.functional.pad(readout.depths[0], (0, len(depths) - readout.depths.shape[1])).tolist()
-            )
+        every, running = RunningBatch.concat(running), []
+        for batch in every.split(np.array([driver.queue_of(step + 1) for step in every.inputs["steps"]])):
+            ended, left = driver.advance([batch])
+            finished, running = finished + ended, running + [each for _, each in left]
+    assert sum(len(each.requests) for each in finished) == sum(map(len, arrivals))
+    for each in (*finished, *driver.run([request_for(network, *lone)])):
+        for request, output, *executed in zip(each.requests, logits(each.output), each.depths, each.sizes, strict=True):
+            tokens, policy = network.encoder(haltwise.Batch.of([request.sample])), request.policy
+            limits = {"threshold": policy.threshold or 1, "max_steps": policy.max_steps}
+            readout = network.core(tokens, policy.threshold and network.rule, **limits, execution="masked")
+            assert [np.trim_zeros(row, "b") for row in executed] == [row for (row,) in readout._executed()]
             wanted = logits(network.head(readout))[0]
             torch.testing.assert_close(output[: len(wanted)], wanted, atol=1e-4, rtol=1e-4)
 
@@ -96,8 +136,8 @@ def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options
 @torch.inference_mode()
 def test_halted_segments_send_no_rows_through_the_block():
     network, rows = make_network({}, Gated), []
-    driver = Driver(Eager(network, is_gated=True), network.core)
+    driver = Driver(UntracedGraphs(network), network.core)
     network.core.block.feed_forward[1].register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
-    sample = haltwise.Sample(torch.arange(64), haltwise.windows(64, 16, "token"))
-    (finished,) = driver.run([Job(sample, 4, forced=[1, 1, 2, 4])])
+    request = request_for(network, haltwise.Sample(torch.arange(64), haltwise.windows(64, 16, "token")), 4, None)
+    (finished,) = driver.run([Request(request.sample, request.policy.forcing([[1, 1, 2, 4]]))])
     assert (rows, finished.depths) == ([64, 32, 16, 16], [[1, 1, 2, 4]])

@@ -13,8 +13,8 @@ from haltwise.benchmark.bench import verdict
 from haltwise.evaluation.scoring import paired_interval, score
 from haltwise.evaluation.selection import pick_steps, pick_threshold
 from haltwise.evaluation.timing import LiveTensors, Times
-from haltwise.inference.depths import Outcome, shuffle_depths
 from haltwise.inference.predictor import split_store
+from haltwise.interfaces.policy import Outcome, shuffle_depths
 from haltwise_classification.task import Classification
 
 TASK = Classification(Classification.Options())

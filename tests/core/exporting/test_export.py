@@ -3,10 +3,12 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import onnx
 import pytest
 import torch
+from haltwise.engine.stages import Step
 
 import haltwise
 import toys
@@ -14,7 +16,6 @@ from approximate import approximately
 from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.engine.sessions import Sessions
-from haltwise.engine.stages import Step
 from haltwise.exporting import tracing
 from haltwise.exporting.parity import made_up
 from haltwise.exporting.run import _share_beside_step
@@ -64,7 +65,7 @@ def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp
     for block in model._loaded.network.core.blocks:  # The graphs fold these scales into the weights and the biases.
         for weight in (block.attention_scale, block.feed_forward_scale, block.attention_out.bias):
             torch.nn.init.normal_(weight)
-    model._loaded.threshold = 0.05
+    model._all[""] = replace(model._loaded, calibration=replace(model._loaded.calibration, threshold=0.05))
     haltwise.export(model, tmp_path)
     for depth in ({}, {"steps": 1}, {"steps": 2}, {"steps": 3}):
         same_predictions(model, haltwise.load(tmp_path), INPUTS["detection"], **depth)
@@ -74,7 +75,7 @@ def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp
 
 def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
     def threads(folder):
-        graphs = haltwise.load(folder)._loaded.driver.backend._graphs
+        graphs = haltwise.load(folder)._loaded.driver.sessions._graphs
         options = {name: each._session.get_session_options() for name, each in graphs.items()}
         return {
             name: (each.intra_op_num_threads, each.get_session_config_entry("session.force_spinning_stop") == "0")

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import haltwise
 from haltwise.halting.rules import Change, Confidence, Cumulative, Patience
@@ -35,6 +36,23 @@ def test_confidence_is_the_least_lead():
 
 def test_patience_starts_again_when_any_choice_changes():
     assert scores_over(Patience, [[A, B, C], [A, B, C], [A, C, C], [A, C, C]]) == [0, 0, 0.5, 0.5, 0, 0.75, 0.5, 0.875]
+
+
+def test_patience_sees_two_tokens_swap_their_labels():
+    assert scores_over(Patience, [[A, B, C], [B, A, C], [B, A, C]]) == [0, 0, 0, 0.5, 0.5, 0.75]
+
+
+@pytest.mark.parametrize("shape", [(3000, 1), (1, 3000), (40, 40)], ids=["tokens", "labels", "both"])
+def test_patience_sees_any_one_or_two_choices_change_among_thousands(shape):
+    torch.manual_seed(0)
+    choices, ids, memory = torch.randint(2, shape), torch.zeros(1, dtype=torch.long), None
+    network = SimpleNamespace(head=SimpleNamespace(is_pooled=False, beliefs=lambda each: F.one_hot(each, 2)))
+    for step in range(1, 60):
+        has_changed = step % 3 > 0
+        choices.view(-1)[torch.randperm(choices.numel())[: step % 3]] ^= 1
+        running = haltwise.Running(ids, ids, choices, choices, step, choices, None, ids + shape[0], memory)
+        memory = (scores := Patience(None).score(network, running)).memory
+        assert scores.values.item() == (0 if has_changed else 0.5)
 
 
 def test_change_by_hand():

@@ -24,8 +24,8 @@ class Probe(haltwise.Block):
         return self.mix(context)
 
 
-def core_of(mix, steps):
-    core = haltwise.Core(haltwise.CoreOptions(dim=DIM, heads=1, max_steps=steps), [Probe(mix)])
+def core_of(mix, steps, **options):
+    core = haltwise.Core(haltwise.CoreOptions(dim=DIM, heads=1, max_steps=steps, **options), [Probe(mix)])
     core.step_embedding.project.weight.data.zero_()
     return core
 
@@ -53,24 +53,29 @@ def test_neighbours_make_a_convolution_over_tiles_and_padding(sizes, execution):
 
 @settings(max_examples=25)
 @given(sizes, st.sampled_from(["packed", "masked"]), st.integers(0, 99))
-def test_sequences_are_in_order_and_hold_what_halted_tokens_last_offered(sizes, execution, seed):
+def test_sequences_are_in_order_and_hold_the_last_kv_of_halted_tokens(sizes, execution, seed):
     torch.manual_seed(seed)
     images, depths = [torch.randn(*size, DIM) for size in sizes], torch.randint(1, 4, (len(sizes), 9))
     core = core_of(lambda context: context.rows(context.sequences()[0].cumsum(dim=1).sin()), 3)
     readout = core(tokens := tokens_of(images), forced_depths(depths), execution=execution)
     for index, image in enumerate(images):
         is_real, states = ~tokens.is_padding[index], image.flatten(0, 1)
-        offered = states
+        kv = states
         for step in (1, 2, 3):
             runs = (depths[index, tokens.segment[index, is_real]] >= step)[:, None]
-            offered = torch.where(runs, states, offered)
-            states = torch.where(runs, offered.cumsum(dim=0).sin(), states)
+            kv = torch.where(runs, states, kv)
+            states = torch.where(runs, kv.cumsum(dim=0).sin(), states)
         torch.testing.assert_close(readout.values[index, is_real], core.read_out(states), atol=1e-4, rtol=1e-4)
 
 
 def test_offsets_in_the_wrong_number_of_axes_are_named():
     with pytest.raises(haltwise.HaltwiseError, match="2 axes, but the block's offsets have 1"):
         core_of(lambda context: context.neighbours([0]), 1)(tokens_of([torch.randn(2, 2, DIM)]))
+
+
+def test_a_block_that_reads_its_neighbours_refuses_a_store_that_hides_them():
+    with pytest.raises(haltwise.HaltwiseError, match=r"needs core\.store=keep, not hide"):
+        core_of(lambda context: context.neighbours([(0, 0)]), 1, store="hide")(tokens_of([torch.randn(2, 2, DIM)]))
 
 
 def test_a_rules_memory_follows_its_segments_as_others_halt():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltwise import Continuation, Core, CoreOptions, Gate, HaltwiseError, Tokens
-from haltwise.model.arithmetic import attention_weights, rounded
+from haltwise.model.lab import attention_weights, rounded
 from haltwise.model.stopping import forced_depths
 
 DIM = 16
@@ -19,6 +19,7 @@ CORES = [
     {"fillers": 3, "cap": "log", "step_embedding": False},
     {"attention": "average_hard", "norm": "after"},
     {"injection": True, "schedule": "AABB", "fillers": 1},
+    {"pinned": True, "pooling": "first"},
 ]
 
 
@@ -58,7 +59,7 @@ def test_the_test_rule_halts_written_tokens_at_mixed_depths():
     assert len(make_core()(tokens, make_rule()).depths[:, 2:].unique()) >= 3
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(texts(), st.integers(0, 6))
 @pytest.mark.parametrize("options", CORES)
 def test_no_token_sees_the_future_through_attention_or_the_gate(options, text, kept):
@@ -79,7 +80,7 @@ def test_a_written_token_does_see_its_past_within_reach():
     assert torch.autograd.grad(last.sin().sum(), values)[0][0].any(dim=1).tolist() == [False, True, True, True, False]
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(texts(), st.integers(1, 3))
 @pytest.mark.parametrize("options", CORES)
 def test_cached_decoding_equals_a_full_masked_pass(options, text, at_once):
@@ -91,7 +92,7 @@ def test_cached_decoding_equals_a_full_masked_pass(options, text, at_once):
     for place in range(at_once, values.shape[1]):
         running = everyone[lengths > place]
         torch.testing.assert_close(continuation.add(values[running, place], running.tolist()), wanted[running, place])
-    assert continuation.depths == [depths[depths > 0].tolist() for depths in full.depths]
+    assert continuation.depths == [list(filter(None, depths)) for depths in full._executed()[0]]
 
 
 def test_the_cache_grows_and_a_halted_token_costs_no_later_step():

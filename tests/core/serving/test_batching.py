@@ -3,9 +3,9 @@ import torch
 
 import haltwise
 import toys
-from haltwise.engine.driver import Driver
-from haltwise.inference.stepping import eager_backend
-from haltwise.serving.batching import DepthWise, Ticket, WholeBatches
+from approximate import approximately
+from haltwise.inference.predictor import prediction_of
+from haltwise.serving.batching import DepthWise, QueuedRequest, WholeBatches
 from haltwise.serving.pacing import Pacer
 
 STORED = toys.ROOT / "tests/released/format-1"
@@ -20,15 +20,13 @@ def no_gradients():
 def make(kind, name, batch_size):
     """A batcher, and the number of inputs in each step that it takes."""
     loaded, sizes = haltwise.load(STORED / name, device="cpu")._loaded, []
-    driver = Driver(eager_backend(loaded), loaded.network.core)
-    advance = driver.advance
-    driver.advance = lambda cohort: sizes.append(len(cohort.jobs)) or advance(cohort)
-    batcher = kind(loaded, driver, batch_size)
+    batcher, step = kind(loaded, batch_size), loaded.network.core.step
+    loaded.network.core.step = lambda state, rule: sizes.append(len(state.active.running)) or step(state, rule)
 
     def add(*caps):
-        tickets = [Ticket(loaded.modality.read("the spy"), cap) for cap in caps]
-        batcher.waiting.extend(tickets)
-        return tickets
+        requests = [QueuedRequest(loaded.modality.read("the spy"), loaded.halting.fixed(cap)) for cap in caps]
+        batcher.waiting.extend(requests)
+        return requests
 
     return batcher, add, sizes
 
@@ -37,7 +35,7 @@ def ends(batcher):
     """The caps of the inputs that each turn ends."""
     turns = []
     while batcher.has_work:
-        turns.append([ticket.cap for ticket, _ in batcher.turn()])
+        turns.append([request.policy.max_steps for request, _ in batcher.turn()])
     return turns
 
 
@@ -47,7 +45,7 @@ def test_an_input_leaves_when_it_halts_and_a_new_one_takes_its_place():
     assert (ends(batcher), sizes) == ([[1], [1], [3, 1]], [2, 2, 2])
     batcher, add, sizes = make(WholeBatches, "classification", 2)
     add(3, 1, 1, 1)
-    assert (ends(batcher), sizes) == ([[1, 3], [1, 1]], [2, 1, 1, 2])
+    assert (ends(batcher), sizes) == ([[3, 1], [1, 1]], [2, 1, 1, 2])
 
 
 def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
@@ -61,7 +59,7 @@ def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
     deep.arrived -= 100
     for _ in range(3):
         add(1, 1)
-        ended += [ticket for ticket, _ in batcher.turn()]
+        ended += [request for request, _ in batcher.turn()]
     assert deep in ended
 
 
@@ -72,6 +70,23 @@ def test_a_dropped_input_is_not_run_and_one_that_fails_takes_no_other_with_it(ki
     bad.sample.values[0], dropped.is_dropped = 10**6, True
     results = dict(batcher.turn())
     assert (results.keys(), results[good].depths, type(results[bad])) == ({good, bad}, [1, 1], IndexError)
+
+
+@pytest.mark.parametrize(
+    "name", ["classification", "multilabel", "tagging", "bert-words", "bert-tagger", "export", "export-stack"]
+)
+def test_requests_that_arrive_at_any_step_get_what_predict_gives(name):
+    model, texts = haltwise.load(STORED / name, device="cpu"), [text for text, _ in toys.texts(4)]
+    batcher, results = DepthWise(model._loaded, 6), {}
+    batcher._one_by_one = None  # Which would hide a failure of a step.
+    requests = [QueuedRequest(model._loaded.modality.read(each), model._loaded.policy) for each in texts]
+    for first in range(0, len(texts), 2):
+        batcher.waiting.extend(requests[first : first + 2])
+        results |= batcher.turn()
+    while batcher.has_work:
+        results |= batcher.turn()
+    found = [vars(prediction_of(text, results[each])) for text, each in zip(texts, requests, strict=True)]
+    assert found == approximately([vars(each) for each in model.predict(texts)])
 
 
 def test_the_pacer_moves_in_logits_holds_near_the_target_and_recovers():

@@ -1,0 +1,59 @@
+"""A head holds a task's weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, final
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from haltwise.model.tokens import Readout, Tokens
+
+
+@final
+@dataclass(frozen=True)
+class Adequacy:
+    """How far stopping early is as good as going on, from 0 to 1: what the supervised gate learns."""
+
+    segments: Float[Tensor, "batch segment"]
+    inputs: Float[Tensor, " batch"]
+
+
+class Head(nn.Module, ABC):
+    """Turns a read-out into a task's output. It never learns which modality it serves."""
+
+    signal_count: ClassVar[int] = 0
+    doubt_count: ClassVar[int] = 0
+    is_pooled: ClassVar[bool] = False
+    """Whether it answers from the pooled read-out, rather than from each token."""
+
+    @abstractmethod
+    def forward(self, readout: Readout) -> Any: ...
+
+    @abstractmethod
+    def loss(self, output: Any, targets: Sequence[Any]) -> Float[Tensor, " batch"]:
+        """One loss an example, in nats. `targets` come from `Task.encode`."""
+
+    @abstractmethod
+    def adequacy(self, early: Readout, final: Readout) -> Adequacy:
+        """Compare the read-out after some step with the one after the last."""
+
+    def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:
+        """What goes into the core where there is a loss to take. A head that writes appends its targets."""
+        return tokens
+
+    def signals(self, pooled: Float[Tensor, "batch pooled"]) -> Float[Tensor, "batch signal"]:
+        """`signal_count` numbers an input that help the gate, such as the head's confidence."""
+        return pooled[:, :0]
+
+    def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
+        """`doubt_count` numbers from 0 to 1 for each token's read-out, which help the gate of its segment."""
+        return tokens[..., :0]
+
+    def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"] | None:
+        """The probabilities in each choice that it makes from a read-out: an input's if `is_pooled`, else a token's.
+
+        The rules `confidence` and `patience` need them, and so does distillation.
+        """
+        return None

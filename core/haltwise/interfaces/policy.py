@@ -1,0 +1,99 @@
+"""How a model halts on some inputs, and what came of it."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
+
+from haltwise.interfaces.network import StopRule
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.options import StoreKind
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class HaltingPolicy:
+    """A segment halts when the `rule` scores it at `threshold` or more, or else after `max_steps` steps."""
+
+    rule: StopRule
+    threshold: float | None  # `None` for a fixed depth.
+    max_steps: int
+    store: StoreKind
+    pinned: bool
+    forced: Sequence[Sequence[int]] | None = None  # In place of the rule: a depth for each segment of each input.
+
+    @property
+    def is_gated(self) -> bool:
+        """A threshold of 1 never halts, so no rule is asked."""
+        return self.threshold is not None and self.threshold < 1
+
+    def at(self, threshold: float | None, rule: StopRule | None = None) -> "HaltingPolicy":
+        return replace(self, threshold=threshold, rule=rule or self.rule)
+
+    def fixed(self, steps: int) -> "HaltingPolicy":
+        return replace(self, threshold=None, max_steps=steps)
+
+    def forcing(self, depths: Sequence[Sequence[int]]) -> "HaltingPolicy":
+        return replace(self, threshold=None, forced=depths)
+
+    def of(self, indices: Iterable[int]) -> "HaltingPolicy":
+        """The same, for some of the inputs."""
+        return self if self.forced is None else self.forcing([self.forced[index] for index in indices])
+
+
+@dataclass(eq=False)
+class Request:
+    """One input under a policy. The requests of one batch may differ in threshold and cap."""
+
+    sample: Sample
+    policy: HaltingPolicy
+    place: int = 0  # Among the inputs that the policy forces depths on.
+
+    @property
+    def forced(self) -> Sequence[int] | None:
+        return None if self.policy.forced is None else self.policy.forced[self.place]
+
+
+class Finished(NamedTuple):
+    """Requests that ended together: the head's output for them, and the depth and size of each one's segments."""
+
+    requests: Sequence[Request]
+    output: Any
+    depths: list[list[int]]
+    sizes: list[list[int]]
+    batch: Batch | None = None  # Of their samples, if one has been made.
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One input's result. A segment on which no token falls has size 0 and depth 0."""
+
+    answer: dict[str, Any]
+    depths: list[int]
+    sizes: list[int]
+    loss: float | None
+    parts: tuple["Outcome", ...] = ()  # The windows of a long input, whose depths and sizes it holds end to end.
+    written: Sequence[str] = ()  # The tokens that it wrote, which are its last segments.
+
+    @property
+    def mean_steps(self) -> float:
+        return mean_steps([self])
+
+
+def mean_steps(outcomes: Sequence[Outcome]) -> float:
+    """Executed steps for each real token."""
+    executed = sum(depth * size for each in outcomes for depth, size in zip(each.depths, each.sizes, strict=True))
+    return executed / sum(sum(each.sizes) for each in outcomes)
+
+
+def shuffle_depths(depths: Sequence[Sequence[int]], seed: int = 0) -> list[list[int]]:
+    """The same depths, dealt out at random.
+
+    An input's depths stay together in the deck, as the gate's do: a deck mixed through would give every input
+    halted and running segments side by side, and make this baseline easier to beat.
+    """
+    generator = random.Random(seed)
+    hands = [[depth for depth in hand if depth] for hand in generator.sample(list(depths), len(depths))]
+    deck = iter([depth for hand in hands for depth in generator.sample(hand, len(hand))])
+    return [[next(deck) if depth else 0 for depth in hand] for hand in depths]

@@ -1,0 +1,99 @@
+"""Takes a batch of requests through a network: encoder, core and head. `Task.infer` is given one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from typing import Any, final
+
+import numpy as np
+import torch
+
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.policy import Finished, Outcome, Request
+from haltwise.interfaces.samples import Batch
+from haltwise.model.continuation import Continuation
+from haltwise.model.state import State
+from haltwise.model.stopping import Scorer, forced_depths
+from haltwise.model.tokens import Tokens
+
+Targets = Mapping[Request, Any]
+"""As `Task.encode` gives them."""
+
+
+@final
+@dataclass(frozen=True)
+class Runner:
+    network: Network
+    device: torch.device
+    autocast: torch.dtype | None = None
+    graphs: Callable[[Sequence[Request]], Iterable[Finished]] | None = None  # An export's, in place of the network.
+
+    def run(self, requests: Sequence[Request]) -> list[Finished]:
+        if self.graphs is not None:
+            return list(self.graphs(requests))  # All before any is decoded, which would wake torch's threads.
+        return [self.run_tokens(requests, *self.encode(requests))]
+
+    def encode(self, requests: Sequence[Request]) -> tuple[Batch, Tokens]:
+        batch = Batch.of([each.sample for each in requests])
+        with self.precision():
+            return batch, self.network.encoder(batch.to(self.device))
+
+    def run_tokens(self, requests: Sequence[Request], batch: Batch, tokens: Tokens) -> Finished:
+        with self.precision():
+            state = self.network.core._to_end(self.start(requests, tokens), self.rule(requests))
+            return self.finish(requests, state, batch)
+
+    def start(self, requests: Sequence[Request], tokens: Tokens) -> State:
+        policy = requests[0].policy
+        return self.network.core._start(tokens, *_limits(requests), policy.store, policy.pinned)
+
+    def rule(self, requests: Sequence[Request]) -> Scorer | None:
+        """`None` if nothing may halt before its cap."""
+        if requests[0].forced is not None:
+            width = max(len(each.forced or ()) for each in requests)
+            depths = [list(islice(cycle(each.forced or ()), width)) for each in requests]
+            return forced_depths(torch.tensor(depths, device=self.device))
+        gated = next((each.policy for each in requests if each.policy.is_gated), None)
+        return None if gated is None else partial(gated.rule.score, self.network)
+
+    def finish(self, requests: Sequence[Request], state: State, batch: Batch | None = None) -> Finished:
+        readout = self.network.core.finish(state)
+        if readout.written:
+            counts = (readout.segment.amax(dim=1) + 1).tolist()
+        else:
+            counts = [each.sample.segments.places.shape[0] for each in requests]
+        depths, sizes = ([row[:n] for row, n in zip(rows, counts, strict=True)] for rows in readout._executed())
+        return Finished(requests, self.network.head(readout), depths, sizes, batch)
+
+    def continuation(self, requests: Sequence[Request], prefix: Tokens) -> Continuation:
+        thresholds, caps = map(torch.from_numpy, _limits(requests))
+        return Continuation(self.network.core, prefix, self.rule(requests), threshold=thresholds, max_steps=caps)
+
+    def outcomes(
+        self, finished: Finished, decode: Callable[[Any, Batch], list[dict[str, Any]]], targets: Targets | None = None
+    ) -> list[Outcome]:
+        requests, output, depths, sizes, batch = finished
+        losses = [None] * len(requests)
+        if targets is not None:
+            with self.precision():
+                losses = self.network.head.loss(output, [targets[each] for each in requests]).tolist()
+        return list(map(Outcome, decode(output, batch or _batch_view(requests)), depths, sizes, losses))
+
+    def precision(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.autocast is None else torch.autocast(self.device.type, self.autocast)
+
+
+def _limits(requests: Sequence[Request]) -> tuple[Any, Any]:
+    """Each one's threshold and cap. Forced depths hold under any threshold between 0 and 1."""
+    policies = [each.policy for each in requests]
+    thresholds = [0.5 if each.forced else 1 if each.threshold is None else each.threshold for each in policies]
+    return np.array(thresholds), np.array([each.max_steps for each in policies])
+
+
+def _batch_view(requests: Sequence[Request]) -> Batch:
+    """One sample is not copied, which is safe where nothing writes to the batch."""
+    if len(requests) > 1 or (sample := requests[0].sample).parts:
+        return Batch.of([each.sample for each in requests])
+    return Batch(sample.values[None], sample.segments.ids[None], (sample.segments,), (sample.is_blank,))

@@ -1,0 +1,107 @@
+"""Attention over flat rows, with a back end for padded SDPA and one for ONNX."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from haltwise.model.block import Weigh
+from haltwise.model.indexing import Indices, PaddedIndex, as_bias, to_device
+
+_CALL_FLOPS = 8e6  # What a CPU could compute in the time that one more call takes.
+
+
+class Queries(NamedTuple):
+    rows: Tensor
+    index: PaddedIndex  # type: ignore[assignment]
+    turns: Indices | None = None  # By row. No query sees a key of a later turn,
+    reach: int | None = None  # nor one that is so many turns earlier.
+
+
+class KV(NamedTuple):
+    """What each sequence of queries may see. A row begins with a key and a value, side by side."""
+
+    rows: Tensor
+    index: PaddedIndex  # type: ignore[assignment]
+    log_weight: NDArray[np.float32] | None = None  # By row, added to its scores: log n counts a key n times.
+    turns: Indices | None = None
+
+
+def attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None = None) -> Float[Tensor, "row dim"]:
+    """`weigh` takes softmax's place. On a CPU, inference goes in groups that are padded only to their own longest."""
+    is_plain = weigh is None and kv.turns is None and kv.log_weight is None
+    is_ragged = not (queries.index.is_even and kv.index.is_even)
+    if is_plain and is_ragged and queries.rows.is_cpu and not queries.rows.requires_grad:
+        groups = groups_of(queries.index.lengths, kv.index.lengths, queries.rows.shape[1])
+        if len(groups) > 1:
+            parts = zip(_split(queries.rows, queries.index, groups), _split(kv.rows, kv.index, groups), strict=True)
+            return torch.cat([_padded_attention(Queries(*ours), KV(*theirs), heads, None) for ours, theirs in parts])
+    return _padded_attention(queries, kv, heads, weigh)
+
+
+def _padded_attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None) -> Tensor:
+    dim, memory = queries.rows.shape[1], kv.index.pad(kv.rows)
+    memory = memory if memory.shape[2] == 2 * dim else memory[..., : 2 * dim]
+    keys, values = memory.view(-1, kv.index.width, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
+    asked, bias = by_head(queries.index.pad(queries.rows), heads), _bias(queries, kv)
+    if weigh is None:
+        attended = F.scaled_dot_product_attention(asked, keys, values, bias)
+    else:
+        scores = asked @ keys.mT * (dim // heads) ** -0.5
+        attended = weigh(scores if bias is None else scores + bias).to(values.dtype) @ values
+    return queries.index.unpad(attended.transpose(1, 2))
+
+
+def onnx_attention(
+    queries: Float[Tensor, "input query dim"],
+    keys: Float[Tensor, "input key dim"],
+    values: Float[Tensor, "input key dim"],
+    log_weight: Float[Tensor, "input key"],
+    heads: int,
+) -> Float[Tensor, "input query dim"]:
+    """One operator, which splits the heads itself without a copy. A graph is given its padding as indices."""
+    bias = log_weight[:, None, None].expand(-1, -1, queries.shape[1], -1)
+    return torch.onnx.ops.attention(queries, keys, values, bias, q_num_heads=heads, kv_num_heads=heads)[0]
+
+
+def by_head(padded: Tensor, heads: int) -> Tensor:
+    return padded.view(padded.shape[0], padded.shape[1], heads, -1).transpose(1, 2)
+
+
+def _bias(queries: Queries, kv: KV) -> Tensor | None:
+    """By sequence, head, query and key."""
+    index, like = kv.index, queries.rows
+    if index.is_even and kv.log_weight is None and kv.turns is None:
+        return None
+    by_key = as_bias(index.is_real) if kv.log_weight is None else as_bias(index.is_real) + kv.log_weight[index.rows]
+    bias = to_device(by_key[:, None, None], like).to(like.dtype)
+    if kv.turns is None or queries.turns is None:
+        return bias
+    theirs = to_device(kv.turns[index.rows][:, None, None], like)
+    ours = to_device(queries.turns[queries.index.rows][:, None, :, None], like)
+    is_visible = theirs <= ours if queries.reach is None else (theirs <= ours) & (theirs > ours - queries.reach)
+    return torch.where(is_visible, bias, -torch.inf)
+
+
+def groups_of(queries: Indices, keys: Indices, dim: int) -> list[slice]:
+    """Runs of neighbouring sequences, given each one's counts. Prediction sorts a batch, so neighbours are alike."""
+    groups, call, asking, seen = list[slice](), _CALL_FLOPS / (4 * dim), queries.tolist(), keys.tolist()
+    if len(seen) * max(asking) * max(seen) - queries @ keys <= 2 * call:  # Too little padding to pay for this loop.
+        return [slice(0, len(seen))]
+    start = most_queries = most_keys = 0
+    for end, (own_queries, own_keys) in enumerate(zip(asking, seen, strict=True)):
+        apart = (end - start) * most_queries * most_keys + own_queries * own_keys + call
+        if (end + 1 - start) * max(most_queries, own_queries) * max(most_keys, own_keys) > apart:
+            groups.append(slice(start, end))
+            start, most_queries, most_keys = end, 0, 0
+        most_queries, most_keys = max(most_queries, own_queries), max(most_keys, own_keys)
+    return [*groups, slice(start, len(seen))]
+
+
+def _split(rows: Tensor, index: PaddedIndex, groups: list[slice]) -> list[tuple[Tensor, PaddedIndex]]:
+    edges = index.cu_seqlens.tolist()
+    return [(rows[edges[each.start] : edges[each.stop]], PaddedIndex(index.lengths[each])) for each in groups]

@@ -1,0 +1,66 @@
+"""One pass through a block, in two ways that give one result: packed, and masked as its reference."""
+
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltwise.model.attention import KV
+from haltwise.model.block import Block
+from haltwise.model.context import RowContext
+from haltwise.model.indexing import Flags, Indices, as_bias, take, to_device
+from haltwise.model.kv import KVStore
+from haltwise.model.layout import ActiveSegments
+from haltwise.model.state import State
+
+
+def packed_pass(block: Block, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
+    """Only running tokens are rows, so padding and halted segments cost no time. `changes_block` is by input."""
+    active, store = state.active, state.store if changes_block is None else renewed(block, state, changes_block)
+    rows = state.embedded(state.rows, active.tokens)
+    queries, kv = block.project(rows, state.rotation(active.tokens))
+    store = store.write(active.tokens, kv, state.step)
+    context = RowContext(active, store.view(active, state.step), store.tokens, store.kind)
+    return block.update(rows, queries, context), store
+
+
+def renewed(block: Block, state: State, changes_block: Flags) -> KVStore:
+    """One block's keys are of no use to another, so halted tokens that are still seen project their final states."""
+    store, is_stale = state.store, changes_block[state.layout.inputs]
+    is_stale[state.active.tokens] = False
+    if not len(stale := store.tokens[is_stale[store.tokens]]):
+        return store
+    _, kv = block.project(state.embedded(state.hidden(stale), stale), state.rotation(stale))
+    return store.write(stale, kv, state.step)
+
+
+@final
+class MaskedStore(KVStore):
+    """Holds every token's row to the end. What a store of this `kind` would drop, `masked_pass` masks."""
+
+    def __init__(self, tokens: Indices, rows: Tensor | None, kind: str) -> None:
+        super().__init__(tokens, rows)
+        self.imitated = kind
+
+    def retire(self, active: ActiveSegments) -> KVStore:
+        return self
+
+    def _holding(self, tokens: Indices, rows: Tensor | None) -> KVStore:
+        return type(self)(tokens, rows, self.imitated)
+
+
+def masked_pass(block: Block, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
+    """Computes every token, and throws away what had halted."""
+    layout, store, everyone = state.layout, state.store, ActiveSegments.of(state.layout)
+    assert isinstance(store, MaskedStore)
+    is_running = np.isin(everyone.tokens, state.active.tokens)
+    rows = state.embedded(state.hidden(), everyone.tokens)
+    queries, kv = block.project(rows, state.rotations)
+    if store.rows is not None:
+        is_fresh = is_running if changes_block is None else is_running | changes_block[layout.inputs]
+        kv = torch.where(to_device(is_fresh[:, None], kv), kv, store.rows)
+    is_over = state.active.counts[layout.inputs] == 0  # Such an input's queries still need something to see.
+    log_weight = as_bias(is_running | is_over) if store.imitated == "hide" else None
+    context = RowContext(everyone, KV(kv, everyone.index, log_weight, layout.turns), store.tokens, store.imitated)
+    return take(block.update(rows, queries, context), state.active.tokens), store.write(store.tokens, kv, state.step)

@@ -1,0 +1,108 @@
+"""Indices into flat rows.
+
+They are NumPy on the host. A step needs dozens of tiny operations on them, and in torch those would cost more than a
+late step's arithmetic on a CPU, and a kernel launch or a wait each on an accelerator.
+"""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+_VISIBLE, _HIDDEN = np.float32(0), np.float32(-np.inf)
+
+
+@final
+class PaddedIndex:
+    """Sequences that lie end to end in flat rows, and the way to a padded batch of them and back."""
+
+    def __init__(self, lengths: Indices, starts: Indices | None = None) -> None:
+        """Give `starts` for sequences that have gaps between them."""
+        counts = lengths.tolist()
+        self.lengths, self.width = lengths, max(counts)
+        self.is_even = starts is None and min(counts) == self.width
+        self._starts = starts
+        self._is_real: Flags | None = None
+        self._rows: Indices | None = None
+
+    @property
+    def cu_seqlens(self) -> Indices:
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    @property
+    def is_real(self) -> Flags:
+        if self._is_real is None:
+            self._is_real = np.arange(self.width) < self.lengths[:, None]
+        return self._is_real
+
+    @property
+    def rows(self) -> Indices:
+        """The row in each cell. Padding repeats its sequence's first, which saves zeroing it."""
+        if self._rows is None:
+            starts = starts_of(self.lengths) if self._starts is None else self._starts
+            self._rows = starts[:, None] + np.arange(self.width) * self.is_real
+        return self._rows
+
+    @property
+    def cells(self) -> Indices:
+        """The place of each row in the flattened batch."""
+        return self.is_real.ravel().nonzero()[0]
+
+    def pad(self, rows: Tensor) -> Tensor:
+        cells = rows if self.is_even else take(rows, self.rows.ravel())
+        return cells.view(-1, self.width, rows.shape[-1])
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """From a tensor whose first two axes are sequence and place."""
+        cells = padded.reshape(len(self.lengths) * self.width, -1)
+        return cells if self.is_even else take(cells, self.cells)
+
+
+def starts_of(lengths: Indices) -> Indices:
+    starts: Indices = lengths.cumsum() - lengths
+    return starts
+
+
+def as_bias(is_visible: Flags) -> NDArray[np.float32]:
+    """What to add to attention's scores."""
+    return np.where(is_visible, _VISIBLE, _HIDDEN)
+
+
+def to_device(array: NDArray[Any], like: Tensor) -> Tensor:
+    return torch.from_numpy(array) if like.is_cpu else torch.from_numpy(array).to(like.device)
+
+
+def upload(like: Tensor, *indices: Indices) -> Sequence[Tensor]:
+    """Several vectors, which go to an accelerator in one buffer."""
+    if like.is_cpu:
+        return [torch.from_numpy(each) for each in indices]
+    return torch.split(to_device(np.concatenate(indices), like), [len(each) for each in indices])
+
+
+def take(table: Tensor, rows: Indices) -> Tensor:
+    return table.index_select(0, to_device(rows, table))
+
+
+def put(table: Tensor, rows: Indices, values: Tensor) -> Tensor:
+    """Along the last axis but one. It writes in place, unless backpropagation needs the table as it was."""
+    if torch.is_grad_enabled() or table.requires_grad:
+        return table.index_copy(-2, to_device(rows, table), values)
+    if table.is_cpu and table.dtype == torch.float32:
+        table.numpy()[..., rows, :] = values.detach().numpy()  # Whole rows, where torch goes by element.
+    else:
+        table[..., to_device(rows, table), :] = values
+    return table
+
+
+def stacked(tables: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor | None:
+    """End to end, with `counts` rows of zeros for those that are missing."""
+    if (like := next((each for each in tables if each is not None), None)) is None:
+        return None
+    pairs = zip(tables, counts, strict=True)
+    return torch.cat([like.new_zeros(count, *like.shape[1:]) if each is None else each for each, count in pairs])
