@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, final
 
 import numpy as np
@@ -14,8 +15,10 @@ from pydantic import Field
 from torchaudio.functional import mask_along_axis
 
 import haltwise
-from haltwise_audio.decoding import AUDIO_SUFFIXES, MAX_SECONDS, Samples, audio_blocks, gather
+from haltwise_audio.decoding import AUDIO_SUFFIXES, Samples, audio_blocks, gather
+from haltwise_audio.excerpts import EXCERPT_COLUMNS, excerpt_blocks
 from haltwise_audio.features import FRAME_MS, LogMel, is_steady, resampled, standardise
+from haltwise_audio.stretch import MAX_SECONDS
 from haltwise_audio.windowing import overlapping
 
 if TYPE_CHECKING:
@@ -34,12 +37,16 @@ class Audio(haltwise.Modality):
     default_encoder = "audio_conv"
     suffixes = AUDIO_SUFFIXES
     columns = ("audio", "audio_filepath", "audio_path", "wav")
-    excerpt_columns = ("offset", "duration")
-    adjustable = ("max_seconds", "window_seconds")
+    excerpt_columns = EXCERPT_COLUMNS
+    adjustable = ("max_seconds", "window_seconds", "channel", "track")
 
     class Options(haltwise.Options):
         sample_rate_hz: int | None = Field(default=None, ge=4000, le=96_000, multiple_of=100)
         """Clips are resampled to this. By default 16,000, or 8,000 if the training clips have less than that."""
+        channel: int | None = Field(default=None, ge=0)
+        """Of several channels, the one to hear, from 0. By default they are averaged."""
+        track: int | None = Field(default=None, ge=0)
+        """Of a file's sound tracks, the one to hear, from 0. By default the one that a player would choose."""
         features: Literal["log_mel", "waveform"] = "log_mel"
         """The waveform is for wav2vec2. It has no bands, and of the augmentations only `time_mask` applies to it."""
         bands: int = Field(default=40, ge=1, le=128)
@@ -106,7 +113,7 @@ class Audio(haltwise.Modality):
         if len(samples) > self.options.max_seconds * rate_hz:
             raise haltwise.HaltwiseError(
                 f"this clip is longer than the {self.options.max_seconds:g} s that training takes. Split it into rows "
-                "with an offset and a duration, or raise modality.max_seconds."
+                "with a start and an end, or raise modality.max_seconds."
             )
         return self._features(samples, rate_hz)
 
@@ -151,10 +158,8 @@ class Audio(haltwise.Modality):
         return channels
 
     def _blocks(self, source: Any) -> Iterator[tuple[Samples, int]]:
-        if not isinstance(source, haltwise.Excerpt):
-            return audio_blocks(source)
-        offset_s, duration_s = (_seconds(source.fields, name) for name in self.excerpt_columns)
-        return audio_blocks(source.path, offset_s=offset_s or 0.0, duration_s=duration_s)
+        blocks = partial(audio_blocks, channel=self.options.channel, track=self.options.track)
+        return excerpt_blocks(source, blocks) if isinstance(source, haltwise.Excerpt) else blocks(source)
 
     def _head(self, source: Any) -> tuple[Samples, int]:
         """A clip, or enough of a long one to tell that it is past `max_seconds`."""
@@ -186,10 +191,3 @@ def _warp(bands: torch.Tensor, factor: float) -> torch.Tensor:
     """Scale the frequency axis, as a longer or shorter vocal tract would."""
     places = (torch.arange(len(bands)) * factor).clamp(max=len(bands) - 1)
     return bands[places.floor().long()].lerp(bands[places.ceil().long()], places.frac()[:, None])
-
-
-def _seconds(fields: Mapping[str, str], name: str) -> float | None:
-    try:
-        return float(fields[name].replace(",", ".")) if fields.get(name) else None
-    except ValueError as error:
-        raise haltwise.HaltwiseError(f"the {name} is {fields[name]!r}; it must be a number of seconds.") from error

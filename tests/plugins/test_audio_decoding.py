@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from haltwise import HaltwiseError, Notice
-from haltwise_audio.decoding import MAX_SECONDS, open_audio
+from haltwise_audio.decoding import open_audio
+from haltwise_audio.stretch import MAX_SECONDS
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 
@@ -83,6 +84,29 @@ def test_channels_are_averaged_with_a_notice(tmp_path):
             assert_sounds_like(open_audio(source)[0], SWEEP / 2, 1e-4)
 
 
+def test_a_channel_can_be_picked_and_mono_files_are_still_read():
+    stereo = np.stack([SWEEP, -SWEEP / 2], axis=1)
+    assert_sounds_like(open_audio((stereo, RATE_HZ), channel=1)[0], -SWEEP / 2, 1e-6)
+    assert_sounds_like(open_audio((SWEEP, RATE_HZ), channel=1)[0], SWEEP, 1e-6)
+    with pytest.raises(HaltwiseError, match="channels are 0 to 1"):
+        open_audio((stereo, RATE_HZ), channel=2)
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (1, 1, -1, -1), (0, 1, -1)])
+def test_channels_in_opposite_phase_do_not_cancel(gains):
+    with pytest.warns(Notice) as told:
+        samples, _ = open_audio((SWEEP[:, None] * gains, RATE_HZ))
+    assert_sounds_like(samples, SWEEP * np.abs(gains).mean(), 1e-6)
+    assert "opposite phase" in str(told[-1].message)
+
+
+@given(st.integers(0, 1000), st.integers(2, 16))
+def test_unrelated_channels_are_averaged_as_they_are(seed, count):
+    noise = np.random.default_rng(seed).uniform(-1, 1, (2000, count)).astype(np.float32)
+    with pytest.warns(Notice, match="averaged"):
+        assert np.array_equal(open_audio((noise, RATE_HZ))[0], noise.mean(axis=1))
+
+
 def test_loud_samples_are_clipped_with_a_notice():
     with pytest.warns(Notice, match="clipped"):
         assert open_audio((np.array([1.5, -2.0, 0.5]), 8000))[0].tolist() == [1, -1, 0.5]
@@ -123,15 +147,11 @@ def test_an_mp3_with_padding_outside_its_tag_is_read(tmp_path):
     assert_sounds_like(open_audio(path)[0], SWEEP, 0.02)
 
 
-def test_ogg_files_that_would_be_read_short_are_reported(tmp_path):
-    for name in ("a.opus", "b.opus"):
-        soundfile.write(tmp_path / name, SWEEP, RATE_HZ, format="OGG", subtype="OPUS")
+def test_an_ogg_file_without_its_last_page_is_noted(tmp_path):
+    soundfile.write(tmp_path / "a.opus", SWEEP, RATE_HZ, format="OGG", subtype="OPUS")
     content = (path := tmp_path / "a.opus").read_bytes()
     path.write_bytes(content[: content.rindex(b"OggS")])
     with pytest.warns(Notice, match="end-of-stream"):
-        open_audio(path)
-    path.write_bytes(content + (tmp_path / "b.opus").read_bytes())
-    with pytest.raises(HaltwiseError, match="several Ogg streams"):
         open_audio(path)
 
 

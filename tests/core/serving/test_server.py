@@ -5,6 +5,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 
 import httpx2
 import pytest
@@ -21,6 +22,7 @@ from haltwise.engine.driver import Driver
 from haltwise.serving.run import listen, make_server
 from haltwise.serving.settings import Settings
 from processes import HALTWISE, running, wait_for
+from recordings import CHROME, SAFARI, record
 
 STORED = toys.ROOT / "tests/released/format-1"
 TEXTS = [text for text, _ in toys.texts(12)]
@@ -123,6 +125,16 @@ def test_uploads_get_predicts_answers_and_no_path_is_read(tmp_path):
                 assert (reply.status_code, "reads no path" in reply.text) == (422, True)
             reply = client.post("/predict", files={"files": (path, b"not that file")})
             assert (reply.status_code, path in reply.text, "upload." in reply.text) == (422, True, False)
+
+
+def test_what_a_browser_records_is_taken_under_any_name(tmp_path):
+    clip, rate = soundfile.read(STORED / "inputs/0.wav")
+    chrome = record(tmp_path / "a.webm", clip.repeat(48_000 // rate), **CHROME)
+    safari = record(tmp_path / "a.mp4", clip, rate_hz=rate, **SAFARI)
+    with served("transcription") as client:
+        for path, name in product((chrome, safari), ("blob", "recording.wav", "recording.webm")):
+            (answer,) = client.post("/predict", files={"file": (name, path.read_bytes())}).json()["predictions"]
+            assert [answer | {"input": str(path)}] == predicted(client.model, [path])
 
 
 @pytest.mark.parametrize("name", ["generation", "fused"])
