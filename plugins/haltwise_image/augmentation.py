@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import torch
 from pydantic import Field
 from torch import Tensor
 from torchvision.transforms import v2
@@ -70,6 +71,6 @@ def _offset(spare: int, reach: int) -> int:
 def _recolour(pixels: Tensor, share: float) -> Tensor:
     contrast, brightness = (1 + random.uniform(-share, share) for _ in range(2))
     gains = [brightness * (1 + random.uniform(-share, share) / 3) for _ in pixels]
-    levels = pixels.float()
+    levels = pixels.to(torch.float32, copy=True)
     levels = levels.lerp_(levels.mean(), 1 - contrast).mul_(levels.new_tensor(gains)[:, None, None])
-    return levels.clamp_(0, 255).to(pixels.dtype)
+    return levels if pixels.is_floating_point() else levels.clamp_(0, 255).to(pixels.dtype)

@@ -1,14 +1,16 @@
 import struct
 import zlib
 
+import av
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import ExifTags, Image
 
-from haltwise import HaltwiseError
+from haltwise import HaltwiseError, Notice
 from haltwise_image.decoding import IMAGE_SUFFIXES, open_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
@@ -61,7 +63,7 @@ def test_damaged_exif_is_ignored(tmp_path):
     assert_file_shows(path, PIXELS)
 
 
-@pytest.mark.parametrize("suffix", [suffix for suffix in IMAGE_SUFFIXES if suffix in Image.registered_extensions()])
+@pytest.mark.parametrize("suffix", [each for each in IMAGE_SUFFIXES if not each.startswith(".h")])
 def test_every_suffix_opens(tmp_path, suffix):
     Image.new("RGB", (8, 8), (200, 100, 50)).save(path := tmp_path / f"flat{suffix.upper()}")
     assert_file_shows(path, np.full((8, 8, 3), (200, 100, 50)), tolerance=3)
@@ -148,3 +150,38 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     path.write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
     with pytest.raises(HaltwiseError, match=r"huge\.png: .*over the limit"):
         open_image(path)
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_heic_is_read_upright_by_its_content_and_refused_when_cut(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    stored = STORED[orientation].repeat(16, axis=0).repeat(16, axis=1)
+    photo = pillow_heif.from_bytes("RGB", stored.shape[1::-1], stored.tobytes())
+    photo.save(path := tmp_path / "blob", exif=exif.tobytes(), quality=-1, chroma=444)
+    assert_shows(path, PIXELS.repeat(16, axis=0).repeat(16, axis=1), tolerance=3)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(HaltwiseError, match="blob: "):
+        open_image(path)
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".gif", ".png", ".webp"])
+def test_further_frames_are_named_and_can_be_picked(tmp_path, suffix):
+    first, second = (Image.new("RGB", (4, 4), (level,) * 3) for level in (10, 200))
+    first.save(path := tmp_path / f"stack{suffix}", save_all=True, append_images=[second], lossless=True)
+    with pytest.warns(Notice, match=r"modality\.frame"):
+        assert np.max(open_image(path)) == 10
+    assert np.max(open_image(path, frame=1)) == 200
+    with pytest.raises(HaltwiseError, match="fewer frames"):
+        open_image(path, frame=2)
+
+
+def test_levels_that_are_lost_are_named(tmp_path):
+    with pytest.warns(Notice, match="nearly black"):
+        open_image(np.full((5, 5), 250, np.uint16))
+    encoder = av.CodecContext.create("png", "w")
+    encoder.width, encoder.height, encoder.pix_fmt = 4, 4, "rgb48be"
+    frame = av.VideoFrame.from_ndarray(np.full((4, 4, 3), 250, np.uint16), "rgb48be")
+    (tmp_path / "a.png").write_bytes(bytes(encoder.encode(frame)[0]))
+    with pytest.warns(Notice, match="16 bits of colour"):
+        open_image(tmp_path / "a.png")
