@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 import haltwise
 from haltwise_asr.head import CtcHead, Emissions, frames_needed
 from haltwise_asr.ngrams import estimate_arpa
-from haltwise_asr.normalisation import normalise
+from haltwise_asr.normalisation import Spelling, normalise, spelling_of
 from haltwise_asr.transcript import Emitted, as_answer, collapse, join
 from haltwise_asr.vocabulary import Vocabulary, learn_units
 
@@ -65,12 +65,13 @@ class Transcription(haltwise.Task):
         """Nats added for each word, where the beam has a lexicon or a language model."""
 
     options: Options
+    _spelling: Spelling = "typed"
 
     def toy_target(self, index: int, sample: haltwise.Sample) -> str:
         return ("ab", "ba", "a b")[index % 3]
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
-        texts = []
+        texts, self._spelling = [], spelling_of(example.target for example in examples)
         for example in examples:
             with haltwise.checking(example.where):
                 texts.append(self._normalise(example.target))
@@ -81,20 +82,23 @@ class Transcription(haltwise.Task):
             **learn_units(texts, self.options.vocabulary_size if self.options.units == "subwords" else 0),
             "words": [word for word, _ in words.most_common(_MOST_WORDS)],
             "ngrams": estimate_arpa(texts) if self.options.language_model == "train" else None,
+            "spelling": self._spelling,
         }
 
     def named(self, labels: Sequence[str]) -> dict[str, Any]:
         """The first is the blank. Other libraries' heads emit a space after each word, where ours do so before it."""
-        return {"units": list(labels[1:]), "merges": [], "space_after": True, "words": [], "ngrams": None}
+        units = {"units": list(labels[1:]), "merges": [], "space_after": True}
+        return {**units, "words": [], "ngrams": None, "spelling": "typed"}
 
     def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """A head that can spell every training transcript keeps its units."""
         if not {unit for unit in ours["units"] if len(unit) == 1} <= set(theirs["units"]):
             return None
-        return {**theirs, "words": ours["words"], "ngrams": ours["ngrams"]}
+        return {**theirs, **{key: ours[key] for key in ("words", "ngrams", "spelling")}}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._vocabulary, self._beam, options = Vocabulary(state), None, self.options
+        self._spelling = state.get("spelling", "nfkc")
         if options.beam:
             from haltwise_asr.beam import Beam
 
@@ -103,8 +107,14 @@ class Transcription(haltwise.Task):
             haltwise.notice("a lexicon or language model is used only by beam search. Set task.beam, such as to 32.")
 
     def _normalise(self, text: object) -> str:
-        folded = normalise(text, lowercase=self.options.lowercase, keep_punctuation=self.options.keep_punctuation)
-        return folded.upper() if self.options.capitals else folded
+        options = self.options
+        return normalise(
+            text,
+            lowercase=options.lowercase,
+            keep_punctuation=options.keep_punctuation,
+            capitals=options.capitals,
+            spelling=self._spelling,
+        )
 
     def head(self, dim: int) -> CtcHead:
         return CtcHead(dim, len(self._vocabulary.units), dropout=self.options.dropout)
@@ -152,11 +162,19 @@ class Transcription(haltwise.Task):
         return as_answer(join([answer["_emitted"] for answer in answers], spans))
 
     def metrics(self, answers: _Answers, targets: Sequence[str]) -> dict[str, float]:
-        return {name: _rate(_tallies(answers, targets, split)) for name, split in (("wer", str.split), ("cer", str))}
+        heard = self._scored(answers)
+        return {name: _rate(_tallies(heard, targets, split)) for name, split in (("wer", str.split), ("cer", str))}
 
     def resampler(self, answers: _Answers, targets: Sequence[str]) -> Callable[[Sequence[int]], float]:
-        tallies = _tallies(answers, targets, str.split)
+        tallies = _tallies(self._scored(answers), targets, str.split)
         return lambda drawn: _rate(tallies[list(drawn)])
+
+    def is_correct(self, answer: Mapping[str, Any], target: str) -> bool:
+        return self._scored([answer]) == [target]
+
+    def _scored(self, answers: _Answers) -> list[str]:
+        """Spelt as the references are: a model may emit what they have lost, such as a closing apostrophe."""
+        return [self._normalise(answer["text"]) for answer in answers]
 
     def diagnose(self, metrics: Mapping[str, float]) -> str | None:
         if _COLLAPSED_CER <= metrics["cer"] <= 1:
@@ -199,9 +217,9 @@ class Transcription(haltwise.Task):
         return {"reference": target[:1000], "transcript": answer["text"][:1000]}
 
 
-def _tallies(answers: _Answers, targets: Sequence[str], split: Callable[[str], Sequence[str]]) -> Any:
+def _tallies(texts: Sequence[str], targets: Sequence[str], split: Callable[[str], Sequence[str]]) -> Any:
     """Each example's edits, and the length of its reference."""
-    pairs = ((split(answer["text"]), split(target)) for answer, target in zip(answers, targets, strict=True))
+    pairs = zip(map(split, texts), map(split, targets), strict=True)
     return np.array([(Levenshtein.distance(heard, said), len(said)) for heard, said in pairs])
 
 

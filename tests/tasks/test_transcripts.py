@@ -36,6 +36,44 @@ def test_normalisation_keeps_every_script(given_text, expected):
     assert normalise(given_text, **PLAIN) == expected
 
 
+def fitted(*texts, **options):
+    task = Transcription(Transcription.Options(**options))
+    task.restore(task.fit([haltwise.Example(None, text, "") for text in texts]))
+    return task
+
+
+@pytest.mark.parametrize(
+    ("typed", "options", "expected"),
+    [
+        ("\u0e19\u0e49\u0e33 \u0e99\u0ec9\u0eb3 \u0edc", {}, None),  # Thai and Lao.
+        ("\u314b\u314b \xbd m\xb2", {}, None),
+        ("你好\uff0c世界\u2026", {"keep_punctuation": True}, None),
+        ("\u0130stanbul Irmak k\u0131z", {}, "istanbul \u0131rmak k\u0131z"),
+        ("\u0130zmir k\u0131z", {"capitals": True}, "\u0130ZM\u0130R KIZ"),
+        ("I think it is in \u0130zmir, I insist", {}, "i think it is in izmir i insist"),
+        ("\ufb01ne", {}, "fine"),
+    ],
+)
+def test_the_users_spelling_is_what_is_learned(typed, options, expected):
+    task = fitted(typed, **options)
+    target = task.check(typed, None)
+    assert "".join(task._vocabulary.units[each] for each in task.encode(target, None)).strip() == (expected or typed)
+    assert task.metrics([{"text": target}], [target]) == {"wer": 0, "cer": 0}
+
+
+def test_a_model_that_saved_no_spelling_is_scored_in_the_one_that_it_learned():
+    task = Transcription(Transcription.Options())
+    task.restore(learn_units(["\u0e19\u0e4d\u0e32 i\u0307"], 0))
+    assert task.check("\u0e19\u0e33 \u0130", None) == "\u0e19\u0e4d\u0e32 i\u0307"
+
+
+def test_an_answer_equal_to_its_reference_has_no_errors():
+    task, answer = fitted("THE DOGS' BOWL", capitals=True), {"text": "THE DOGS' BOWL"}
+    target = task.check(answer["text"], None)
+    assert task.metrics([answer], [target]) == {"wer": 0, "cer": 0}
+    assert (task.resampler([answer], [target])([0]), task.is_correct(answer, target)) == (0, True)
+
+
 def test_case_and_punctuation_can_be_kept_and_an_endless_transcript_is_refused():
     assert normalise("Hi,  You!", lowercase=False, keep_punctuation=True) == "Hi, You!"
     with pytest.raises(haltwise.HaltwiseError, match="limit"):
