@@ -193,7 +193,8 @@ def _source(cells: Mapping[str, str], column: str, of_file: ReadRequest | None, 
         return cell
     file = _resolve(cell.strip(), folder)
     fields = {name: cells[name].strip() for name in of_file.excerpt_columns if cells[name]}
-    return Excerpt(file, fields, fields.get(of_file.excerpt_columns[0]) or fields.get("start", "")) if fields else file
+    starts = (cell for name, cell in fields.items() if name == of_file.excerpt_columns[0] or name.startswith("start"))
+    return Excerpt(file, fields, next(starts, "")) if fields else file
 
 
 def tables_at(path: Path) -> list[Path]:
