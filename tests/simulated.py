@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from haltwise.halting.thresholds import FINE_THRESHOLDS, learn_then_test
+from haltwise.evaluation.selection import FINE_THRESHOLDS, learn_then_test
 
 CAP = 8
 RISKS = {

@@ -19,17 +19,15 @@ from .interfaces.options import Options
 from .interfaces.problem import Case, Problem
 from .interfaces.reader import Reader, ReadRequest
 from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, windows
-from .interfaces.task import Task
-from .interfaces.writing import WritingTask
+from .interfaces.task import Task, WritingTask
 from .lab.running import probe
-from .model.block import Block, Context
+from .model.block import Block, Context, TransformerBlock
 from .model.continuation import Continuation
 from .model.core import Core
 from .model.gate import Gate
 from .model.options import CoreOptions
 from .model.stopping import Running, Scores
 from .model.tokens import Readout, Tokens
-from .model.transformer import TransformerBlock
 from .pretrained.conversion import convert
 from .pretrained.family import Conversion, Family, Outputs
 from .pretrained.hub import Pretrained

@@ -5,7 +5,7 @@ from functools import partial
 import haltwise
 from haltwise.cli import main
 from haltwise.demo import files, tour
-from haltwise.demo.synthetic import make_board
+from haltwise.demo.files import make_board
 
 
 def test_playing_a_board_gives_its_answer_after_uneven_numbers_of_jumps():

@@ -13,8 +13,7 @@ from torchvision.ops import box_iou
 
 import haltwise
 from haltwise.cli import main
-from haltwise.demo.files import write_scenes
-from haltwise.demo.synthetic import make_scene
+from haltwise.demo.files import make_scene, write_scenes
 from haltwise_detection.task import _COLOURS
 
 

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 
 import haltwise
 import toys
-from haltwise.demo.synthetic import SAMPLE_RATE_HZ, make_utterance
+from haltwise.demo.files import SAMPLE_RATE_HZ, make_utterance
 
 
 def utterances(count, words=3, seed=7):

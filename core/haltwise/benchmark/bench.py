@@ -68,7 +68,7 @@ def bench(
     work = partial(_bench, split=split, sizes=sizes, trained=folder)
     report = by_stream(open_model(model, stream, device, plugins), data, work)
     if picture is not None:
-        from haltwise.report.bench_plot import save_plot
+        from haltwise.report.plots import save_plot
 
         save_plot(report.get("streams", {"": report}), picture)
     return report

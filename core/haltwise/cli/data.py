@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.arguments import add_config, add_data, add_json, add_stream, given_data, show
-from haltwise.cli.output import one_line, print_table
+from haltwise.cli.common import add_config, add_data, add_json, add_stream, given_data, one_line, print_table, show
 from haltwise.errors import HaltwiseError
 
 _SHOWN_CLASSES = 40

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
 import haltwise
-from haltwise.cli.arguments import (
+from haltwise.cli.common import (
     add_json,
     add_model,
     add_stream,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.arguments import (
+from haltwise.cli.common import (
     add_data,
     add_depth,
     add_json,
@@ -13,11 +13,12 @@ from haltwise.cli.arguments import (
     add_split,
     given_data,
     load_model,
+    one_line,
     passed,
+    print_table,
     show,
     tell,
 )
-from haltwise.cli.output import one_line, print_table
 
 
 def add_evaluate(parser: ArgumentParser) -> None:

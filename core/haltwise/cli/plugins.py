@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from pathlib import Path
 
-from haltwise.cli.arguments import add_json, tell
-from haltwise.cli.output import one_line, print_json, print_table
+from haltwise.cli.common import add_json, one_line, print_json, print_table, tell
 from haltwise.errors import HaltwiseError
 from haltwise.registry.hooks import HOOKS, spoken
 

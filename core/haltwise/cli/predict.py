@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import haltwise
-from haltwise.cli.arguments import add_depth, add_model, load_model
-from haltwise.cli.output import one_line, print_json
+from haltwise.cli.common import add_depth, add_model, load_model, one_line, print_json
 from haltwise.errors import HaltwiseError, notice, suggest
 
 _LISTED_SEGMENTS = 20

@@ -8,8 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import haltwise
-from haltwise.cli.arguments import add_config, add_data, add_json, given_data, passed, show, tell
-from haltwise.cli.output import one_line, print_json, print_table
+from haltwise.cli.common import (
+    add_config,
+    add_data,
+    add_json,
+    given_data,
+    one_line,
+    passed,
+    print_json,
+    print_table,
+    show,
+    tell,
+)
 
 
 def add_demo(parser: ArgumentParser) -> None:

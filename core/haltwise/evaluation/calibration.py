@@ -14,10 +14,16 @@ from haltwise.data.discovery import DataSource
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.calibration_data import calibration_store
 from haltwise.evaluation.scoring import drop
-from haltwise.evaluation.selection import choose_depths, threshold_for_steps
+from haltwise.evaluation.selection import (
+    FINE_THRESHOLDS,
+    choose_depths,
+    examples_needed,
+    highest_within,
+    learn_then_test,
+    threshold_for_steps,
+)
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import time_runs
-from haltwise.halting.thresholds import FINE_THRESHOLDS, examples_needed, highest_within, learn_then_test
 from haltwise.inference.assembly import build
 from haltwise.inference.folder import write_stop_rules
 from haltwise.inference.loaded import LoadedModel

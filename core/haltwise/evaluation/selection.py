@@ -1,14 +1,16 @@
-"""Chooses, on validation data, the threshold that ships and the fixed depth that it must beat."""
+"""Chooses the threshold that ships, by quality, budget or guarantee, and the fixed depth that it must beat."""
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any
+
+from scipy.special import bdtr, rel_entr
 
 from haltwise.errors import notice
 from haltwise.evaluation.scoring import drop, paired_interval
 from haltwise.evaluation.sweep import Sweep
-from haltwise.halting.thresholds import highest_within
 from haltwise.interfaces.network import StopRule
 from haltwise.interfaces.task import Task
 
@@ -100,3 +102,57 @@ def pick_threshold(
     passed = passed or [cautious_first[0]]
     cheapest = min(each["mean_steps"] for each in passed)
     return next(each for each in passed if each["mean_steps"] <= cheapest * (1 + _NEGLIGIBLE_STEPS))
+
+
+def _threshold(logit: float) -> float:
+    return float(f"{1 / (1 + math.exp(-logit)):.7f}")
+
+
+FINE_THRESHOLDS = tuple(_threshold(quarter / 4) for quarter in range(40, -21, -1))
+"""From 0.99995 down to 0.007, evenly in their logits."""
+
+_LOWEST_LOGIT, _HIGHEST_LOGIT = -12.0, 14.0
+
+
+def highest_within(budget: float, cost_at: Callable[[float], float], *, halvings: int) -> tuple[float, float] | None:
+    """The thresholds on either side of where a rising cost passes `budget`; `None` if even 0 costs more."""
+    if cost_at(1.0) <= budget:
+        return 1.0, 1.0
+    if cost_at(0.0) > budget:
+        return None
+    low, high, within, beyond = _LOWEST_LOGIT, _HIGHEST_LOGIT, 0.0, 1.0
+    for _ in range(halvings):
+        middle = (low + high) / 2
+        if cost_at(threshold := _threshold(middle)) <= budget:
+            low, within = middle, threshold
+        else:
+            high, beyond = middle, threshold
+    return within, beyond
+
+
+def examples_needed(tolerance: float, confidence: float) -> int:
+    """The fewest that can certify `tolerance`, and then only if none of them has any risk."""
+    return math.ceil(math.log1p(-confidence) / math.log1p(-tolerance))
+
+
+def p_value(risks: Sequence[float], tolerance: float) -> float:
+    """Hoeffding and Bentkus's bound on the chance of risks this low, were their true mean above `tolerance`."""
+    count, total = len(risks), math.fsum(risks)
+    mean = min(total / count, tolerance)
+    hoeffding = math.exp(-count * (rel_entr(mean, tolerance) + rel_entr(1 - mean, 1 - tolerance)))
+    return min(hoeffding, math.e * float(bdtr(math.ceil(total), count, tolerance)))
+
+
+def learn_then_test(
+    cautious_first: Iterable[float], risks_at: Callable[[float], Sequence[float]], tolerance: float, confidence: float
+) -> float:
+    """The last threshold that passes before one fails, or 1, which is full depth.
+
+    The thresholds must be chosen without the examples. Stopping at the first failure is what makes many tests one.
+    """
+    passed = 1.0
+    for threshold in cautious_first:
+        if p_value(risks_at(threshold), tolerance) > 1 - confidence:
+            break
+        passed = threshold
+    return passed

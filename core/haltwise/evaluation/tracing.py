@@ -22,10 +22,8 @@ from haltwise.interfaces.samples import Sample
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins
-from haltwise.report.details import Details, Exhibit, Point, StreamDetails, details_path
-from haltwise.report.exhibits import exhibit
-from haltwise.report.placing import placed, short_name
-from haltwise.report.tracefile import COLUMNS, MEASURES, as_csv
+from haltwise.report.exhibits import exhibit, placed, short_name
+from haltwise.report.tracefile import COLUMNS, MEASURES, Details, Exhibit, Point, StreamDetails, as_csv, details_path
 
 _LONGEST_TEXT = 200
 _PRIVATE = ("text", "input")

@@ -86,7 +86,7 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
 
 
 def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
-    from haltwise.exporting.tracing import model_graphs
+    from haltwise.exporting.graphs import model_graphs
 
     _check_exportable(loaded)
     network, toys = loaded.network, made_up(loaded)

@@ -24,4 +24,4 @@ def register_stop_rules(register: Register) -> None:
 
 @hookimpl
 def register_blocks(register: Register) -> None:
-    register("transformer", "haltwise.model.transformer:TransformerBlock")
+    register("transformer", "haltwise.model.block:TransformerBlock")

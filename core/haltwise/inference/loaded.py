@@ -1,4 +1,4 @@
-"""A model in memory."""
+"""A model in memory, and where and in what precision it runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +9,15 @@ import torch
 
 from haltwise.config.schema import Config
 from haltwise.engine.driver import Driver
-from haltwise.errors import HaltwiseError, notice
+from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.runner import Runner
 from haltwise.interfaces.task import Task
 from haltwise.registry.registry import Registry
+
+_AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @final
@@ -86,3 +88,27 @@ class LoadedModel:
         if self.calibration.threshold is None:
             raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")
         return self.halting.at(threshold)
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device, tried out; by default the machine's accelerator, or else the CPU."""
+    return named_device(name) or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def named_device(name: str | torch.device | None) -> torch.device | None:
+    """`None` if the choice is left to us."""
+    if name in (None, "auto"):
+        return None
+    try:
+        device = torch.device(name or "")
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise HaltwiseError(f"the device {str(name)!r} cannot be used here: {cause}. Try --device cpu.") from error
+    return device
+
+
+def autocast_dtype(precision: str) -> torch.dtype | None:
+    if str(precision) not in _AUTOCAST:
+        raise HaltwiseError(f"unknown precision {precision!r}. {suggest(str(precision), _AUTOCAST)}")
+    return _AUTOCAST[str(precision)]

@@ -18,9 +18,8 @@ from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore, read_input
 from haltwise.errors import HaltwiseError
-from haltwise.inference.devices import autocast_dtype, choose_device, named_device
 from haltwise.inference.folder import check_stream, read_folder, read_record
-from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
 from haltwise.inference.running import chunks, infer
 from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.fusion import Fused

@@ -11,13 +11,13 @@ import pandas as pd
 
 from haltwise.config.layers import ConfigSource, Overrides, read_layers
 from haltwise.errors import HaltwiseError
-from haltwise.inference.devices import named_device
+from haltwise.inference.loaded import named_device
 from haltwise.lab.cells import RECORD, Record, read_record, run_cell
 from haltwise.lab.plan import Cell, plan
 from haltwise.outputs import check_writable, write_outputs
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
-from haltwise.report.probe_plot import draw
+from haltwise.report.plots import draw
 from haltwise.report.tracefile import defused
 
 _FILES = ("results.json", "results.csv", "results.png")

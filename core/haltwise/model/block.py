@@ -1,13 +1,25 @@
-"""What the core repeats, and how it sees an input's other tokens."""
+"""What the core repeats: the interface of a block, and the Transformer block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar, final
 
+import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from haltwise.model.lab import attention_weights, rounded
+from haltwise.model.options import CoreOptions
+from haltwise.model.positions import rotated
+
 Weigh = Callable[[Tensor], Tensor]
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "relu": torch.relu_,
+}
 
 
 class Context(ABC):
@@ -63,3 +75,83 @@ class Block(nn.Module, ABC):
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row query"], context: Context
     ) -> Float[Tensor, "row dim"]:
         """The rows' next states. `queries` is what `project` kept."""
+
+
+@final
+class TransformerBlock(Block):
+    """Attention and a feed-forward layer, shaped by the `core` settings."""
+
+    def __init__(self, options: object, core: CoreOptions) -> None:
+        super().__init__()
+        dim, hidden = core.dim, round(core.dim * core.mlp_ratio)
+        self.dim, self.heads, self.dropout, self.rotary = dim, core.heads, core.dropout, core.rotary
+        self.is_pre_norm, self.bits, is_hard = core.norm == "before", core.bits, core.attention == "average_hard"
+        self._weigh = partial(attention_weights, is_hard=is_hard, bits=core.bits) if is_hard or core.bits else None
+        self.attention_norm = nn.LayerNorm(dim, core.norm_eps)
+        self.attention_in = _linear(dim, 3 * dim)
+        self.attention_out = _linear(dim, dim)
+        activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[core.activation]
+        self._activation = core.activation
+        norm = nn.LayerNorm(dim, core.norm_eps)
+        self.feed_forward = nn.Sequential(norm, _linear(dim, hidden), activation, _linear(hidden, dim))
+        self.attention_scale, self.feed_forward_scale = (
+            nn.Parameter(torch.ones(dim)) if core.layer_scale else None for _ in range(2)
+        )
+        if core.locality:
+            self._favour_neighbours(core.locality)
+
+    @torch.no_grad()
+    def _favour_neighbours(self, strength: float) -> None:
+        """Start attention local, at no cost in time: the first head by `strength`, each next one by half as much.
+
+        Under rotary positions, a bias that queries and keys share adds a sum of cosines of their offset to a score.
+        That peaks at zero, and falls about as the logarithm of the distance.
+        """
+        head_dim = self.dim // self.heads
+        sizes = (strength * head_dim**0.5 * 0.5 ** torch.arange(self.heads)).sqrt()
+        self.attention_in.bias[: 2 * self.dim].view(2, self.heads, -1, 2)[..., 0] = sizes[:, None]
+        self.attention_in.weight[: 2 * self.dim] *= 0.5  # Content times that bias would be as loud as the bias.
+
+    def project(
+        self, rows: Float[Tensor, "row dim"], rotation: Tensor | None
+    ) -> tuple[Float[Tensor, "row dim"], Float[Tensor, "row 2*dim"]]:
+        """Each row's query, and its key and value side by side."""
+        rows, layer = self.attention_norm(rows) if self.is_pre_norm else rows, self.attention_in
+        if torch.compiler.is_exporting():  # In ONNX a slice is a copy, so the weights are cut instead, once.
+            parts = zip(*(each.split([self.dim, 2 * self.dim]) for each in (layer.weight, layer.bias)), strict=True)
+            found = (F.linear(rows, *each) for each in parts)
+            queries, kv = (each if rotation is None else rotated(each, self.dim, rotation) for each in found)
+            return queries, kv
+        projected = layer(rows)
+        projected = rounded(projected if rotation is None else rotated(projected, 2 * self.dim, rotation), self.bits)
+        return projected[:, : self.dim], projected[:, self.dim :]
+
+    def update(
+        self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context
+    ) -> Float[Tensor, "row dim"]:
+        # Fresh memory costs a CPU more than a sum or an activation does, so a layer's result is written over.
+        in_place = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        attended = context.attend(queries, self.heads, is_rotated=self.rotary, weigh=self._weigh)
+        rows = self._add(rows, self.attention_out, attended, self.attention_scale, in_place)
+        norm, widen, activate, narrow = self.feed_forward
+        rows = rows if self.is_pre_norm else self.attention_norm(rows)
+        hidden = widen(norm(rows) if self.is_pre_norm else rows)
+        hidden = _IN_PLACE[self._activation](hidden) if in_place else activate(hidden)
+        rows = self._add(rows, narrow, hidden, self.feed_forward_scale, in_place)
+        return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
+
+    def _add(self, rows: Tensor, layer: Any, given: Tensor, scale: Tensor | None, in_place: bool) -> Tensor:
+        if scale is not None and torch.compiler.is_exporting():  # ONNX Runtime scales the weights once, as it loads.
+            return rows + F.linear(given, layer.weight * scale[:, None], layer.bias * scale)
+        change = layer(rounded(given, self.bits))
+        change = F.dropout(change, self.dropout) if self.training and self.dropout else change
+        out = change if in_place and change.dtype == rows.dtype else None
+        summed = torch.add(rows, change, out=out) if scale is None else torch.addcmul(rows, change, scale, out=out)
+        return rounded(summed, self.bits)
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    """Stored transposed: on the few dozen rows of a late step, CPU kernels are then up to twice as fast."""
+    layer = nn.Linear(inputs, outputs)
+    layer.weight.data = layer.weight.data.T.contiguous().T
+    return layer

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from haltwise.errors import HaltwiseError
-from haltwise.model.block import Block
+from haltwise.model.block import Block, TransformerBlock
 from haltwise.model.execution import MaskedStore, masked_pass, packed_pass
 from haltwise.model.exits import Exits
 from haltwise.model.indexing import Flags, Indices, to_device, upload
@@ -24,7 +24,6 @@ from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.state import State
 from haltwise.model.stopping import Running, Scorer, Scores, as_scores
 from haltwise.model.tokens import Readout, Tokens
-from haltwise.model.transformer import TransformerBlock
 
 _PASSES = {"packed": packed_pass, "masked": masked_pass}
 

@@ -10,9 +10,10 @@ import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from haltwise.report.details import Panel
 from haltwise.report.findings import Contrast
-from haltwise.report.palette import (
+from haltwise.report.profiles import Profile
+from haltwise.report.statistics import Estimate
+from haltwise.report.style import (
     BLUE,
     DEPTH_MAP,
     GREY,
@@ -23,8 +24,7 @@ from haltwise.report.palette import (
     new_chart,
     shortened,
 )
-from haltwise.report.profiles import Profile
-from haltwise.report.statistics import Estimate
+from haltwise.report.tracefile import Panel
 
 _CLASSES_A_SIDE = 5
 _STEPS = "mean steps"

@@ -12,10 +12,10 @@ from haltwise.config.schema import Tracking
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.report import charts, findings
-from haltwise.report.page import render
 from haltwise.report.profiles import Profile
 from haltwise.report.sources import Sources, read_profiles
 from haltwise.report.statistics import mean
+from haltwise.report.style import render
 
 _CHARTED_CONTRASTS = 10
 

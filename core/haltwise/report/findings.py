@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, final
 
-from haltwise.halting.collapse import depth_collapse
+from haltwise.halting.depth import depth_collapse
 from haltwise.report.profiles import Profile
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, difference
 

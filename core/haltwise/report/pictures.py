@@ -17,7 +17,7 @@ from haltwise.interfaces.examples import Example
 from haltwise.interfaces.policy import Outcome
 from haltwise.outputs import check_output, write_outputs
 from haltwise.report.exhibits import exhibit
-from haltwise.report.page import render
+from haltwise.report.style import render
 
 _COLUMNS = 3
 _SHEET_INCHES = (4.2, 3.2)

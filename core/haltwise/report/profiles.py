@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from haltwise.errors import HaltwiseError, notice
-from haltwise.report.details import Details, StreamDetails
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, Numbers, correlation, difference, explained, mean
+from haltwise.report.tracefile import Details, StreamDetails
 
 CONFIDENCE = 0.99  # Each profile is asked several questions, so 95% would often find something by chance.
 _SETTINGS = ("max_steps", "min_steps", "threshold", "penalty", "objective", "stop_rule")

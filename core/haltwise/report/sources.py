@@ -13,9 +13,8 @@ import pandas as pd
 
 from haltwise.errors import HaltwiseError, notice
 from haltwise.progress import tracked
-from haltwise.report.details import Details, details_path, read_details
 from haltwise.report.profiles import Profile, profiles
-from haltwise.report.tracefile import checked, read_trace
+from haltwise.report.tracefile import Details, checked, details_path, read_details, read_trace
 
 if TYPE_CHECKING:  # A model brings torch, whose import takes seconds that traces have no need of.
     from haltwise.inference.predictor import Model

@@ -1,4 +1,4 @@
-"""Answers one request: admits it, reads its inputs, and chooses their policy."""
+"""Answers one request: admits it, reads its inputs, chooses their policy, and tells Prometheus."""
 
 import asyncio
 import math
@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, final
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
@@ -22,15 +23,31 @@ from haltwise.inference.running import joined, span_of
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample, check_values
 from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
-from haltwise.serving.metrics import Metrics
 from haltwise.serving.pacing import pacer_for
 from haltwise.serving.requests import Budget, Given, Reader
 from haltwise.serving.settings import Settings
 from haltwise.serving.worker import Worker
 
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 _QUICK_CHARACTERS = 4000  # So little text is read sooner than a thread is woken.
 _WINDOWS_AT_ONCE = 4
 _READING_THREADS = 2
+
+
+@final
+class Metrics:
+    def __init__(self, cap: int) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("haltwise_requests", "Requests to /predict.", ["status"], registry=registry)
+        self.seconds = Histogram(
+            "haltwise_request_seconds", "From a request's arrival to its answer.", buckets=_SECONDS, registry=registry
+        )
+        self.steps = Histogram(
+            "haltwise_input_steps", "An input's mean steps a token.", buckets=range(1, cap + 1), registry=registry
+        )
+        self.queue = Gauge("haltwise_queue_inputs", "Inputs that are waiting or running.", registry=registry)
+        self.threshold = Gauge("haltwise_threshold", "For a request that sets none.", registry=registry)
 
 
 @final

@@ -12,7 +12,7 @@ from haltwise.config.layers import ConfigSource, Layers, Overrides, parse_overri
 from haltwise.data.discovery import DataSource
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.errors import HaltwiseError, describe, diverted_notices
-from haltwise.inference.devices import choose_device
+from haltwise.inference.loaded import choose_device
 from haltwise.progress import tracked
 from haltwise.registry.hooks import HOOKS, Kind, spoken
 from haltwise.registry.plugins import Entry, PluginSource

@@ -11,7 +11,7 @@ from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
 from haltwise.inference.folder import TRACE, write_folder
 from haltwise.inference.loaded import Calibration, LoadedModel
-from haltwise.report.palette import depth_histogram
+from haltwise.report.style import depth_histogram
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint
 from haltwise.training.preparation import Prepared

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from haltwise.data.loading import BatchSampler, RankBatch, StreamData
 from haltwise.data.seeding import derive_seed, reseed
 from haltwise.errors import HaltwiseError
-from haltwise.halting.controller import DepthController
+from haltwise.halting.depth import DepthController
 from haltwise.halting.rollouts import at_depths
 from haltwise.inference.running import chunks, infer
 from haltwise.interfaces.policy import Outcome, mean_steps

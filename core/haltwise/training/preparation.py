@@ -27,7 +27,7 @@ from haltwise.interfaces.samples import Batch, Sample
 from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Tokens
 from haltwise.registry.registry import Registry
-from haltwise.training.fingerprint import RunFingerprint, digest_of, settings_of
+from haltwise.training.checkpoint import RunFingerprint, digest_of, settings_of
 from haltwise.training.folding import Folding
 from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of, with_task_of
 from haltwise.training.recognition import labelled_by, recognise

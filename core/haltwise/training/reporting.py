@@ -14,7 +14,7 @@ from haltwise.data.store import SampleStore
 from haltwise.evaluation.scoring import score
 from haltwise.interfaces.policy import Outcome
 from haltwise.progress import progress_bar, say
-from haltwise.report.palette import depths_in_training
+from haltwise.report.style import depths_in_training
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.module import HaltingModule
 

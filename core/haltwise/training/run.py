@@ -15,9 +15,8 @@ from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
 from haltwise.errors import HaltwiseError
-from haltwise.inference.devices import named_device
 from haltwise.inference.folder import FILES, TRACE, came_from, plugins_needed, read_folder
-from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.loaded import LoadedModel, named_device
 from haltwise.inference.predictor import Model
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
@@ -78,8 +77,7 @@ class TrainingRun:
         streams, checkpoint = self._prepare(group)
 
         # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
-        from haltwise.training.checkpointing import exiting_on_sigterm
-        from haltwise.training.fitting import fit, make_trainer
+        from haltwise.training.fitting import exiting_on_sigterm, fit, make_trainer
         from haltwise.training.module import HaltingModule
 
         module = HaltingModule(streams, group, checkpoint.position)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from haltwise.errors import notice
 from haltwise.evaluation.scoring import FEW_EXAMPLES
-from haltwise.halting.collapse import depth_collapse
+from haltwise.halting.depth import depth_collapse
 from haltwise.inference.folder import plugins_needed
 from haltwise.inference.loaded import LoadedModel
 from haltwise.training.preparation import Prepared

@@ -16,7 +16,7 @@ from approximate import approximately
 from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.engine.sessions import Sessions
-from haltwise.exporting import tracing
+from haltwise.exporting import graphs
 from haltwise.exporting.parity import made_up
 from haltwise.exporting.run import _share_beside_step
 
@@ -75,8 +75,8 @@ def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp
 
 def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
     def threads(folder):
-        graphs = haltwise.load(folder)._loaded.driver.sessions._graphs
-        options = {name: each._session.get_session_options() for name, each in graphs.items()}
+        opened = haltwise.load(folder)._loaded.driver.sessions._graphs
+        options = {name: each._session.get_session_options() for name, each in opened.items()}
         return {
             name: (each.intra_op_num_threads, each.get_session_config_entry("session.force_spinning_stop") == "0")
             for name, each in options.items()
@@ -126,7 +126,7 @@ def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeyp
     def stored(name, *_, **__):
         return onnx.load(STORED / f"export/{name if isinstance(name, str) else 'encoder'}.onnx")
 
-    def forgetful(name, variants, fixed, trace=tracing.stage_graph):
+    def forgetful(name, variants, fixed, trace=graphs.stage_graph):
         if name != "step":
             return stored(name)
         with monkeypatch.context() as patch:
@@ -136,8 +136,8 @@ def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeyp
             )
             return trace(name, variants, fixed)
 
-    monkeypatch.setattr(tracing, "encoder_graph", stored)
-    monkeypatch.setattr(tracing, "stage_graph", forgetful)
+    monkeypatch.setattr(graphs, "encoder_graph", stored)
+    monkeypatch.setattr(graphs, "stage_graph", forgetful)
     with pytest.raises(HaltwiseError, match=r"cannot be exported: its graphs (differ|halt)"):
         haltwise.export(STORED / "classification", tmp_path / "out")
     assert not (tmp_path / "out").exists()

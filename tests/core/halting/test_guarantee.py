@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simulated
-from haltwise.halting.thresholds import examples_needed, highest_within, learn_then_test, p_value
+from haltwise.evaluation.selection import examples_needed, highest_within, learn_then_test, p_value
 
 
 def test_the_p_value_by_hand():

@@ -11,7 +11,7 @@ import haltwise
 import toys
 from haltwise.config.layers import read_layers
 from haltwise.halting.act import Act, step_weights
-from haltwise.halting.controller import DepthController
+from haltwise.halting.depth import DepthController
 from haltwise.halting.ponder import Ponder, halting_logs
 from haltwise.halting.reinforce import Reinforce
 from haltwise.halting.rollouts import segment_losses, token_shares

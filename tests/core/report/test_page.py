@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 import haltwise
 import toys
 from haltwise.cli import main
-from haltwise.report.palette import BLUE, ORANGE, depth_colour, ink_on
+from haltwise.report.style import BLUE, ORANGE, depth_colour, ink_on
 from traces import planted
 
 MARKUP = "<img src=x onerror=alert(1)></script>$\\frac$&amp;"

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from haltwise.halting.collapse import depth_collapse
+from haltwise.halting.depth import depth_collapse
 from haltwise.report import findings
-from haltwise.report.details import Details
 from haltwise.report.profiles import profiles
 from haltwise.report.statistics import difference
-from haltwise.report.tracefile import checked
+from haltwise.report.tracefile import Details, checked
 from traces import planted
 
 

@@ -1,14 +1,13 @@
-"""Arguments that several commands share."""
+"""What the commands share: their arguments, and output in which users' text is never read as markup."""
 
 import json
 import os
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import haltwise
-from haltwise.cli.output import print_json
 from haltwise.errors import HaltwiseError
 
 
@@ -90,3 +89,24 @@ def add_depth(parser: ArgumentParser) -> None:
     depth.add_argument("--threshold", type=float, metavar="T", help="0 to 1, higher is deeper; default: the model's")
     depth.add_argument("--steps", type=int, metavar="K", help="run exactly K steps, with no gate")
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:
+    """Plain columns that are never wrapped or cut: the first `text_columns` to the left, the others to the right."""
+    lines = [[str(cell) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        print("  ".join(cells).rstrip())
+
+
+def one_line(text: str) -> str:
+    """Escape tabs, line breaks and terminal codes."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

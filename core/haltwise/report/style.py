@@ -1,7 +1,10 @@
-"""Colours that colour-blind readers can tell apart, and the figures of depth that training logs."""
+"""How every page and chart looks. Colour-blind readers can tell the colours apart, and pages escape all text."""
 
+import base64
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
@@ -63,3 +66,21 @@ def depths_in_training(history: Mapping[int, Sequence[float]], cap: int) -> Figu
     )
     figure.legend(title="steps", loc="outside right upper", frameon=False, ncols=1 + cap // 11)
     return figure
+
+
+def render(template: str, **values: Any) -> bytes:
+    environment = Environment(
+        loader=PackageLoader("haltwise.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["tint"] = _tint
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template(template).render(values).encode(errors="replace")
+
+
+def _tint(depth: int, cap: int) -> str:
+    colour = depth_colour(depth, cap)
+    return f"background:{colour};color:{ink_on(colour)}"
