@@ -28,6 +28,13 @@ def read_with(reader, path, request=REQUEST):
     return examples, *([str(each) for each in problems if each.is_error is kind] for kind in (True, False))
 
 
+def only_problem(problems, count):
+    """Asserts that there is no error, and gives the one notice, which counts the files that are not used."""
+    errors, (notice,) = problems
+    assert (errors, f": {count} file(s) are not used" in notice) == ([], True)
+    return notice
+
+
 def splits(examples, top):
     found = {example.source.relative_to(top).as_posix(): example.split for example in examples}
     assert len(found) == len(examples)

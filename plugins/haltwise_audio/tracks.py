@@ -143,7 +143,7 @@ class _Track:
 
     def blocks(self, rate_hz: int, at: int) -> Iterator[Any]:
         """Arrays of (frame, channel), the first of which starts at frame `at`."""
-        held = np.zeros((0, 1), np.float32)
+        held: Any = np.zeros((0, 1), np.float32)
         for frame in self._at_one_rate(rate_hz):
             yield held
             held = frame.to_ndarray().reshape(frame.samples, -1)

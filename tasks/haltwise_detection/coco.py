@@ -9,12 +9,18 @@ from typing import Any, final
 import haltwise
 from haltwise_detection.coco_json import Record, looks_like_coco, parse
 from haltwise_detection.layout import IMAGE_FOLDERS, Finder, anchored, clean, file_split, folded, folder_split, report
-from haltwise_detection.targets import Box, Objects, Unlabelled
+from haltwise_detection.targets import Box, Corners, Objects, Unlabelled, as_number, rotated
+from haltwise_detection.unused import Unused, says_something
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_")
 _USUAL_NAMES = re.compile("coco|instances|annot|labels|result|train|val|test", re.IGNORECASE)
 _MOST_TRIED = 32  # Some tools write a JSON file for each image.
-_CROWD_FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "1": True, "1.0": True, "true": True}
+# What is read, and the bookkeeping that says nothing about the picture.
+_KNOWN_FIELDS = {
+    "images": {"id", "file_name", "coco_url", "flickr_url", "url", "width", "height", "license", "date_captured"},
+    "annotations": {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "difficult"},
+}
+_FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "1": True, "1.0": True, "true": True}
 
 
 @final
@@ -29,11 +35,12 @@ class CocoFiles(haltwise.Reader):
         return any(_annotation_files(anchored(path), Finder()))
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
-        finder = Finder()
+        finder, unused, images = Finder(), Unused(), []
         files = dict(_annotation_files(anchored(path), finder)) or ({anchored(path): None} if path.is_file() else {})
         has_train = "train" in files.values()
         taken: dict[str | None, Path] = {}
         unlabelled = []
+        unused.account_for(files)
         for file, split in files.items():
             if has_train and split is None:
                 haltwise.notice("an annotation file that names no split was passed over.", where=str(file))
@@ -45,16 +52,25 @@ class CocoFiles(haltwise.Reader):
                 continue
             if request.needs_targets and "annotations" not in lists:
                 unlabelled.append(file)
+                folders, names = (
+                    _image_folders(file, finder),
+                    (each.fields.get("file_name") for each in lists.get("images", ())),
+                )
+                unused.account_for(finder.locate(str(name), folders) for name in names)
             elif request.needs_targets and taken.setdefault(split, file) != file:
                 role = f"the {split} split" if split else "the annotations"
                 report(str(path), f"both {taken[split]} and {file} could be {role}. Move one away, or name a file.")
             else:
-                yield from _examples(file, lists, split, finder, request)
+                examples = list(_examples(file, lists, split, finder, request))
+                images += [example.source for example in examples]
+                unused.fields.update(_unused_fields(lists))
+                yield from examples
         for file in unlabelled:
             if taken:
                 haltwise.notice("a file of images with no 'annotations' list was passed over.", where=str(file))
             else:
                 report(str(file), "has no 'annotations' list, so it serves only for prediction. Give a labelled file.")
+        unused.tell(anchored(path), images, request)
 
 
 def _annotation_files(path: Path, finder: Finder) -> Iterator[tuple[Path, str | None]]:
@@ -116,7 +132,9 @@ def _examples(
     )
     for key, source in _sources(file, images, finder).items():
         image = images[key]
-        objects = Objects(tuple(boxes[key]), declared_size=_size(image.fields)) if request.needs_targets else unlabelled
+        objects = (
+            Objects(tuple(boxes[key]), False, _size(image.fields), str(source)) if request.needs_targets else unlabelled
+        )
         image_id = key if isinstance(image.fields["id"], str) else int(key)
         yield haltwise.Example(source, objects, image.where, split, id=image_id)
 
@@ -128,7 +146,7 @@ def _key(record: Record, field: str) -> str:
         return str(value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    found = f"is {value!r:.40}" if field in record.fields else "is missing"
+    found = "is no id" if field in record.fields else "is missing"
     raise haltwise.HaltwiseError(f"its {field!r} {found}. Give a whole number or a string.")
 
 
@@ -137,8 +155,8 @@ def _by_id(records: Sequence[Record]) -> dict[str, Record]:
     for record in records:
         with haltwise.checking(record.where):
             key = _key(record, "id")
-            if (first := found.setdefault(key, record)) is not record:
-                raise haltwise.HaltwiseError(f"the id {key} is already taken, at {first.where}. Give each its own.")
+            if found.setdefault(key, record) is not record:
+                raise haltwise.HaltwiseError("an earlier record of this list has the same id. Give each its own.")
     return found
 
 
@@ -159,34 +177,55 @@ def _boxes(lists: Mapping[str, list[Record]], images: Mapping[str, Record]) -> d
         with haltwise.checking(record.where):
             image, category = _key(record, "image_id"), _key(record, "category_id")
             if image not in boxes:
-                raise haltwise.HaltwiseError(f"no image has the id {image}. Add it, or remove this annotation.")
+                raise haltwise.HaltwiseError("no image has its 'image_id'. Add the image, or remove this annotation.")
             if category not in labels:
                 raise haltwise.HaltwiseError(f"no category has the id {category}. Add it, or mend this annotation.")
-            crowd = record.fields.get("iscrowd")
-            if (is_crowd := _CROWD_FLAGS.get(str(crowd).lower())) is None:
-                raise haltwise.HaltwiseError(f"its 'iscrowd' is {crowd!r:.40}. Give 0 or 1.")
-            boxes[image].append(Box(_corners(record.fields.get("bbox")), *labels[category], is_crowd, record.where))
+            corners = _corners(record.fields.get("bbox"))
+            corners = corners if math.isnan(degrees := _rotation(record)) else rotated(corners, degrees)
+            is_crowd, is_difficult = _flag(record, "iscrowd"), _flag(record, "difficult")
+            boxes[image].append(Box(corners, *labels[category], is_crowd, record.where, is_difficult))
     return boxes
 
 
-def _number(value: Any) -> float:
-    try:
-        return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan
+def _flag(record: Record, field: str) -> bool:
+    if (flag := _FLAGS.get(str(record.fields.get(field)).lower())) is None:
+        raise haltwise.HaltwiseError(f"its {field!r} is {record.fields[field]!r:.40}. Give 0 or 1.")
+    return flag
 
 
-def _corners(bbox: Any) -> tuple[float, float, float, float]:
+def _attributes(record: Record) -> Mapping[str, Any]:
+    return attributes if isinstance(attributes := record.fields.get("attributes"), dict) else {}
+
+
+def _rotation(record: Record) -> float:
+    """CVAT writes a box as it was before it was turned. The box of a mask is already upright."""
+    return math.nan if record.fields.get("segmentation") else as_number(_attributes(record).get("rotation"))
+
+
+def _unused_fields(lists: Mapping[str, list[Record]]) -> Iterator[str]:
+    for name, known in _KNOWN_FIELDS.items():
+        for record in lists.get(name, ()):
+            fields = (
+                {**record.fields, "attributes": None, **attributes}
+                if (attributes := _attributes(record))
+                else record.fields
+            )
+            for key in sorted(fields.keys() - known):
+                if says_something(fields[key]) and (key != "rotation" or math.isnan(_rotation(record))):
+                    yield repr(key[:40])
+
+
+def _corners(bbox: Any) -> Corners:
     if isinstance(bbox, list) and len(bbox) == 4:
-        x, y, width, height = map(_number, bbox)
+        x, y, width, height = map(as_number, bbox)
         if math.isfinite(x + y + width + height):
             return x, y, x + width, y + height
-    found = "missing" if bbox is None else f"{bbox!r:.60}"
-    raise haltwise.HaltwiseError(f"its 'bbox' is {found}. Give four numbers: x, y, width and height.")
+    found = "missing" if bbox is None else "not four numbers"
+    raise haltwise.HaltwiseError(f"its 'bbox' is {found}. Give x, y, width and height.")
 
 
 def _size(fields: Mapping[str, Any]) -> tuple[float, float] | None:
-    width, height = _number(fields.get("width")), _number(fields.get("height"))
+    width, height = as_number(fields.get("width")), as_number(fields.get("height"))
     return (width, height) if width > 0 and height > 0 else None
 
 
@@ -203,7 +242,7 @@ def _sources(file: Path, images: Mapping[str, Record], finder: Finder) -> dict[s
         else:
             first_key, first_name = owners.setdefault(source, (key, name))
             if first_name != name:
-                report(image.where, f"both {first_name!r} and {name!r} lead to {source}. Restore their folders.")
+                report(image.where, "an earlier record's name leads to the same file. Restore the images' folders.")
             elif first_key != key:
                 haltwise.notice("an image is listed under two ids, each with its own boxes.", where=image.where)
             sources[key] = source
@@ -212,6 +251,6 @@ def _sources(file: Path, images: Mapping[str, Record], finder: Finder) -> dict[s
         cause = f"none of its {len(missing):,} images, such as {next(iter(missing.values()))!r}, is in {searched}."
         report(str(file), f"{cause} Put them there, or name the annotation file of a split that you have.")
     else:
-        for where, name in missing.items():
-            report(where, f"the image {name!r} is not in {searched}. Put it there, or remove it from this file.")
+        for where in missing:
+            report(where, f"the image is not in {searched}. Put it there, or remove it from this file.")
     return sources

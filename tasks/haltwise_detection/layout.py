@@ -22,7 +22,9 @@ _SPLITS = {
 _FILLERS = frozenset({"obj", "data", "set", "split", "annotations", "labels", *IMAGE_FOLDERS})
 _LITTER = frozenset({"__macosx", "@eadir", "__pycache__"})
 # Until the modality is known, a request lists the endings of text and audio too.
-_NOT_IMAGES = frozenset({".txt", ".json", ".xml", ".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"})
+_NOT_IMAGES = re.compile(
+    r"\.(txt|json|xml|npy|wav|flac|og[ga]|opus|mp[34]|aiff?|caf|m4[ab]|aac|wma|amr|web[am]|mk[av]|mov|3gp)"
+)
 
 
 def clean(name: str) -> str:
@@ -46,7 +48,7 @@ def path_parts(written: str) -> list[str]:
 
 def is_image(path: Path, request: haltwise.ReadRequest) -> bool:
     suffix = path.suffix.lower()
-    return suffix in request.suffixes and suffix not in _NOT_IMAGES
+    return suffix in request.suffixes and not _NOT_IMAGES.fullmatch(suffix)
 
 
 def file_split(stem: str) -> str | None:
@@ -85,7 +87,7 @@ def peek(file: Path, size: int, *, at_end: bool = False) -> str:
     return content.lstrip(codecs.BOM_UTF8 + codecs.BOM_UTF16).decode(errors="replace").replace("\r", "\n").lstrip()
 
 
-def glance(top: Path, suffix: str) -> Iterator[Path]:
+def glance(top: Path, suffix: str | tuple[str, ...]) -> Iterator[Path]:
     """A few files with this ending from each folder near the top, at a cost that does not grow with the tree."""
     queue = deque([top])
     for _ in range(100):

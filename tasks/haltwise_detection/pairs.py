@@ -7,6 +7,7 @@ from typing import final
 
 import haltwise
 from haltwise_detection.layout import IMAGE_FOLDERS, folded, folder_split, report
+from haltwise_detection.unused import Unused
 
 
 @final
@@ -17,7 +18,7 @@ class Pair:
     split: str | None = None
 
 
-def split_by_folders(pairs: Sequence[Pair], top: Path) -> list[Pair]:
+def split_by_folders(pairs: Sequence[Pair], top: Path, unused: Unused) -> list[Pair]:
     """Take splits from the folders below `top`, and leave out pictures that merely lie near the data."""
     annotated = {pair.image.parent for pair in pairs if pair.annotation}
     placed = []
@@ -28,14 +29,15 @@ def split_by_folders(pairs: Sequence[Pair], top: Path) -> list[Pair]:
         if split or not annotated or folder in annotated or any(folded(name) in IMAGE_FOLDERS for name in names):
             placed.append(replace(pair, split=split))
         else:
-            haltwise.notice("an image in a folder with no annotations was passed over.", where=str(pair.image))
+            unused.pass_over(pair.image, "an image in a folder with no annotations was passed over.")
     # Splitting scripts leave the originals beside their copies. A lone "train" folder may be a class, though.
     splits = {pair.split for pair in placed}
     if "train" not in splits or splits <= {"train", None}:
         return placed
     for pair in placed:
         if pair.split is None:
-            haltwise.notice("an image outside the splits' folders was passed over.", where=str(pair.image))
+            unused.pass_over(pair.image, "an image outside the splits' folders was passed over.")
+            unused.account_for([pair.annotation])
     return [pair for pair in placed if pair.split]
 
 

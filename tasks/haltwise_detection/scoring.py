@@ -43,12 +43,23 @@ class ClassMatches:
         )
 
 
+@final
+class _Judge(COCOeval):  # type: ignore[misc]
+    def computeIoU(self, image: int, label: int) -> Any:
+        """As in VOC's devkit, a difficult object is excused like a crowd, but overlaps as any other object does."""
+        truths = self._gts[image, label]
+        found = sorted(self._dts[image, label], key=lambda each: -each["score"])[: self.params.maxDets[-1]]
+        boxes = ([each["bbox"] for each in side] for side in (found, truths))
+        return coco_mask.iou(*boxes, [int(each["is_region"]) for each in truths])
+
+
 def match(
     answers: Sequence[Mapping[str, Any]], targets: Sequence[Objects], labels: Sequence[str], overlaps: Sequence[float]
 ) -> dict[str, ClassMatches]:
+    labels = [*labels, *sorted({box.label for target in targets for box in target.boxes}.difference(labels))]
     ids = {label: index for index, label in enumerate(labels)}
     truths = [
-        _annotation(image, ids[box.label], box.corners, iscrowd=int(box.is_crowd))
+        _annotation(image, ids[box.label], box.corners, iscrowd=int(box.is_optional), is_region=box.is_crowd)
         for image, target in enumerate(targets)
         for box in target.boxes
     ]
@@ -58,7 +69,7 @@ def match(
         for corners, label, score in zip(answer["boxes"], answer["labels"], answer["scores"], strict=True)
     ]
     with contextlib.redirect_stdout(io.StringIO()):
-        judge = COCOeval(*(_data_set(each, len(targets), len(labels)) for each in (truths, found)), "bbox")
+        judge = _Judge(*(_data_set(each, len(targets), len(labels)) for each in (truths, found)), "bbox")
         judge.params.iouThrs, judge.params.areaRng = np.array(overlaps), [[0, np.inf]]
         judge.evaluate()
     by_class: dict[str, list[Any]] = {}

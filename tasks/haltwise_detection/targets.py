@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import haltwise
+
+Corners = tuple[float, float, float, float]
 
 
 @final
 @dataclass(frozen=True, slots=True)
 class Box:
-    corners: tuple[float, float, float, float]
+    corners: Corners
     """`x0, y0, x1, y1`."""
     label: str
     label_id: int | None = None
@@ -19,6 +22,12 @@ class Box:
     is_crowd: bool = False
     """A region of many objects, in which a detection is neither right nor wrong."""
     where: str | None = None
+    is_difficult: bool = False
+    """One object that need not be found. Unlike a crowd, it excuses only the detections that match it."""
+
+    @property
+    def is_optional(self) -> bool:
+        return self.is_crowd or self.is_difficult
 
 
 @final
@@ -29,6 +38,10 @@ class Objects:
     """Whether corners are shares of the width and height, rather than pixels."""
     declared_size: tuple[float, float] | None = None
     """The width and height that the annotations claim, if they claim any."""
+    image: str = field(default="", compare=False)
+    """Its file, for messages."""
+    declared_labels: frozenset[str] = field(default=frozenset(), compare=False)
+    """The data set's list of its classes, in a format whose boxes have no `label_id`."""
 
 
 @final
@@ -49,17 +62,44 @@ def as_objects(target: Any) -> Objects:
             "Python a dict of 'boxes' (x0, y0, x1, y1) and 'labels'."
         )
     corners, labels = _listed(target["boxes"]), _listed(target["labels"])
-    crowds = _listed(target.get("iscrowd", [False] * len(labels)))
+    crowds, difficult = (_listed(target.get(key, [False] * len(labels))) for key in ("iscrowd", "difficult"))
     try:
-        rows = list(zip(corners, labels, crowds, strict=True))
+        rows = list(zip(corners, labels, crowds, difficult, strict=True))
         return Objects(
             tuple(
-                Box((float(x0), float(y0), float(x1), float(y1)), str(label), _id_of(label), bool(is_crowd))
-                for (x0, y0, x1, y1), label, is_crowd in rows
+                Box(
+                    (float(x0), float(y0), float(x1), float(y1)),
+                    str(label),
+                    _id_of(label),
+                    bool(crowd),
+                    None,
+                    bool(hard),
+                )
+                for (x0, y0, x1, y1), label, crowd, hard in rows
             )
         )
     except (TypeError, ValueError) as error:
         raise haltwise.HaltwiseError(f"a target needs four numbers and one label for each box: {error}.") from error
+
+
+def rotated(corners: Corners, degrees: float) -> Corners:
+    """The upright box round one that is turned about its middle."""
+    if not degrees % 180:
+        return corners
+    haltwise.notice("a rotated box was read as the upright box round it.")
+    x0, y0, x1, y1 = corners
+    cos, sin = (abs(round(turn(math.radians(degrees)), 12)) for turn in (math.cos, math.sin))
+    across, down = ((x1 - x0) * cos + (y1 - y0) * sin) / 2, ((x1 - x0) * sin + (y1 - y0) * cos) / 2
+    x, y = (x0 + x1) / 2, (y0 + y1) / 2
+    return x - across, y - down, x + across, y + down
+
+
+def as_number(value: Any) -> float:
+    """NaN for anything that is no finite number."""
+    try:
+        return float(value) if not isinstance(value, bool) and math.isfinite(float(value)) else math.nan
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def _listed(values: Any) -> Any:
@@ -72,7 +112,8 @@ def _id_of(label: object) -> int | None:
 
 def in_pixels(objects: Objects, width: int, height: int) -> Objects:
     """Boxes that have an area, inside an upright image of this size."""
-    _check_declared_size(objects, width, height)
+    with haltwise.checking(objects.image) if objects.image else nullcontext():
+        _check_declared_size(objects, width, height)
     _check_unit(objects, width, height)
     across, down = (width, height) if objects.is_relative else (1, 1)
     kept = []

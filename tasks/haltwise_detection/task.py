@@ -19,7 +19,7 @@ import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
 from haltwise_detection.scoring import OVERLAPS, as_xywh, disagreement, match
-from haltwise_detection.targets import Objects, Unlabelled, as_objects, in_pixels, tile_contents
+from haltwise_detection.targets import Box, Objects, Unlabelled, as_objects, in_pixels, tile_contents
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _Answers = Sequence[Mapping[str, Any]]
 _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
 _SMALLEST_PLACES = 4
+_DICT_KEYS = frozenset({"boxes", "labels", "iscrowd", "difficult", "area", "image_id"})
 _CANDIDATES_A_BOX = 10
 _COLLAPSED_MAP50 = 0.02
 _THINNEST_PX = 0.02  # A thinner box would have no area once its corners are rounded.
@@ -67,7 +68,7 @@ class Detection(haltwise.Task):
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
         """Each image's rarest class, so that a cut leaves every class in training."""
-        held = [{box.label for box in as_objects(target).boxes if not box.is_crowd} for target in targets]
+        held = [{box.label for box in as_objects(target).boxes if not box.is_optional} for target in targets]
         images = Counter(label for labels in held for label in labels)
         return [min(sorted(labels), key=images.__getitem__, default="") for labels in held]
 
@@ -94,7 +95,10 @@ class Detection(haltwise.Task):
         if any(sample.segments.bounds[0]):
             raise haltwise.HaltwiseError("detection needs the whole image. Set modality.crop=null.")
         width, height = map(round, sample.segments.bounds[1])
-        objects = in_pixels(as_objects(target), width, height)
+        given = as_objects(target)
+        objects = in_pixels(given, width, height)
+        for key in sorted(map(str, target.keys() - _DICT_KEYS)) if isinstance(target, Mapping) else ():
+            haltwise.notice(f"detection learns upright boxes, and no setting uses a target's {key!r}.")
         smallest = _SMALLEST_PLACES * max(sample.segments.scale)
         for box in objects.boxes:
             if max(as_xywh(box.corners)[2:]) < smallest:
@@ -104,11 +108,22 @@ class Detection(haltwise.Task):
                 )
             if box.label not in self._indices:
                 with haltwise.checking(box.where) if box.where else nullcontext():
-                    raise haltwise.HaltwiseError(
-                        f"the class {box.label!r} is not in the training split. "
-                        "Correct it, or train with examples of it."
-                    )
-        return Objects(tuple(box for box in objects.boxes if box.label in self._indices))
+                    self._check_untrained(box, given)
+        return objects
+
+    def _check_untrained(self, box: Box, objects: Objects) -> None:
+        """A class that the data set declares may just be rare. Any other is more likely misspelt."""
+        for label, label_id in zip(self._labels, self._label_ids, strict=True):
+            if label.casefold() == box.label.casefold() or label_id == box.label_id:
+                raise haltwise.HaltwiseError(
+                    f"the class {box.label!r} is not in the training split. It may be a new class, or {label!r}, which "
+                    "has its id or its letters. Give it that name, or a name and an id of its own."
+                )
+        if box.label_id is None and box.label not in objects.declared_labels:
+            raise haltwise.HaltwiseError(
+                f"the class {box.label!r} is not in the training split. Correct it, or train with examples of it."
+            )
+        haltwise.notice(f"the class {box.label!r} has no box in training, so its objects count as missed.")
 
     def as_target(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         sure = sum(score >= 0.5 for score in answer["scores"])
@@ -122,9 +137,10 @@ class Detection(haltwise.Task):
         moved = (self.attach(target, sample) if sample.boxes is None else sample).boxes
         assert moved is not None
         boxes = clip_boxes_to_image(moved, tuple(sample.segments.ids.shape))
-        labels = torch.tensor([self._indices[box.label] for box in target.boxes], dtype=torch.long)
-        is_crowd = torch.tensor([box.is_crowd for box in target.boxes], dtype=torch.bool)
-        return Truth(boxes, labels, is_crowd | (box_area(boxes) <= _LEAST_IN_VIEW * box_area(moved)))
+        labels = torch.tensor([self._indices.get(box.label, -1) for box in target.boxes], dtype=torch.long)
+        is_optional = torch.tensor([box.is_optional for box in target.boxes], dtype=torch.bool)
+        is_ignored, is_trained = is_optional | (box_area(boxes) <= _LEAST_IN_VIEW * box_area(moved)), labels >= 0
+        return Truth(boxes[is_trained], labels[is_trained], is_ignored[is_trained])
 
     def decode(self, output: Proposals, batch: haltwise.Batch) -> list[dict[str, Any]]:
         scores = output.logits.sigmoid().masked_fill_(output.is_padding[..., None], -1)
@@ -190,7 +206,7 @@ class Detection(haltwise.Task):
     def is_correct(self, answer: Mapping[str, Any], target: Objects) -> bool:
         """Every object is found at `shown_score`, and nothing else is."""
         return (
-            disagreement(self._shown(answer), [(box.label, box.corners) for box in target.boxes if not box.is_crowd])
+            disagreement(self._shown(answer), [(box.label, box.corners) for box in target.boxes if not box.is_optional])
             == 0
         )
 
@@ -211,7 +227,7 @@ class Detection(haltwise.Task):
         scores = answer.get("scores") or [None] * len(answer["boxes"])
         for corners, label, score in zip(answer["boxes"], answer["labels"], scores, strict=True):
             if score is None or score >= self.options.shown_score:
-                (x, y, width, height), colour = as_xywh(corners), _COLOURS[self._indices[label] % len(_COLOURS)]
+                (x, y, width, height), colour = as_xywh(corners), _COLOURS[self._indices.get(label, -1) % len(_COLOURS)]
                 axes.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.5))
                 tag = label[:30] if score is None else f"{label[:30]} {score:.2f}"
                 plate = {"facecolor": colour, "linewidth": 0, "pad": 1}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import final
@@ -11,6 +12,7 @@ from haltwise_detection.layout import (
     IMAGE_FOLDERS,
     Finder,
     anchored,
+    clean,
     folded,
     folder_split,
     glance,
@@ -22,10 +24,12 @@ from haltwise_detection.layout import (
 )
 from haltwise_detection.pairs import Pair, labelled, once_each, split_by_folders
 from haltwise_detection.targets import Objects
-from haltwise_detection.voc_xml import looks_like_voc, objects_of, parse
+from haltwise_detection.unused import Unused
+from haltwise_detection.voc_xml import looks_like_voc, objects_of, parse, text_of, unused_tags
 
 _XML_FOLDERS = ("annotations", "annotation", "annots", "xmls", "xml", "labels")
 _MASK_FOLDERS = ("segmentationclass", "segmentationobject", "segmentationclassaug")
+_CLASS_LISTS = ("labelmap.txt", "classes.txt", "labels.txt", "predefined_classes.txt")
 _ORDER = ("train", "validation", "test")
 
 _Key = tuple[str, ...]
@@ -48,15 +52,29 @@ class VocFolder(haltwise.Reader):
         return any(map(looks_like_voc, glance(path, ".xml")))
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
-        pairs = _pairs(anchored(path), request)
+        path, unused = anchored(path), Unused()
+        pairs = _pairs(path, request, unused)
         if not request.needs_targets:
             yield from (haltwise.Example(pair.image, None, str(pair.image), pair.split) for pair in pairs)
             return
+        declared = frozenset(_declared_labels(path, unused))
         for pair in labelled(pairs, "XML file", "Put each in Annotations/ or beside its image, under the same name."):
             if pair.annotation is None:
                 yield haltwise.Example(pair.image, Objects(()), str(pair.image), pair.split)
-            elif root := parse(pair.annotation):
-                yield haltwise.Example(pair.image, objects_of(root), str(pair.annotation), pair.split)
+            elif (root := parse(pair.annotation)) is not None:
+                unused.fields.update(unused_tags(root))
+                objects = replace(objects_of(root, pair.annotation), image=str(pair.image), declared_labels=declared)
+                yield haltwise.Example(pair.image, objects, str(pair.annotation), pair.split)
+        unused.account_for(pair.annotation for pair in pairs)
+        unused.tell(path, (pair.image for pair in pairs), request)
+
+
+def _declared_labels(top: Path, unused: Unused) -> Iterator[str]:
+    """LabelImg lists the classes a line each, and CVAT follows each with a colon and a colour."""
+    for file in glance(top, _CLASS_LISTS):
+        unused.account_for([file])
+        with suppress(haltwise.HaltwiseError):
+            yield from (clean(line.partition(":")[0]) for _, line in listed_lines(file))
 
 
 def _is_image_set(file: Path) -> bool:
@@ -64,35 +82,40 @@ def _is_image_set(file: Path) -> bool:
     return folders == ["imagesets", "main"] and file.suffix.lower() == ".txt" and file.is_file()
 
 
-def _pairs(path: Path, request: haltwise.ReadRequest) -> list[Pair]:
+def _pairs(path: Path, request: haltwise.ReadRequest, unused: Unused) -> list[Pair]:
     finder = Finder()
     if _is_image_set(path):
         top = path.parents[2]
-        return once_each(_listed(path, _index(_paired(top, list(walk(top)), finder, request), top), request))
+        return once_each(_listed(path, _index(_paired(top, list(walk(top)), finder, request, unused), top), request))
     if path.is_file():
         folders = filter(None, [path.parent, finder.counterpart(path.parent, _XML_FOLDERS, IMAGE_FOLDERS)])
         images = [file for folder in folders for file in finder.files(folder) if is_image(file, request)]
-        return [pair for pair in _match([path], images, path.parent) if pair.annotation]
+        return [pair for pair in _match([path], images, path.parent, unused) if pair.annotation]
     files = list(walk(path))
-    pairs = _paired(path, files, finder, request)
+    pairs = _paired(path, files, finder, request, unused)
     image_sets = defaultdict(list)
     for file in filter(_is_image_set, files):
         if folder_split(file.stem) or folded(file.stem) == "trainval":
             image_sets[file.parents[2]].append(file)
+            unused.account_for([file])
     listed = []
     for top, lists in image_sets.items():
-        listed += _split_by_lists([pair for pair in pairs if pair.image.is_relative_to(top)], top, lists, request)
+        listed += _split_by_lists(
+            [pair for pair in pairs if pair.image.is_relative_to(top)], top, lists, request, unused
+        )
         pairs = [pair for pair in pairs if not pair.image.is_relative_to(top)]
     if listed and not any(pair.annotation for pair in pairs):
         return listed
-    return listed + split_by_folders(pairs, path)
+    return listed + split_by_folders(pairs, path, unused)
 
 
-def _paired(top: Path, files: Sequence[Path], finder: Finder, request: haltwise.ReadRequest) -> list[Pair]:
+def _paired(
+    top: Path, files: Sequence[Path], finder: Finder, request: haltwise.ReadRequest, unused: Unused
+) -> list[Pair]:
     images = [file for file in files if is_image(file, request) and folded(file.parent.name) not in _MASK_FOLDERS]
     if not images and (elsewhere := finder.counterpart(top, _XML_FOLDERS, IMAGE_FOLDERS)):
         images = [file for file in walk(elsewhere) if is_image(file, request)]
-    return _match([file for file in files if file.suffix.lower() == ".xml"], images, top)
+    return _match([file for file in files if file.suffix.lower() == ".xml"], images, top, unused)
 
 
 def _key(file: Path, top: Path) -> _Key:
@@ -101,7 +124,7 @@ def _key(file: Path, top: Path) -> _Key:
     return (*(name for name in folders if name not in _XML_FOLDERS + IMAGE_FOLDERS), folded(file.stem))
 
 
-def _match(annotations: Sequence[Path], images: Sequence[Path], top: Path) -> list[Pair]:
+def _match(annotations: Sequence[Path], images: Sequence[Path], top: Path, unused: Unused) -> list[Pair]:
     """Pair by the files' own names. Renaming leaves `<filename>` stale, so it only settles what they leave open."""
     by_key: dict[_Key, list[Path]] = defaultdict(list)
     by_stem: dict[str, list[Path]] = defaultdict(list)
@@ -116,9 +139,9 @@ def _match(annotations: Sequence[Path], images: Sequence[Path], top: Path) -> li
     for file, key in sorted(keys.items(), key=lambda item: item[1] not in by_key and item[1][-1] not in by_stem):
         choices = by_key.get(key) or by_stem.get(key[-1], [])
         if len(choices) != 1:
-            if not (choices or looks_like_voc(file)) or not (root := parse(file)):
+            if not (choices or looks_like_voc(file)) or (root := parse(file)) is None:
                 continue
-            name = Path(folded("".join(path_parts(root.text_of("filename"))[-1:])))
+            name = Path(folded("".join(path_parts(text_of(root, "filename"))[-1:])))
             choices = choices or [image for image in by_stem.get(name.stem, []) if image not in found]
             choices = [image for image in choices if folded(image.name) == name.name] or choices
         if not choices:
@@ -131,7 +154,7 @@ def _match(annotations: Sequence[Path], images: Sequence[Path], top: Path) -> li
         report(str(lost[0]), "its image was not found. Put the images in JPEGImages/ or beside their XML files.")
         return []
     for file in lost:
-        haltwise.notice("an XML file with no image was passed over.", where=str(file))
+        unused.pass_over(file, "an XML file with no image was passed over.")
     return [Pair(image, found.get(image)) for image in images]
 
 
@@ -158,11 +181,11 @@ def _listed(file: Path, index: Mapping[_Key, list[Pair]], request: haltwise.Read
         elif choices:
             report(where, f"{line!r:.60} could be {choices[0].image} or {choices[1].image}. Add its folder.")
         else:
-            report(where, f"there is no image called {line!r:.60}. Add it, or remove this line.")
+            report(where, "no image has the name on this line. Add it, or remove the line.")
 
 
 def _split_by_lists(
-    pairs: Sequence[Pair], top: Path, lists: Sequence[Path], request: haltwise.ReadRequest
+    pairs: Sequence[Pair], top: Path, lists: Sequence[Path], request: haltwise.ReadRequest, unused: Unused
 ) -> list[Pair]:
     index = _index(pairs, top)
     listed = once_each(
@@ -181,7 +204,8 @@ def _split_by_lists(
     taken = {pair.image for pair in listed}
     unlisted = [pair for pair in pairs if pair.image not in taken]
     if not any(pair.split == "train" for pair in listed):
-        return listed + (split_by_folders(unlisted, top) if any(pair.annotation for pair in unlisted) else [])
+        return listed + (split_by_folders(unlisted, top, unused) if any(pair.annotation for pair in unlisted) else [])
     for pair in unlisted:
-        haltwise.notice("an image in none of the lists in ImageSets/Main was passed over.", where=str(pair.image))
+        unused.pass_over(pair.image, "an image in none of the lists in ImageSets/Main was passed over.")
+        unused.account_for([pair.annotation])
     return listed

@@ -1,34 +1,37 @@
-"""Parses one Pascal VOC annotation file, keeping the line of each element."""
+"""Parses one Pascal VOC annotation file."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
-from typing import final
-from xml.parsers import expat
+
+from lxml import etree
 
 import haltwise
 from haltwise_detection.layout import clean, peek, report
-from haltwise_detection.targets import Box, Objects
+from haltwise_detection.targets import Box, Corners, Objects, as_number, rotated
+from haltwise_detection.unused import says_something
+
+Element = etree._Element
 
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)["']""")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
-
-
-@final
-@dataclass(slots=True)
-class Element:
-    tag: str
-    where: str
-    text: str = ""
-    children: list["Element"] = field(default_factory=list)
-
-    def all(self, tag: str) -> list["Element"]:
-        return [child for child in self.children if child.tag == tag]
-
-    def text_of(self, tag: str) -> str:
-        return next((child.text.strip() for child in self.all(tag)), "")
+_TURNED = ("cx", "cy", "w", "h", "angle")  # roLabelImg's, in radians.
+_FLAGS = {
+    "": False,
+    "0": False,
+    "0.0": False,
+    "false": False,
+    "unspecified": False,
+    "1": True,
+    "1.0": True,
+    "true": True,
+}
+# What is read, and the bookkeeping that says nothing about the picture.
+_KNOWN_TAGS = frozenset(
+    {"folder", "filename", "path", "source", "owner", "size", "segmented", "object", "objects"}
+    | {"name", "bndbox", "robndbox", "type", "difficult", "attributes"}
+)
 
 
 def looks_like_voc(file: Path) -> bool:
@@ -42,42 +45,29 @@ def parse(file: Path) -> Element | None:
         text = _decoded(file)
     if text is None:
         return None
-    body = text.lstrip()  # Expat refuses white space before the declaration.
-    skipped_lines = text.count("\n", 0, len(text) - len(body))
-    parser, stack = expat.ParserCreate(), [Element("", str(file))]
-
-    def place() -> str:
-        return f"{file}:{parser.CurrentLineNumber + skipped_lines}"
-
-    def start(tag: str, attributes: object) -> None:
-        element = Element(tag.rpartition(":")[2].lower(), place())
-        stack[-1].children.append(element)
-        stack.append(element)
-
-    def add_text(part: str) -> None:
-        stack[-1].text += part
-
-    def refuse_entity(name: str, *details: object) -> None:
-        raise haltwise.HaltwiseError(f"it uses the XML entity {name!r}, and entities are not read. Write its text out.")
-
-    parser.buffer_text = True
-    parser.StartElementHandler = start
-    parser.EndElementHandler = lambda tag: stack.pop()
-    parser.CharacterDataHandler = add_text
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
+    # libxml2 refuses white space before a declaration. Without the declaration, every line keeps its number.
+    body = re.sub(r"^(\s*)<\?xml\s[^>]*>", r"\1", text).encode()
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
     try:
-        parser.Parse(body, True)
-    except expat.ExpatError as error:
-        report(place(), f"is not valid XML ({expat.ErrorString(error.code)}). Mend it, or export it again.")
+        root = etree.fromstring(body, parser)
+    except etree.XMLSyntaxError as error:
+        cause = re.sub(r",? line \d+(, column \d+)?", "", str(error.msg))
+        report(f"{file}:{error.lineno or 1}", f"is not valid XML ({cause}). Mend it, or export it again.")
         return None
-    except haltwise.HaltwiseError as error:
-        report(place(), str(error))
-        return None
-    (root,) = stack[0].children
+    for element in root.iter():
+        if not isinstance(element.tag, str):
+            report(f"{file}:{element.sourceline}", "it uses an XML entity, and those are not read. Write its text out.")
+            return None
+        element.tag = etree.QName(element).localname.lower()
     if root.tag != "annotation":
-        report(root.where, f"begins with <{root.tag}>, not <annotation>. Export the annotations as Pascal VOC.")
+        cause = f"begins with <{root.tag}>, not <annotation>. Export the annotations as Pascal VOC."
+        report(f"{file}:{root.sourceline}", cause)
         return None
     return root
+
+
+def text_of(element: Element, path: str) -> str:
+    return (element.findtext(path) or "").strip()
 
 
 def _decoded(file: Path) -> str:
@@ -97,41 +87,56 @@ def _decoded(file: Path) -> str:
         raise haltwise.HaltwiseError(f"{cause} Save it as UTF-8, and declare that.") from error
 
 
-def objects_of(root: Element) -> Objects:
+def objects_of(root: Element, file: Path) -> Objects:
     boxes = []
-    for element in root.all("object"):
-        with haltwise.checking(element.where):
-            boxes.append(_box(element))
-    for size in root.all("size"):
-        width, height = _number(size.text_of("width")), _number(size.text_of("height"))
-        if width > 0 and height > 0:
-            return Objects(tuple(boxes), declared_size=(width, height))
-    return Objects(tuple(boxes))
+    for element in _objects(root):
+        with haltwise.checking(where := f"{file}:{element.sourceline}"):
+            boxes.append(_box(element, where))
+    width, height = (as_number(text_of(root, f"size/{side}")) for side in ("width", "height"))
+    return Objects(tuple(boxes), declared_size=(width, height) if width > 0 and height > 0 else None)
 
 
-def _box(element: Element) -> Box:
-    name, frames = clean(element.text_of("name")), element.all("bndbox")
+def unused_tags(root: Element) -> Iterator[str]:
+    for element in (root, *_objects(root)):
+        for child in element:
+            if child.tag not in _KNOWN_TAGS and (len(child) or says_something(child.text)):
+                yield f"<{child.tag}>"
+        for name, value in _attributes(element).items():
+            if says_something(value) and (name != "rotation" or math.isnan(as_number(value))):
+                yield repr(name[:40])
+
+
+def _objects(root: Element) -> list[Element]:
+    return root.findall("object") + root.findall("objects/object")
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {text_of(each, "name"): text_of(each, "value") for each in element.findall("attributes/attribute")}
+
+
+def _box(element: Element, where: str) -> Box:
+    name, difficult = clean(text_of(element, "name")), text_of(element, "difficult")
     if not name:
         raise haltwise.HaltwiseError("an <object> has no <name>. Name its class, or remove it.")
-    if len(frames) != 1:
-        raise haltwise.HaltwiseError(f"the {name!r} object has {len(frames)} <bndbox> elements. Give it exactly one.")
-    x0, y0, x1, y1 = (_coordinate(frames[0], tag) for tag in _CORNERS)
-    difficult = element.text_of("difficult")
     if difficult.lower() not in _FLAGS:
         raise haltwise.HaltwiseError(f"<difficult> is {difficult!r:.40}. Give 0 or 1.")
-    return Box((x0, y0, x1, y1), name, is_crowd=_FLAGS[difficult.lower()], where=element.where)
+    return Box(_corners(element), name, where=where, is_difficult=_FLAGS[difficult.lower()])
 
 
-def _coordinate(frame: Element, tag: str) -> float:
-    text = frame.text_of(tag)
-    if not math.isfinite(value := _number(text)):
-        found = f"{text!r:.40}" if text else "missing"
-        raise haltwise.HaltwiseError(f"this object's <{tag}> is {found}. Give a number of pixels, such as 12 or 12.5.")
+def _corners(element: Element) -> Corners:
+    frames = element.findall("bndbox") or element.findall("robndbox")
+    if len(frames) != 1:
+        raise haltwise.HaltwiseError(f"this object has {len(frames)} <bndbox> elements. Give it exactly one.")
+    if frames[0].tag == "robndbox":
+        x, y, width, height, angle = (_number(frames[0], tag) for tag in _TURNED)
+        return rotated((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(angle % math.pi))
+    x0, y0, x1, y1 = (_number(frames[0], tag) for tag in _CORNERS)
+    degrees = as_number(_attributes(element).get("rotation"))  # CVAT writes a box as it was before it was turned.
+    return (x0, y0, x1, y1) if math.isnan(degrees) else rotated((x0, y0, x1, y1), degrees)
+
+
+def _number(frame: Element, tag: str) -> float:
+    if math.isnan(value := as_number(text := text_of(frame, tag))):
+        found = "a coordinate is not a number" if text else f"its <{tag}> is missing"
+        raise haltwise.HaltwiseError(f"{found}. Give this object's box in pixels, such as 12 or 12.5.")
     return value
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan

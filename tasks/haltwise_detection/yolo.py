@@ -1,7 +1,7 @@
 """Reads YOLO data sets."""
 
-import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import final
@@ -22,11 +22,12 @@ from haltwise_detection.layout import (
 )
 from haltwise_detection.pairs import Pair, labelled, once_each, split_by_folders
 from haltwise_detection.targets import Box, Objects
+from haltwise_detection.unused import Unused
+from haltwise_detection.yolo_rows import Row, Shape, advice, corners, guess_shape, read_rows, unused_part
 from haltwise_detection.yolo_yaml import Description, is_description, is_name_list, read_description, read_name_list
 
 _ROW = re.compile(r"\S+([ \t]+[-+.0-9][-+.,0-9eE]*){4}")
 _PART_FOLDERS = (*IMAGE_FOLDERS, "labels", "data", "obj")
-_OVERSHOOT = 0.5  # A share this far outside the image is a sloppy box. Further out, it is a number of pixels.
 
 
 @final
@@ -36,6 +37,12 @@ class YoloFolder(haltwise.Reader):
     target_kind = "boxes"
     priority = 40
     finds_splits = True
+
+    class Options(haltwise.Options):
+        rows: Shape | None = None
+        """Whether a long row is a polygon, or a box with more after it. By default the rows themselves tell."""
+
+    options: Options
 
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
         path, finder = anchored(path), Finder()
@@ -52,20 +59,36 @@ class YoloFolder(haltwise.Reader):
         files = _describing_files(path, finder)
         if (description := _description(files, top, finder)) is None:
             return
-        pairs = _pairs(description, top, finder, request)
+        pairs = _pairs(description, top, finder, request, unused := Unused())
         if not request.needs_targets:
             yield from (haltwise.Example(pair.image, None, str(pair.image), pair.split) for pair in pairs)
             return
         # Splits that were labelled apart may each number the classes in their own way.
         own_names = {file.parent: read_name_list(file) for file in files if is_name_list(file)}
-        for pair in labelled(pairs, "label file", "Put them in labels/, next to images/, or beside the images."):
-            file, boxes = pair.annotation or pair.image, []
-            if pair.annotation:
-                names = next(filter(None, map(own_names.get, file.parents)), description.names)
-                with haltwise.checking(str(file)):
-                    boxes = _boxes(file, names, description.has_keypoints)
-            yield haltwise.Example(pair.image, Objects(tuple(boxes), is_relative=True), str(file), pair.split)
-        _notice_lost_labels(pairs, finder, request)
+        kept = list(labelled(pairs, "label file", "Put them in labels/, next to images/, or beside the images."))
+        rows: dict[Path | None, list[Row]] = {}
+        for file in filter(None, (pair.annotation for pair in kept)):
+            with haltwise.checking(str(file)):
+                rows[file] = list(read_rows(file))
+        given: Shape | None = self.options.rows or ("box" if description.has_keypoints else None)
+        every = [row for each in rows.values() for row in each]
+        shape = given or guess_shape(every)
+        for pair in kept:
+            file = pair.annotation or pair.image
+            names = next(filter(None, map(own_names.get, file.parents)), description.names)
+            boxes = _boxes(rows.get(pair.annotation, ()), names, shape, is_guess=given is None)
+            yield haltwise.Example(pair.image, Objects(boxes, is_relative=True), str(file), pair.split)
+        if request.is_training:
+            for part, count in Counter(filter(None, (unused_part(row, shape) for row in every))).items():
+                is_guess = given is None and any(
+                    len(row.values) > 5 and unused_part(row, shape) == part for row in every
+                )
+                more = f" {advice(shape)}" if is_guess else ""
+                haltwise.notice(f"only boxes are used, and not {part}: {count:,} row(s).{more}", where=str(path))
+        _notice_lost_labels(pairs, finder, request, unused)
+        unused.account_for([*files, description.name_list, *rows])
+        is_within = all(pair.image.is_relative_to(top) for pair in pairs)
+        unused.tell(top if is_within else path, (pair.image for pair in pairs), request)
 
 
 def _is_part(folder: Path) -> bool:
@@ -103,7 +126,9 @@ def _description(files: Sequence[Path], top: Path, finder: Finder) -> Descriptio
     return read_description(files[0], finder, needs_sources=files[0].parent == top)
 
 
-def _pairs(description: Description, top: Path, finder: Finder, request: haltwise.ReadRequest) -> list[Pair]:
+def _pairs(
+    description: Description, top: Path, finder: Finder, request: haltwise.ReadRequest, unused: Unused
+) -> list[Pair]:
     label_folders: dict[Path, list[Path]] = {}
 
     def pair(image: Path, split: str | None) -> Pair:
@@ -114,7 +139,8 @@ def _pairs(description: Description, top: Path, finder: Finder, request: haltwis
 
     sources = description.sources or _image_lists(top, finder)
     if not sources:
-        return split_by_folders([pair(file, None) for file in walk(top) if is_image(file, request)], top)
+        return split_by_folders([pair(file, None) for file in walk(top) if is_image(file, request)], top, unused)
+    unused.account_for(source for listed in sources.values() for source in listed)
     return once_each(
         pair(image, split)
         for split in ("train", "validation", "test")
@@ -144,7 +170,7 @@ def _images(source: Path, roots: Sequence[Path], finder: Finder, request: haltwi
             if image := finder.locate(line, [source.parent, *roots]):
                 images.append(image)
             else:
-                report(where, f"the image {line!r:.200} was not found. Add it, or remove this line.")
+                report(where, "the image on this line was not found. Add it, or remove the line.")
     return images
 
 
@@ -157,7 +183,7 @@ def _has_rows(file: Path) -> bool:
     return bool(_ROW.match(peek(file, 512))) and not is_name_list(file)
 
 
-def _notice_lost_labels(pairs: Iterable[Pair], finder: Finder, request: haltwise.ReadRequest) -> None:
+def _notice_lost_labels(pairs: Iterable[Pair], finder: Finder, request: haltwise.ReadRequest, unused: Unused) -> None:
     """Compared with all the images in a folder, since a list may leave some out on purpose."""
     stems: dict[Path, set[str]] = {}
     for folder in dict.fromkeys(pair.image.parent for pair in pairs):
@@ -167,41 +193,17 @@ def _notice_lost_labels(pairs: Iterable[Pair], finder: Finder, request: haltwise
     for labels, known in stems.items():
         for file in finder.files(labels):
             if file.suffix.lower() == ".txt" and folded(file.stem) not in known and _has_rows(file):
-                haltwise.notice("a label file with no image was passed over.", where=str(file))
+                unused.pass_over(file, "a label file with no image was passed over.")
 
 
-def _boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> list[Box]:
+def _boxes(rows: Iterable[Row], names: Mapping[int, str], shape: Shape, *, is_guess: bool) -> tuple[Box, ...]:
     boxes = []
-    for where, line in listed_lines(file):
-        with haltwise.checking(where):
-            index, *values = map(_number, line.split()[: 5 if has_keypoints else None])
-            corners = _corners(values)
+    for row in rows:
+        with haltwise.checking(row.where):
+            found, index = corners(row, shape, is_guess=is_guess), row.label_id
             if not index.is_integer() or int(index) not in names:
                 known = f"{len(names)} named classes ({min(names)} to {max(names)})"
-                raise haltwise.HaltwiseError(f"class {index:g} is not among the {known}. Mend it, or add its name.")
-            boxes.append(Box(corners, names[int(index)], int(index), where=where))
-    return boxes
-
-
-def _number(word: str) -> float:
-    try:
-        if math.isfinite(value := float(word)):
-            return value
-    except ValueError:
-        pass
-    raise haltwise.HaltwiseError(f"{word!r:.40} is not a number. Write each row like `0 0.5 0.5 0.25 0.1`.")
-
-
-def _corners(values: Sequence[float]) -> tuple[float, float, float, float]:
-    is_box = len(values) in (4, 5)  # The fifth is a confidence.
-    if not is_box and (len(values) < 6 or len(values) % 2):
-        cause = f"this row has {len(values) + 1} value(s)."
-        raise haltwise.HaltwiseError(f"{cause} Give a class, then the centre's x and y, the width and the height.")
-    shares = values[:4] if is_box else values
-    if wild := [value for value in shares if not -_OVERSHOOT <= value <= 1 + _OVERSHOOT]:
-        cause = f"{wild[0]:g} looks like pixels, but YOLO coordinates run from 0 to 1."
-        raise haltwise.HaltwiseError(f"{cause} Divide them by the image's width and height.")
-    if is_box:
-        x, y, width, height = shares
-        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    return min(shares[::2]), min(shares[1::2]), max(shares[::2]), max(shares[1::2])
+                which = f"class {index:g}" if index.is_integer() else "a class with a fraction"
+                raise haltwise.HaltwiseError(f"{which} is not among the {known}. Mend it, or add its name.")
+            boxes.append(Box(found, names[int(index)], int(index), where=row.where))
+    return tuple(boxes)

@@ -24,6 +24,8 @@ class Description:
     roots: list[Path]
     """Where relative paths may start."""
     has_keypoints: bool = False
+    name_list: Path | None = None
+    """The file that `names` points to, if it does."""
 
 
 def is_description(file: Path) -> bool:
@@ -57,7 +59,9 @@ def read_description(file: Path, finder: Finder, *, needs_sources: bool = True) 
     for key, value in document.value if isinstance(document, yaml.MappingNode) else ():
         if keys.setdefault(_text(key), value) is not value:
             report(_place(file, key), f"{_text(key)!r} is given twice. Remove one.")
-    names = _names(file, keys, finder)
+    written = _text(keys["names"]) if "names" in keys else ""
+    name_list = finder.locate(written, [file.parent]) if written else None
+    names = read_name_list(name_list) if name_list else _names(file, keys)
     if names is None:
         return None
     roots = _roots(file, keys, finder)
@@ -65,7 +69,7 @@ def read_description(file: Path, finder: Finder, *, needs_sources: bool = True) 
     for name, node in keys.items():
         if needs_sources and name.isalpha() and (split := folder_split(name)) and not _is_null(node):
             sources.setdefault(split, []).extend(_sources(file, split, node, roots, finder, "roboflow" in keys))
-    return Description(names, sources, roots, "kpt_shape" in keys)
+    return Description(names, sources, roots, "kpt_shape" in keys, name_list)
 
 
 def _place(file: Path, node: yaml.Node) -> str:
@@ -80,10 +84,8 @@ def _is_null(node: yaml.Node) -> bool:
     return isinstance(node, yaml.ScalarNode) and _text(node).lower() in ("", "~", "null", "none")
 
 
-def _names(file: Path, keys: Mapping[str, yaml.Node], finder: Finder) -> dict[int, str] | None:
+def _names(file: Path, keys: Mapping[str, yaml.Node]) -> dict[int, str] | None:
     node = keys.get("names")
-    if node and _text(node) and (listed := finder.locate(_text(node), [file.parent])):
-        return read_name_list(listed)
     if not (isinstance(node, yaml.CollectionNode) and node.value):
         report(_place(file, node) if node else str(file), "'names' lists no classes. Write it as names: [cat, dog].")
         return None

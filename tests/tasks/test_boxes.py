@@ -93,6 +93,31 @@ def test_a_draw_of_images_scores_as_those_images_would():
     assert detection().resampler(answers, targets)(drawn) == pytest.approx(expected)
 
 
+def test_a_difficult_object_excuses_only_the_detections_that_match_it():
+    def map50(extra, **kind):
+        target = Objects((Box((0, 0, 50, 50), "cat", **kind), Box((60, 60, 80, 80), "cat")))
+        answer = {"boxes": [*extra, [60, 60, 80, 80]], "labels": ["cat"] * 3, "scores": [0.9, 0.8, 0.7]}
+        return detection().metrics([answer], [target])["map50"]
+
+    inside, matching = [[1, 1, 9, 9], [20, 20, 30, 30]], [[0, 0, 50, 50], [1, 1, 50, 50]]
+    assert map50(inside, is_difficult=True) == pytest.approx(1 / 3)
+    assert map50(inside, is_crowd=True) == map50(matching, is_difficult=True) == 1
+
+
+def test_a_declared_class_with_no_training_box_counts_as_missed():
+    task, sample = detection(), haltwise.Sample(torch.zeros(64, 64, 3), haltwise.tiles(64, 64, 16))
+    with pytest.warns(haltwise.Notice, match="'owl' has no box in training"):
+        target = task.check(Objects((Box((0, 0, 9, 9), "owl", 3), Box((20, 20, 40, 40), "dog", 17))), sample)
+    assert task.encode(target, sample).labels.tolist() == [1]
+    scores = task.metrics([{"boxes": [[20, 20, 40, 40]], "labels": ["dog"], "scores": [1]}], [target])
+    assert (scores["map50"], scores["map50/owl"]) == (0.5, 0)
+    for box in (Box((0, 0, 9, 9), "Dog", 3), Box((0, 0, 9, 9), "Hund", 17)):
+        with pytest.raises(haltwise.HaltwiseError, match="a new class, or 'dog'"):
+            task.check(Objects((box,)), sample)
+    with pytest.warns(haltwise.Notice, match="'masks'"):
+        task.check({"boxes": [], "labels": [], "masks": []}, sample)
+
+
 def test_boxes_are_clipped_or_dropped_with_their_lines_and_their_neighbours_kept():
     corners = [(0.1, 0.2, 0.5, 0.6), (0.5, 0.5, 1.02, 1), (0.3, 0.3, 0.3, 0.9), (1.0, 0, 1.1, 1)]
     objects = Objects(tuple(Box(each, "cat", where=f"a:{line}") for line, each in enumerate(corners, 1)), True)

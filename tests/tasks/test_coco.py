@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import haltwise
-from annotated import REQUEST, read_with, splits, write
+from annotated import REQUEST, only_problem, read_with, splits, write
 from haltwise_detection.coco import CocoFiles
 from haltwise_detection.targets import Box, Objects, Unlabelled
 
@@ -37,12 +37,16 @@ SAMPLE = """{"info": {"note": "images: [{"},
 def test_one_file(tmp_path, encoding):
     write(tmp_path, {"val.json": SAMPLE.replace("\n", "\r\n").encode(encoding), "a.jpg": "", "b.jpg": ""})
     file = tmp_path / "val.json"
-    boxes = Box((1, 2, 4.5, 6), "café", 90, True, f"{file}:3"), Box((5, 6, 5, 8), "007", 0, False, f"{file}:4")
+    boxes = (
+        Box((1, 2, 4.5, 6), "café", 90, True, f"{file}, annotations[0]"),
+        Box((5, 6, 5, 8), "007", 0, False, f"{file}, annotations[1]"),
+    )
+    first = Objects(boxes, declared_size=(40, 30))
     expected = [
-        haltwise.Example(tmp_path / "a.jpg", Objects(boxes, declared_size=(40, 30)), f"{file}:7", id="x"),
-        haltwise.Example(tmp_path / "b.jpg", Objects(()), f"{file}:8", id=7),
+        haltwise.Example(tmp_path / "a.jpg", first, f"{file}, images[0] ('a.jpg')", id="x"),
+        haltwise.Example(tmp_path / "b.jpg", Objects(()), f"{file}, images[1] ('b.jpg')", id=7),
     ]
-    assert read(file) == (expected, [], [])
+    assert read(file)[:2] == (expected, [])
     assert type(read(file)[0][1].id) is int
 
 
@@ -74,7 +78,8 @@ def test_layouts(tmp_path, files, images):
     others = ["annotations/captions_val2017.json", "annotations/person_keypoints_val2017.json", "._train.json"]
     write(tmp_path, dict.fromkeys(files + others, coco()) | dict.fromkeys(images, "") | {"notes.json": "{}"})
     examples, *problems = read(tmp_path)
-    assert (splits(examples, tmp_path), problems) == (images, [[], []])
+    assert splits(examples, tmp_path) == images
+    assert "captions_val2017.json" in only_problem(problems, 3)
     alone, *_ = read(tmp_path / files[0])
     assert splits(alone, tmp_path) == {next(iter(images)): None}
 
@@ -91,7 +96,7 @@ def test_paths_from_other_machines(tmp_path, name):
     assert splits(read(tmp_path)[0], tmp_path) == {"images/x/a.jpg": None}
 
 
-def test_every_fault_is_reported_with_its_line(tmp_path):
+def test_every_fault_is_reported_with_its_record(tmp_path):
     text = """{"images": [{"id": 1, "file_name": "a.jpg"},
     {"id": 1, "file_name": "b.jpg"},
     {"id": 2, "file_name": "gone.jpg"}],
@@ -108,33 +113,35 @@ def test_every_fault_is_reported_with_its_line(tmp_path):
     write(tmp_path, {"x.json": text, "a.jpg": "", "b.jpg": ""})
     (example,), errors, _ = read(tmp_path)
     causes = {
-        2: "the id 1 is already taken",
-        3: "the image 'gone.jpg' is not in",
-        5: "no image has the id 5",
-        6: "no category has the id 6",
-        7: "its 'bbox' is [1, 2, 3]",
-        8: "its 'bbox' is [1, 2, 3, nan]",
-        9: "its 'bbox' is missing",
-        10: "its 'image_id' is missing",
-        11: "its 'iscrowd' is 'maybe'",
-        12: "'annotations' holds None",
+        "images[1] ('b.jpg')": "an earlier record of this list has the same id",
+        "images[2] ('gone.jpg')": "the image is not in",
+        "annotations[0]": "no image has its 'image_id'",
+        "annotations[1]": "no category has the id 6",
+        "annotations[2]": "its 'bbox' is not four numbers",
+        "annotations[3]": "its 'bbox' is not four numbers",
+        "annotations[4]": "its 'bbox' is missing",
+        "annotations[5]": "its 'image_id' is missing",
+        "annotations[6]": "its 'iscrowd' is 'maybe'",
+        "annotations[7]": "this record is not an object",
     }
     assert len(errors) == len(causes)
-    assert all(any(f"x.json:{line}: {cause}" in error for error in errors) for line, cause in causes.items())
+    assert all(any(f"x.json, {record}: {cause}" in error for error in errors) for record, cause in causes.items())
     assert len(example.target.boxes) == 1
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"x.json": coco(categories=[])}, r"x.json:1, annotations\[0\] \(id 9\): no category has the id 1"),
+        ({"x.json": coco(categories=[])}, r"x.json, annotations\[0\] \(id 9\): no category has the id 1"),
         ({"x.json": SAMPLE.replace("30},", "30}")}, "x.json:8: is not valid COCO JSON"),
         ({"x.json": "// Exported\n" + SAMPLE}, "x.json:1: is not valid COCO JSON"),
         ({"x.json": SAMPLE[:-30]}, "x.json:9: is not valid COCO JSON"),
         ({"x.json": coco(categories=None)}, "has no 'categories' list"),
         ({"x.json": coco(annotations=None)}, "has no 'annotations' list"),
         ({"x.json": coco("b.jpg", "c.jpg")}, "none of its 2 images"),
-        ({"x.json": coco("x/a.jpg", "y/a.jpg")}, "both 'x/a.jpg' and 'y/a.jpg' lead to"),
+        ({"x.json": coco("x/a.jpg", "y/a.jpg")}, "leads to the same file"),
+        ({"x.json": coco()[:-1] + ', "images": []}'}, "two 'images' lists"),
+        ({"x.json": coco(categories={})}, "'categories' is not a list"),
         ({"train.json": coco(), "train_small.json": coco()}, "could be the train split"),
     ],
 )
@@ -156,9 +163,18 @@ def test_unlabelled_test_file_serves_only_for_prediction(tmp_path):
 
 def test_the_whole_is_passed_over_beside_its_splits(tmp_path):
     write(tmp_path, {"all.json": coco("a.jpg", "b.jpg"), "train.json": coco(), "a.jpg": "", "b.jpg": ""})
-    examples, _, (notice,) = read(tmp_path)
+    examples, _, notices = read(tmp_path)
     assert splits(examples, tmp_path) == {"a.jpg": "train"}
-    assert "all.json" in notice
+    assert all(name in notice for name, notice in zip(("all.json", "b.jpg"), notices, strict=True))
+
+
+def test_masks_key_points_and_attributes_get_one_notice_for_all_splits(tmp_path):
+    plain = {"image_id": 0, "category_id": 1, "bbox": [1, 2, 3, 4], "segmentation": [], "attributes": {"lit": False}}
+    rich = plain | {"segmentation": [[1, 2, 3, 4, 5, 6]], "keypoints": [1, 2, 2], "attributes": {"lit": True}}
+    files = {"train.json": coco(annotations=[plain, rich, rich]), "val.json": coco("b.jpg", annotations=[rich])}
+    write(tmp_path, files | {"a.jpg": "", "b.jpg": "", "README.roboflow.txt": ""})
+    _, errors, (notice,) = read(tmp_path)
+    assert (errors, notice.endswith("'keypoints' (3), 'lit' (3), 'segmentation' (3).")) == ([], True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import haltwise
-from annotated import REQUEST, read_with, splits, write
+from annotated import REQUEST, only_problem, read_with, splits, write
 from haltwise_detection.targets import Box, Objects
 from haltwise_detection.voc import VocFolder
 
@@ -35,10 +35,11 @@ def test_objects(tmp_path):
     write(tmp_path, {"._a.jpg": "", "__MACOSX/a.xml": "", "notes.txt": "", "x.wav": "", "pom.xml": "<project/>"})
     (a, b, c), errors, notices = read(tmp_path)
     file, corners = tmp_path / "a.xml", (1, 2.5, 30, 20)
-    boxes = Box(corners, "café noir", None, False, f"{file}:2"), Box(corners, "007", None, True, f"{file}:3")
+    boxes = Box(corners, "café noir", None, False, f"{file}:2"), Box(corners, "007", None, False, f"{file}:3", True)
     assert a == haltwise.Example(tmp_path / "a.JPG", Objects(boxes, declared_size=(40, 30)), str(file))
     assert b.target == c.target == Objects(())
-    assert (errors, notices) == ([], [f"{tmp_path / 'c.jpg'}: an image with no XML file was taken to have no objects."])
+    causes = ["c.jpg: an image with no XML file", "the rest: <part>.", "not used: notes.txt, pom.xml, x.wav."]
+    assert not errors and all(cause in notice for cause, notice in zip(causes, notices, strict=True))
 
 
 LAYOUTS = {
@@ -59,7 +60,8 @@ def test_layouts(tmp_path, layout):
     for file, (image, _) in layout.items():
         write(tmp_path, {file: voc(image), image: "", "SegmentationClass/a.png": ""})
     examples, *problems = read(tmp_path)
-    assert (splits(examples, tmp_path), problems) == (dict(layout.values()), [[], []])
+    assert splits(examples, tmp_path) == dict(layout.values())
+    assert "SegmentationClass" in only_problem(problems, 1)
     assert all(each.source == tmp_path / each.target.boxes[0].label for each in examples)
 
 
@@ -68,7 +70,7 @@ def test_layouts(tmp_path, layout):
     [
         ({"train": "a", "val": "b", "test": "c", "trainval": "a\nb"}, "train validation test", 0),
         ({"train": "a", "val": "b", "trainval": "a\nb\nc"}, "train validation train", 0),
-        ({"trainval": "a\r\nb\r\n", "test": "c.jpg", "cat_train": "a -1"}, "train train test", 0),
+        ({"trainval": "a\r\nb\r\n", "test": "c.jpg", "cat_train": "a -1"}, "train train test", 1),
         ({"train": "a", "trainval": "a\nb", "test": r"D:\voc\JPEGImages\c.jpg"}, "train validation test", 0),
         ({"val": "b"}, "None validation None", 0),
         ({"train": "a\nb", "val": "b"}, "train train", 2),
@@ -126,25 +128,49 @@ def test_declared_encoding(tmp_path, declared, actual, name):
 def test_every_fault_is_reported_with_its_line(tmp_path):
     faults = {
         "a": ("<annotation>\n<object>\n</annotation>", "a.xml:3: is not valid XML"),
-        "b": ('\n<!DOCTYPE a [<!ENTITY x "cat">]>' + voc("&x;"), "b.xml:2: it uses the XML entity 'x'"),
-        "c": ("\n" + voc().replace("2.5", "2,5"), "c.xml:2: this object's <ymin> is '2,5'"),
+        "b": ('\n<!DOCTYPE a [<!ENTITY x "cat">]>' + voc("&x;"), "b.xml:2: it uses an XML entity"),
+        "c": ("\n" + voc().replace("2.5", "2,5"), "c.xml:2: a coordinate is not a number"),
         "d": (voc(""), "d.xml:1: an <object> has no <name>"),
-        "e": (voc().replace(FRAME, ""), "e.xml:1: the 'cat' object has 0 <bndbox>"),
+        "e": (voc().replace(FRAME, ""), "e.xml:1: this object has 0 <bndbox>"),
         "f": ("<annotations/>", "f.xml:1: begins with <annotations>"),
         "g": ('<?xml version="1.0" encoding="odd"?>' + voc(), "g.xml: cannot be read in its declared encoding"),
         "h": ("", "h.xml:1: is not valid XML"),
     }
     write(tmp_path, standard(faults, train="\n".join([*faults, "gone"])))
     write(tmp_path, {f"Annotations/{name}.xml": text for name, (text, _) in faults.items()})
-    causes = ["train.txt:9: there is no image called 'gone'", *(cause for _, cause in faults.values())]
+    causes = ["train.txt:9: no image has the name", *(cause for _, cause in faults.values())]
     for cause, error in zip(causes, read(tmp_path)[1], strict=True):
         assert cause in error
+
+
+def test_no_other_file_is_read_through_an_entity_or_a_dtd(tmp_path):
+    write(tmp_path, {"name.txt": "secret", "own.dtd": '<!ENTITY x "secret">'})
+    heads = [f'[<!ENTITY x SYSTEM "{tmp_path / "name.txt"}">]', f'SYSTEM "{tmp_path / "own.dtd"}"']
+    for index, head in enumerate(heads):
+        write(tmp_path, {f"{index}.xml": f"<!DOCTYPE annotation {head}>{voc('&x;')}", f"{index}.jpg": ""})
+    examples, errors, _ = read(tmp_path)
+    assert (examples, len(errors), "secret" in str(errors)) == ([], 2, False)
+
+
+def test_namespaces_capitals_comments_and_cdata_change_nothing(tmp_path):
+    text = (
+        voc("<![CDATA[c]]>a<!-- x -->t").replace("<annotation>", '<annotation xmlns="urn:x">').replace("xmin", "XMin")
+    )
+    write(tmp_path, {"a.xml": text, "a.jpg": ""})
+    (box,) = read(tmp_path)[0][0].target.boxes
+    assert (box.label, box.corners) == ("cat", (1, 2.5, 30, 20))
 
 
 def test_annotations_with_no_images_fail(tmp_path):
     write(tmp_path, {"Annotations/a.xml": voc()})
     with pytest.raises(haltwise.HaltwiseError, match=r"a\.xml: its image was not found"):
         list(VocFolder().read(tmp_path, REQUEST))
+
+
+def test_a_list_of_the_classes_declares_them(tmp_path):
+    write(tmp_path, standard("a") | {"labelmap.txt": "# label:color_rgb:parts:actions\na:1,2,3::\nowl:4,5,6::\n"})
+    (example,), *problems = read(tmp_path)
+    assert (example.target.declared_labels, problems) == ({"a", "owl"}, [[], []])
 
 
 def test_a_link_back_up_is_not_followed(tmp_path):
@@ -162,4 +188,4 @@ def test_bccd(real_data):
     examples, errors, notices = read(real_data / "bccd")
     assert Counter(each.split for each in examples) == {"train": 205, "validation": 87, "test": 72}
     assert sum(len(each.target.boxes) for each in examples) == 4888
-    assert (errors, notices) == ([], [])
+    assert (errors, [notice.rpartition(": ")[2] for notice in notices]) == ([], ["<truncated> (1,131)."])

@@ -1,10 +1,13 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import haltwise
-from annotated import REQUEST, read_with, splits, write
+from annotated import REQUEST, only_problem, read_with, splits, write
 from haltwise_detection.targets import Box, Objects
 from haltwise_detection.yolo import YoloFolder
 
@@ -31,7 +34,55 @@ def test_rows(tmp_path):
         Box((0.875, -0.0625, 1.125, 1.0625), "cat", 0, where=f"{file}:3"),
         Box((0.25, 0.125, 0.75, 1), "cat", 0, where=f"{file}:4"),
     )
-    assert read(tmp_path) == ([haltwise.Example(tmp_path / "a.jpg", Objects(boxes, True), str(file))], [], [])
+    examples, errors, (confidence, outline) = read(tmp_path)
+    assert (examples, errors) == ([haltwise.Example(tmp_path / "a.jpg", Objects(boxes, True), str(file))], [])
+    assert "a confidence" in confidence and "polygons: 1 row(s)" in outline
+
+
+def random_row(kind, generator):
+    """The values after the class, and the box that they stand for."""
+    size = generator.uniform(0.1, 0.3, 2)
+    low = generator.uniform(0, 1 - size)
+    box, points = [*(low + size / 2), *size], low + size * generator.random((4, 2))
+    if kind in ("polygon", "oriented"):
+        points = points if kind == "polygon" else low + size * [[0.2, 0], [1, 0.2], [0.8, 1], [0, 0.8]]
+        return points.ravel(), [*points.min(axis=0), *points.max(axis=0)]
+    more = {
+        "tracked": [generator.uniform(0.3, 1), generator.integers(0, 3)],
+        "points": points.ravel(),
+        "marked points": np.c_[points, generator.integers(0, 2, 4)].ravel(),
+        "scored points": np.c_[points, generator.random(4)][:3].ravel(),
+    }
+    return [*box, *more[kind]], [*low, *(low + size)]
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(["polygon", "oriented", "tracked", "points", "marked points", "scored points"]),
+    st.integers(0, 10_000),
+)
+def test_long_rows_give_their_objects_box_and_one_notice(tmp_path_factory, kind, seed):
+    generator, top = np.random.default_rng(seed), tmp_path_factory.mktemp("rows")
+    rows, expected = zip(*(random_row(kind, generator) for _ in range(8)), strict=True)
+    write(top, {"data.yaml": NAMES, "a.jpg": "", "a.txt": "\n".join(" ".join(map(str, [0, *row])) for row in rows)})
+    (example,), errors, (notice,) = read(top)
+    np.testing.assert_allclose([box.corners for box in example.target.boxes], expected)
+    assert (errors, "8 row(s)" in notice, "data.options.rows" in notice) == ([], True, True)
+
+
+def test_rows_with_two_readings_are_refused_until_one_is_chosen(tmp_path):
+    write(tmp_path, {"data.yaml": NAMES, "a.jpg": "", "a.txt": "0 .5 .5 .75 .75 .25 .75 .75 .25\n" * 3})
+    with pytest.raises(haltwise.HaltwiseError, match=r"3 row.* polygons, or boxes followed by key points"):
+        read(tmp_path)
+    for rows, corners in (("box", (0.125, 0.125, 0.875, 0.875)), ("polygon", (0.25, 0.25, 0.75, 0.75))):
+        (example,), *_ = read_with(YoloFolder(YoloFolder.Options(rows=rows)), tmp_path)
+        assert example.target.boxes[0].corners == corners
+
+
+def test_a_folder_that_the_description_leaves_out_is_named(tmp_path):
+    spare = with_labels([f"images/extra/{index}.jpg" for index in range(9)])
+    write(tmp_path, {"data.yaml": NAMES + "train: images/train\nval: images/val"} | with_labels(BY_KIND) | spare)
+    assert "images/extra/*.jpg (9)" in only_problem(read(tmp_path / "data.yaml")[1:], 18)
 
 
 def test_keypoints_are_not_a_polygon(tmp_path):
@@ -81,7 +132,8 @@ LAYOUTS = {
 def test_layouts(tmp_path, files, images):
     write(tmp_path, files | with_labels(images) | {"images/train/._a.jpg": "", "images/train/notes.txt": "Hello"})
     examples, *problems = read(tmp_path)
-    assert (splits(examples, tmp_path), problems) == (images, [[], []])
+    assert splits(examples, tmp_path) == images
+    assert "notes.txt" in only_problem(problems, 1 + ("hyp.yaml" in files) + 2 * ("one.txt" in files))
     assert all([box.label for box in each.target.boxes] == ["dog"] for each in examples)
 
 
@@ -122,18 +174,18 @@ def test_missing_and_spare_label_files(tmp_path):
 
 def test_every_bad_row_is_reported_with_its_line(tmp_path):
     faults = {
-        "0 320 240 50 50": "320 looks like pixels",
+        "0 320 240 50 50": "this row looks like pixels",
         "2 .5 .5 .1 .1": "class 2 is not among the 2 named classes (0 to 1)",
         "-1 .5 .5 .1 .1": "class -1 is not",
-        "0.5 .5 .5 .1 .1": "class 0.5 is not",
-        "cat .5 .5 .1 .1": "'cat' is not a number",
-        "0 nan .5 .1 .1": "'nan' is not a number",
+        "0.5 .5 .5 .1 .1": "a class with a fraction",
+        "cat .5 .5 .1 .1": "this row holds something that is not",
+        "0 nan .5 .1 .1": "this row holds something that is not",
         "0 .5 .5 .1": "this row has 4 value(s)",
         "0 .1 .1 .2 .2 .3 .3 .4": "this row has 8 value(s)",
     }
     write(tmp_path, {"data.yaml": NAMES, "a.jpg": "", "a.txt": "\n".join([*faults, ROW])})
     (example,), errors, _ = read(tmp_path)
-    for line, (cause, error) in enumerate(zip(faults.values(), errors, strict=True), start=1):
+    for line, (cause, error) in enumerate(zip(faults.values(), sorted(errors), strict=True), start=1):
         assert error.startswith(f"{tmp_path / 'a.txt'}:{line}: {cause}")
     assert len(example.target.boxes) == 1
 
@@ -143,7 +195,7 @@ def test_every_bad_row_is_reported_with_its_line(tmp_path):
     [
         ({"data.yaml": NAMES + "train: bare", "bare/a.jpg": ""}, "bare: no image here has a matching label file"),
         ({"data.yaml": NAMES + "train: images\nval: ../valid/images"}, "data.yaml:3: the validation split, "),
-        ({"data.yaml": NAMES + "train: list.txt", "list.txt": "\ngone.jpg"}, "list.txt:2: the image 'gone.jpg'"),
+        ({"data.yaml": NAMES + "train: list.txt", "list.txt": "\ngone.jpg"}, "list.txt:2: the image on this line"),
         ({"data.yaml": NAMES + "train: a: b"}, "data.yaml:2: is not valid YAML"),
         ({"data.yaml": "names: [cat dog]\nnc: 2"}, "data.yaml:2: 'nc' is 2, but 'names' lists 1"),
         ({"data.yaml": "names:\n  cat: 0"}, "data.yaml:2: 'cat' is not a class index"),
