@@ -26,7 +26,7 @@ class VitEmbedding(haltwise.Encoder):
         grid: int = Field(default=8, ge=1)
         """The patches on a side of the image that the positions were learned for."""
         leading: int = Field(default=1, ge=0)
-        """Class, distillation and register tokens. They halt with the tile in the middle."""
+        """Class, distillation and register tokens. Unless `core.pinned`, they halt with the tile in the middle."""
         pixel_mean: tuple[float, ...] = Field(default=(0.5, 0.5, 0.5), min_length=1)
         """For each channel, on a scale of 0 to 1."""
         pixel_std: tuple[Annotated[float, Field(gt=0)], ...] = Field(default=(0.5, 0.5, 0.5), min_length=1)

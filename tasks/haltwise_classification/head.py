@@ -38,8 +38,8 @@ class ClassHead(PooledHead):
         """The best probability, its lead over the second as a difference and as a log ratio, and the entropy."""
         logs = self._logits(pooled).float().log_softmax(dim=1)
         first, second = logs.topk(2, dim=1).values.unbind(dim=1)
-        entropy = -(logs.exp() * logs).sum(dim=1) / math.log(logs.shape[1])
-        return torch.stack([first.exp(), first.exp() - second.exp(), first - second, entropy], dim=1)
+        entropy = (logs.exp() * logs).sum(dim=1) / -math.log(logs.shape[1])
+        return torch.stack([best := first.exp(), best - second.exp(), first - second, entropy], dim=1)
 
     def beliefs(self, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
         return torch.softmax(self._logits(values).float(), dim=-1)[..., None, :]

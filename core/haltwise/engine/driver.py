@@ -1,6 +1,5 @@
 """The halting loop over an export's graphs. It computes what `Core` does, in NumPy."""
 
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress, cycle, islice
@@ -39,10 +38,7 @@ class Driver:
         """One batch, to its end."""
         request, *others = requests
         if not (others or request.forced or self._options.injection) and request.sample.segments.places.shape[0] == 1:
-            encoded, threshold = (
-                self.sessions.encode([request.sample]),
-                1 if request.policy.threshold is None else request.policy.threshold,
-            )
+            encoded, threshold = self.sessions.encode([request.sample]), request.threshold
             (cap,) = self._caps(requests, encoded.lengths)
             output, depth = _run_alone(self.sessions, self._routes[1 : cap + 1], self._embeddings, encoded, threshold)
             yield Finished(requests, output, [[depth]], [[len(encoded.states)]])
@@ -65,29 +61,16 @@ class Driver:
     def start(self, requests: Sequence[Request]) -> RunningBatch:
         options, encoded = self._options, self.sessions.encode([request.sample for request in requests])
         counts = np.array([request.sample.segments.places.shape[0] for request in requests])
-        thresholds = np.array(
-            [math.inf if request.policy.threshold is None else request.policy.threshold for request in requests],
-            np.float32,
-        )
-        inputs = {
-            "steps": np.zeros_like(counts),
-            "thresholds": thresholds,
-            "lengths": encoded.lengths,
-            "counts": counts,
-        }
+        thresholds, lengths = np.array([each.threshold for each in requests], np.float32), encoded.lengths
+        inputs = {"steps": np.zeros_like(counts), "thresholds": thresholds, "lengths": lengths, "counts": counts}
         tokens = {"segment": encoded.segment, "positions": encoded.positions, "states": encoded.states}
+        tokens |= {"injected": encoded.states.copy()} if options.injection else {}
         if requests[0].policy.pinned:
-            columns = np.arange(len(encoded.segment)) - starts_of(encoded.lengths).repeat(encoded.lengths)
+            columns = np.arange(len(encoded.segment)) - starts_of(lengths).repeat(lengths)
             tokens["is_pinned"] = pooled_tokens(encoded.positions, columns, options)
-        batch = RunningBatch(
-            requests, inputs, {}, tokens | ({"injected": encoded.states + 0} if options.injection else {})
-        )
-        limits = np.array(self._caps(requests, encoded.lengths)).repeat(counts)
-        if any(request.forced for request in requests):
-            forced = (
-                islice(cycle(request.forced or [request.policy.max_steps]), count)
-                for request, count in zip(requests, counts, strict=True)
-            )
+        batch, limits = RunningBatch(requests, inputs, {}, tokens), np.repeat(self._caps(requests, lengths), counts)
+        if requests[0].forced is not None:
+            forced = (islice(cycle(each.forced or ()), count) for each, count in zip(requests, counts, strict=True))
             limits = np.minimum(limits, [max(depth, options.min_steps) for each in forced for depth in each])
         sizes = np.bincount(batch.slots, minlength=len(limits))
         batch.segments = {"sizes": sizes, "limits": limits, "depths": np.zeros_like(sizes), "is_running": sizes > 0}
@@ -113,8 +96,9 @@ class Driver:
                 is_left = np.logical_or.reduceat(is_running, starts_of(part.inputs["counts"]))
                 finished += [] if is_left.all() else [self._finish(part, route, ~is_left)]
                 left.append(_going_on(part, is_left))
-        parts = (part for each in left for part in each.split(self._blocks[each.inputs["steps"] + 1]))
-        return finished, [(self.queue_of(part.inputs["steps"][0] + 1), part) for part in parts]
+        if self._options.schedule:
+            left = [part for each in left for part in each.split(self._blocks[each.inputs["steps"] + 1])]
+        return finished, [(self.queue_of(each.inputs["steps"][0] + 1), each) for each in left]
 
     def _step(self, batch: RunningBatch) -> None:
         tokens, index, steps = batch.tokens, batch.index, batch.inputs["steps"]
@@ -125,15 +109,14 @@ class Driver:
             found = self.sessions.run("step", block, feed)
             tokens["states"], tokens["kv"] = found["states"], found["offered"]
             return
-        queries, is_halted = PaddedIndex(np.bincount(batch.owners[running])), np.ones(len(batch.owners), np.bool_)
-        is_halted[running], is_new = False, self._changes[steps][batch.owners]
+        queries = PaddedIndex(np.bincount(batch.owners[running]))
         if batch.requests[0].policy.store == "hide":
-            rows = self._with_added(batch, tokens["states"].take(running, 0), running)
-            feed = step_feed(
-                rows, tokens["positions"][running], self.sessions.nothing_kept, queries.rows, queries, queries
-            )
+            rows, nothing = self._with_added(batch, tokens["states"][running], running), self.sessions.nothing_kept
+            feed = step_feed(rows, tokens["positions"][running], nothing, queries.rows, queries, queries)
             tokens["states"][running] = self.sessions.run("step", block, feed)["states"]
             return
+        is_halted, is_new = np.ones(batch.token_count, np.bool_), self._changes[steps][batch.owners]
+        is_halted[running] = False
         fresh = np.concatenate([running, (is_halted & is_new).nonzero()[0]])
         (kept,), places = (is_halted & ~is_new).nonzero(), np.empty_like(batch.owners)
         places[np.concatenate([fresh, kept])] = np.arange(len(places))

@@ -50,6 +50,11 @@ class Request:
     place: int = 0  # Among the inputs that the policy forces depths on.
 
     @property
+    def threshold(self) -> float:
+        """1 never halts early."""
+        return 1.0 if self.policy.threshold is None else self.policy.threshold
+
+    @property
     def forced(self) -> Sequence[int] | None:
         return None if self.policy.forced is None else self.policy.forced[self.place]
 

@@ -87,9 +87,8 @@ class Runner:
 
 def _limits(requests: Sequence[Request]) -> tuple[Any, Any]:
     """Each one's threshold and cap. Forced depths hold under any threshold between 0 and 1."""
-    policies = [each.policy for each in requests]
-    thresholds = [0.5 if each.forced else 1 if each.threshold is None else each.threshold for each in policies]
-    return np.array(thresholds), np.array([each.max_steps for each in policies])
+    thresholds = [0.5 if each.policy.forced else each.threshold for each in requests]
+    return np.array(thresholds), np.array([each.policy.max_steps for each in requests])
 
 
 def _batch_view(requests: Sequence[Request]) -> Batch:

@@ -44,10 +44,10 @@ def attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None = None) 
 
 
 def _padded_attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None) -> Tensor:
-    dim, memory = queries.rows.shape[1], kv.index.pad(kv.rows)
-    memory = memory if memory.shape[2] == 2 * dim else memory[..., : 2 * dim]
-    keys, values = memory.view(-1, kv.index.width, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
-    asked, bias = by_head(queries.index.pad(queries.rows), heads), _bias(queries, kv)
+    dim, bias = queries.rows.shape[1], _bias(queries, kv)
+    memory = kv.rows if kv.rows.shape[-1] == 2 * dim else kv.rows[..., : 2 * dim]
+    keys, values = kv.index.pad(memory, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
+    asked = queries.index.pad(queries.rows, heads, dim // heads).transpose(1, 2)
     if weigh is None:
         attended = F.scaled_dot_product_attention(asked, keys, values, bias)
     else:
@@ -66,10 +66,6 @@ def onnx_attention(
     """One operator, which splits the heads itself without a copy. A graph is given its padding as indices."""
     bias = log_weight[:, None, None].expand(-1, -1, queries.shape[1], -1)
     return torch.onnx.ops.attention(queries, keys, values, bias, q_num_heads=heads, kv_num_heads=heads)[0]
-
-
-def by_head(padded: Tensor, heads: int) -> Tensor:
-    return padded.view(padded.shape[0], padded.shape[1], heads, -1).transpose(1, 2)
 
 
 def _bias(queries: Queries, kv: KV) -> Tensor | None:

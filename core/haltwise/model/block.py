@@ -15,6 +15,7 @@ from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotated
 
 Weigh = Callable[[Tensor], Tensor]
+_SMALL_ACTIVATION = 2**16
 _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_.default,
     "gelu_tanh": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
@@ -136,7 +137,7 @@ class TransformerBlock(Block):
         norm, widen, activate, narrow = self.feed_forward
         rows = rows if self.is_pre_norm else self.attention_norm(rows)
         hidden = widen(norm(rows) if self.is_pre_norm else rows)
-        hidden = _IN_PLACE[self._activation](hidden) if in_place else activate(hidden)
+        hidden = _activated_(hidden, self._activation) if in_place else activate(hidden)
         rows = self._add(rows, narrow, hidden, self.feed_forward_scale, in_place)
         return rows if self.is_pre_norm else rounded(norm(rows), self.bits)
 
@@ -148,6 +149,16 @@ class TransformerBlock(Block):
         out = change if in_place and change.dtype == rows.dtype else None
         summed = torch.add(rows, change, out=out) if scale is None else torch.addcmul(rows, change, scale, out=out)
         return rounded(summed, self.bits)
+
+
+def _activated_(hidden: Tensor, activation: str) -> Tensor:
+    """oneDNN compiles its GELU for each new shape, which takes longer than a late step's rows do without it.
+
+    Torch passes it over for a tensor that is not contiguous.
+    """
+    is_small = activation == "gelu" and hidden.numel() < _SMALL_ACTIVATION and hidden.numel() % 2 == 0
+    _IN_PLACE[activation](hidden.view(2, -1).T if is_small else hidden)
+    return hidden
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError
-from haltwise.model.attention import KV, Queries, attention, by_head
+from haltwise.model.attention import KV, Queries, attention
 from haltwise.model.block import Context, Weigh
 from haltwise.model.indexing import Flags, Indices, take, to_device
 from haltwise.model.layout import ActiveSegments
@@ -39,8 +39,8 @@ class RowContext(Context):
         for rows, tokens, index in sides:
             cells, plain = layout.cells[tokens], rows.clone()
             rotate_(plain, rotation(-take(layout.tokens.positions.flatten(0, 1), cells), dim // heads))
-            unturned.append(by_head(index.pad(plain), heads))
-            owners.append(index.pad(take(parts, cells)[:, None])[:, None])
+            unturned.append(index.pad(plain, heads, dim // heads).transpose(1, 2))
+            owners.append(index.pad(take(parts, cells), 1)[:, None])
         across = unturned[0] @ unturned[1].mT * (dim // heads) ** -0.5
         scores = torch.where((owners[0] == owners[1].mT) | within.isneginf(), within, across)
         return weigh(scores) if weigh else scores.softmax(dim=3)

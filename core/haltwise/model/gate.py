@@ -54,21 +54,21 @@ class Gate(nn.Module):
         return self._of_segments(means, inputs, context, doubts), self._of_inputs(context)
 
     def _context(self, pooled: Tensor, step: int | Tensor, signals: Tensor | None) -> Tensor:
-        context = _apply(self.from_input, pooled)
+        layer = self.from_input
         if isinstance(step, int):
-            context = context.add(self.from_step, alpha=1 / step)
+            context = F.linear(pooled, layer.weight, layer.bias.add(self.from_step, alpha=1 / step))
         else:
-            context = context + self.from_step / step
-        return context if signals is None or self.from_signals is None else context + _apply(self.from_signals, signals)
+            context = F.linear(pooled, layer.weight, layer.bias) + self.from_step / step
+        return context if signals is None else _plus(context, self.from_signals, signals)
 
     def _of_segments(self, means: Tensor, inputs: Tensor, context: Tensor, doubts: Tensor | None) -> Tensor:
-        hidden = _apply(self.from_segment, means) + context.index_select(0, inputs)
-        if doubts is not None and self.from_doubts is not None:
-            hidden = hidden + _apply(self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
-        return _apply(self.segment_out, hidden.relu_()).view(-1)
+        hidden = _plus(context.index_select(0, inputs), self.from_segment, means)
+        if doubts is not None:
+            hidden = _plus(hidden, self.from_doubts, (doubts + _LEAST_DOUBT).log10() / 2 + 1)
+        return _logit(self.segment_out, hidden.relu_())
 
     def _of_inputs(self, context: Tensor) -> Tensor:
-        return _apply(self.input_out, context.relu()).view(-1)
+        return _logit(self.input_out, context.relu())
 
     def share(self, other: "Gate", *, has_same_head: bool) -> None:
         """Use another gate's weights. What a head tells it means something only to a gate for that kind of head."""
@@ -99,6 +99,10 @@ def either(own: Tensor, of_input: Tensor, gates: Gates) -> Tensor:
     return (torch.maximum(own, of_input) if gates == "both" else own if gates == "segment" else of_input).float()
 
 
-def _apply(layer: nn.Linear, features: Tensor) -> Tensor:
-    """Calling the module would take longer than these small products do."""
-    return F.linear(features, layer.weight, layer.bias)
+def _plus(total: Tensor, layer: nn.Linear | None, features: Tensor) -> Tensor:
+    """In one operation. A gate's time goes on the number of its operations and module calls, not on their size."""
+    return total if layer is None else F.linear(features, layer.weight, total)
+
+
+def _logit(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    return F.linear(hidden, layer.weight, layer.bias).view(-1)

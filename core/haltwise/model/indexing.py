@@ -54,9 +54,10 @@ class PaddedIndex:
         """The place of each row in the flattened batch."""
         return self.is_real.ravel().nonzero()[0]
 
-    def pad(self, rows: Tensor) -> Tensor:
+    def pad(self, rows: Tensor, *channels: int) -> Tensor:
+        """By sequence and place, and with each row in the shape of `channels`."""
         cells = rows if self.is_even else take(rows, self.rows.ravel())
-        return cells.view(-1, self.width, rows.shape[-1])
+        return cells.view(-1, self.width, *channels)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """From a tensor whose first two axes are sequence and place."""

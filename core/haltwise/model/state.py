@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.model.accumulator import Accumulator
-from haltwise.model.indexing import Flags, Indices, stacked, take, to_device, upload
+from haltwise.model.indexing import Flags, Indices, stacked, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments, Layout
 from haltwise.model.options import Execution
@@ -98,8 +98,9 @@ class State(NamedTuple):
         rows, gone, store = self.rows, (self.active.tokens, self.rows), self.store
         if len(active.tokens):
             leaving = (~stays).nonzero()[0]
-            rows, final = (rows.index_select(0, each) for each in upload(rows, stays.nonzero()[0], leaving))
-            gone, store = (self.active.tokens[leaving], final), store.retire(active)
+            if 2 * len(leaving) < len(stays):  # Or else it is cheaper to set all aside, and override some later.
+                gone = self.active.tokens[leaving], take(rows, leaving)
+            rows, store = take(rows, stays.nonzero()[0]), store.retire(active)
             memory = None if memory is None else take(memory, (~halts).nonzero()[0])
             accumulator = accumulator if reads is None else accumulator.with_halted(self.active, reads, leaving)
         return self._replace(
