@@ -103,15 +103,16 @@ class _Track:
         self.is_lossy: bool = stream.codec_context.codec.lossy
         is_bare_mp3 = self._format == "mp3" and stream.codec_context.name.startswith("mp3") and not stream.start_time
         self.delay = _MP3_DELAY_FRAMES * is_bare_mp3
-        self._reached_s = 0.0
+        self._ends: dict[int, int] = {}  # How far each stream has been read, in its own ticks.
         self._tag_bytes: int | None = None  # Before the first packet.
         self._frames = self.decoded()
         self._peeked: list[av.AudioFrame] = []
 
     def decoded(self) -> Iterator[av.AudioFrame]:
         for packet in self._container.demux():
-            if packet.pts is not None:
-                self._reached_s = max(self._reached_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if (pts := packet.pts) is not None:
+                index = packet.stream_index
+                self._ends[index] = max(self._ends.get(index, 0), pts + (packet.duration or 0))
             if packet.stream is not self._stream:
                 continue
             if self._tag_bytes is None:
@@ -119,8 +120,13 @@ class _Track:
             try:
                 yield from packet.decode()
             except av.InvalidDataError:
-                if not bytes(packet).lstrip(b"\0").startswith(_TAGS):
+                if (content := bytes(packet).lstrip(b"\0")) and not content.startswith(_TAGS):
                     haltwise.notice("A damaged stretch of sound cannot be decoded, and was left out. Copy it again.")
+
+    @property
+    def _reached_s(self) -> float:
+        streams = self._container.streams
+        return max((float(end * streams[index].time_base) for index, end in self._ends.items()), default=0.0)
 
     def seek(self, time_s: float) -> bool:
         """Go to somewhat before a time, if the format can."""

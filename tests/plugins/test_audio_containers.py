@@ -84,8 +84,10 @@ def test_damage_gives_sound_or_an_error_of_ours(recorded, kind, seed):
         assert rate_hz > 0 and np.isfinite(samples).all()
 
 
-def test_an_mp3_gives_the_samples_of_mpg123(recorded):
-    np.testing.assert_allclose(open_audio(recorded["mp3"])[0], soundfile.read(recorded["mp3"])[0], atol=1e-5)
+@pytest.mark.parametrize("tail", [b"", b"TAG" + b"x" * 125, b"APETAGEX" + bytes(2000), bytes(1000)], ids=len)
+def test_an_mp3_gives_the_samples_of_mpg123_whatever_a_tagger_adds(recorded, tmp_path, tail):
+    (path := tmp_path / "tagged.mp3").write_bytes(recorded["mp3"].read_bytes() + tail)
+    np.testing.assert_allclose(open_audio(path)[0], soundfile.read(recorded["mp3"])[0], atol=1e-5)
 
 
 def test_a_damaged_stretch_is_named(recorded, tmp_path):
