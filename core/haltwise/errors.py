@@ -2,7 +2,10 @@
 
 import difflib
 import importlib
+import os
+import re
 import sysconfig
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -15,12 +18,17 @@ _EXTRAS = {
     "onnx": "onnx onnxruntime onnxscript",
     "serve": "fastapi uvicorn httptools python-multipart prometheus-client",
 }
+UNPACKED = "haltwise-unpacked-"
+"""Begins the name of the temporary folder for files from archives and tables."""
 _Listener = Callable[[str, str | None], object]
 _listener: ContextVar[_Listener | None] = ContextVar("listener", default=None)
 
 
 class HaltwiseError(Exception):
     """A mistake that the user can mend. The message gives the place, the cause and the way out."""
+
+    def __str__(self) -> str:
+        return as_known(super().__str__())
 
 
 class Notice(UserWarning):
@@ -32,6 +40,7 @@ def notice(message: str, *, where: str | None = None) -> None:
 
     While data is being checked, equal messages are counted by their place: `where`, or else the example's.
     """
+    message, where = as_known(message), where and as_known(where)
     if listener := _listener.get():
         listener(message, where)
     else:
@@ -48,13 +57,38 @@ def diverted_notices(listener: _Listener = lambda message, where: None) -> Itera
         _listener.reset(token)
 
 
+@contextmanager
+def optional(work: str) -> Iterator[None]:
+    """For work that must not cost a run: its failure is a notice."""
+    try:
+        yield
+    except Exception as error:
+        notice(f"{work} failed, and is left out: {describe(error)}")
+
+
+def as_known(text: str) -> str:
+    """With each unpacked file named by what it came from, as in `photos.zip/cat/1.png`."""
+    if UNPACKED not in text:
+        return text
+    return re.sub(re.escape(tempfile.gettempdir() + os.sep + UNPACKED) + r"\w+[/\\]\w+[/\\]", "", text)
+
+
+def encodable(value: Any) -> Any:
+    """With escapes, in every string, for a file name's bytes that are not UTF-8. Most libraries refuse those."""
+    if isinstance(value, dict):
+        return {key: encodable(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(encodable, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
 def describe(error: BaseException) -> str:
     """An unexpected error in a line, with the last place that it passed in code which may be the user's."""
     if isinstance(error, HaltwiseError):
         return str(error)
     theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if _may_be_users(Path(frame.filename))]
     places = [*getattr(error, "__notes__", ()), *(f"at {each.filename}:{each.lineno}" for each in theirs[-1:])]
-    return f"{type(error).__name__}: {error}" + (f" ({', '.join(places)})" if places else "")
+    return as_known(f"{type(error).__name__}: {error}" + (f" ({', '.join(places)})" if places else ""))
 
 
 def _may_be_users(file: Path) -> bool:

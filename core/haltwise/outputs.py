@@ -8,9 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from haltwise.errors import HaltwiseError
 
 _PARTIAL, _COMPLETE = ".writing-", ".written"
+_LOCK = ".training"
+_LOCK_SECONDS = 8  # The data workers of a killed run hold its lock for up to five.
 
 
 def check_output(out: str | os.PathLike[str], suffix: str, *, unlike: object = ()) -> Path:
@@ -25,15 +29,15 @@ def check_output(out: str | os.PathLike[str], suffix: str, *, unlike: object = (
     return path
 
 
-def check_writable(folder: Path, subject: Path) -> None:
+def check_writable(folder: Path, subject: Path, option: str = "--out") -> None:
     """Refuse a folder, which need not exist yet, in which `subject` could not be written."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not nearest.is_dir():
-        raise HaltwiseError(f"{nearest} is a file, so {subject} cannot be written. Choose another --out.")
+        raise HaltwiseError(f"{nearest} is a file, so {subject} cannot be written. Choose another {option}.")
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise HaltwiseError(f"{subject} cannot be written: {error.strerror}. Choose another --out.") from error
+        raise HaltwiseError(f"{subject} cannot be written: {error.strerror}. Choose another {option}.") from error
 
 
 def write_outputs(contents: Mapping[Path, bytes]) -> None:
@@ -72,10 +76,26 @@ def finish_writing(folder: Path) -> None:
         ) from error
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Of writers that were killed. Only for a folder in which no other process is writing."""
-    for aside in folder.glob(f"{_PARTIAL}*"):
-        shutil.rmtree(aside, ignore_errors=True)
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Keeps other writers out of a model folder. The system frees the lock of a process that dies."""
+    lock = FileLock(folder / _LOCK, timeout=_LOCK_SECONDS)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # Some network file systems have no locks.
+            lock.acquire()
+    except Timeout as error:
+        raise HaltwiseError(f"another run is training into {folder}. Wait, stop it, or use another folder.") from error
+    except OSError as error:
+        raise HaltwiseError(f"{folder} cannot be written: {error.strerror}. Use another folder.") from error
+    try:
+        for aside in folder.glob(f"{_PARTIAL}*"):  # Of writers that were killed.
+            shutil.rmtree(aside, ignore_errors=True)
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()
 
 
 @contextmanager

@@ -65,12 +65,16 @@ class SampleCache:
             self._disk_bytes = min(self._disk_bytes, shutil.disk_usage(tempfile.gettempdir()).free // 4)
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(sample)
-        entry = self._written, buffer.tell()
-        if os.pwrite(self._file.fileno(), buffer.getbuffer(), entry[0]) < entry[1]:
+        entry = self._written, len(content := pickled(sample))
+        if os.pwrite(self._file.fileno(), content, entry[0]) < entry[1]:
             return None
         self._written += entry[1]
         return entry
+
+
+def pickled(value: object) -> bytes:
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
 
 
 @final

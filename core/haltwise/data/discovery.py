@@ -86,7 +86,7 @@ def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, op
         if isinstance(data, Mapping):
             parts = _named_splits(data)
             return (replace(each, split=split) for split, key in parts for each in find(data[key], f"the {key} table"))
-        if (rows := rows_in_memory(data, name)) is not None:
+        if (rows := rows_in_memory(data, name, request, names_classes=options.class_names)) is not None:
             return tables.examples(as_table(rows, name, is_lazy=not request.needs_targets), request, Path())
         if not isinstance(data, str | os.PathLike):
             return dataset_examples(data, request)

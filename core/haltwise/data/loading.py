@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, final
 from torch.utils.data import DataLoader, Dataset
 
 from haltwise.config.schema import Data
+from haltwise.data.cache import pickled
 from haltwise.data.seeding import borrowed_generators, derive_seed, reseed
 from haltwise.data.store import SampleStore
 from haltwise.interfaces.samples import Batch
@@ -30,9 +32,20 @@ class StreamData:
     places_a_token: float
 
 
+class _Copied:
+    """Goes between processes as bytes. torch would share each of its tensors through a file descriptor of its own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), pickled(vars(self)))
+
+
+def _rebuilt(cls: type, fields: bytes) -> Any:
+    return cls(**pickle.loads(fields))
+
+
 @final
 @dataclass(frozen=True)
-class RankBatch:
+class RankBatch(_Copied):
     """One process's part of an augmented batch, with its encoded targets."""
 
     stream: int
@@ -77,12 +90,14 @@ class BatchSampler:
             its_pass, place = divmod(epoch * self._quotas[stream] + turn, len(self._streams[stream]))
             yield stream, its_pass, passes[stream](its_pass)[place]
 
-    def loader(self, epoch: int, *, skip: int = 0, rank: int = 0, ranks: int = 1) -> DataLoader[RankBatch]:
+    def loader(self, epoch: int, *, rank: int = 0, ranks: int = 1) -> DataLoader[RankBatch]:
+        workers = max(each.options.workers for each in self._data)
         return DataLoader(
             _RankBatches([each.store for each in self._data], self._seed, rank, ranks),
             batch_size=None,
-            sampler=list(self.keys(epoch))[skip:],
-            num_workers=max(each.options.workers for each in self._data),
+            sampler=list(self.keys(epoch)),
+            num_workers=workers,
+            persistent_workers=workers > 0,
             worker_init_fn=_leave_process_group,
         )
 
@@ -95,7 +110,7 @@ def _leave_process_group(worker: int) -> None:
 
 @final
 @dataclass(frozen=True)
-class _RankBatches(Dataset[RankBatch]):
+class _RankBatches(_Copied, Dataset[RankBatch]):
     stores: Sequence[SampleStore]
     seed: int
     rank: int

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, final
 
-from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.errors import HaltwiseError, as_known, diverted_notices, notice
 from haltwise.interfaces.examples import Example, located, note_place
 from haltwise.progress import tracked
 
@@ -39,7 +39,7 @@ def checking(where: str) -> Iterator[None]:
     While data is being checked, a `HaltwiseError` inside is noted and the work goes on after the block, so that the
     user sees every problem at once. At other times the error is raised, with its place.
     """
-    problems = _gathered.get()
+    problems, where = _gathered.get(), as_known(where)
     if problems is None:
         with located(where):
             yield

@@ -30,6 +30,7 @@ from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model, with_data
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.policy import mean_steps as executed_steps
+from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
 
 _TIMED_BATCHES, _TIMED_REPEATS = 100, 3
@@ -84,7 +85,8 @@ def calibrate(
     done = {
         each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
     }
-    write_stop_rules(opened._folder, done)
+    with claiming(opened._folder):
+        write_stop_rules(opened._folder, done)
     opened._all.update(done)  # Only now, so that a refusal leaves a loaded model as it was.
     reports = {name: dict(loaded.calibration.report) for name, loaded in done.items()}
     return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}

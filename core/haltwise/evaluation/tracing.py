@@ -12,6 +12,7 @@ import pandas as pd
 from haltwise.data.discovery import DataSource
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
+from haltwise.errors import encodable
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.loaded import LoadedModel
@@ -148,11 +149,12 @@ def _rows(
             own["steps"], own["tokens"] = ([each[number] for number in run] for each in (piece.depths, piece.sizes))
             if text is not None:
                 own["text"] = [
-                    text[int(start) : int(end)].strip()[:_LONGEST_TEXT] for start, end in zip(*places, strict=True)
+                    encodable(text[int(start) : int(end)].strip()[:_LONGEST_TEXT])
+                    for start, end in zip(*places, strict=True)
                 ]
             if labels := task.segment_labels(answer, target, piece.segments):
-                own["segment_label"] = [labels[number] for number in run]
-            yield own, {**shared, "modality": piece.kind, "part": piece.part, "unit": piece.segments.unit}
+                own["segment_label"] = [encodable(labels[number]) for number in run]
+            yield own, {**encodable(shared), "modality": piece.kind, "part": piece.part, "unit": piece.segments.unit}
 
 
 def _extremes(

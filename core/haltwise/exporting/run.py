@@ -24,6 +24,7 @@ from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model, unlabelled_examples
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
+from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
 
 _CHECKED_EXAMPLES = 16
@@ -63,7 +64,8 @@ def export(
     except HaltwiseError as error:
         raise HaltwiseError(f"this model cannot be exported: {error}") from error
     files = {f"{name}.onnx": content for name, content in graphs.items()}
-    write_folder(folder, {ALONE: replace(loaded, driver=driver)}, {ALONE: record}, files)
+    with claiming(folder):
+        write_folder(folder, {ALONE: replace(loaded, driver=driver)}, {ALONE: record}, files)
     return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
 
 

@@ -3,33 +3,39 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
+from operator import length_hint
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import torch
 
 from haltwise.config.layers import ALONE, Overrides, parse_overrides
 from haltwise.data.cache import SampleCache
 from haltwise.data.datasets import source_of
-from haltwise.data.discovery import DataSource, find_examples, read_request
+from haltwise.data.discovery import DataSource, find_examples, iter_examples, read_request
+from haltwise.data.formats.typed import is_table
 from haltwise.data.problems import reporting
 from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
-from haltwise.data.store import SampleStore, read_input
-from haltwise.errors import HaltwiseError
+from haltwise.data.store import Input, SampleStore, read_input
+from haltwise.errors import HaltwiseError, as_known, describe, notice
 from haltwise.inference.folder import check_stream, read_folder, read_record
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
-from haltwise.inference.running import chunks, infer
+from haltwise.inference.running import chunk_size, infer
 from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.policy import Outcome
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.interfaces.reader import ReadRequest
 from haltwise.interfaces.samples import Sample, check_values
-from haltwise.progress import tracked
+from haltwise.progress import progress_bar
 from haltwise.registry.registry import Plugins, Registry
 
 BATCH_SIZE = 32
+_CHUNK_BYTES = 64 << 20
+_NAMED_FILES = 20
 
 
 @final
@@ -37,10 +43,18 @@ class Prediction(SimpleNamespace):
     """`input`, `steps` (a count for each segment) and the task's answer, such as `label`, `text` or `boxes`.
 
     `input` is the text or the path; for an input in memory, it is its index. `vars(prediction)` is ready for JSON.
+    An input that was skipped has only `input` and `error`.
     """
 
     input: str | int | dict[str, str | int]
     steps: list[int]
+
+
+@final
+class Answered(NamedTuple):
+    example: Example
+    prediction: Prediction
+    outcome: Outcome | None  # None with an error.
 
 
 @final
@@ -95,13 +109,108 @@ class Model:
         threshold: float | None = None,
         steps: int | None = None,
         stream: str | None = None,
+        skip_errors: bool = False,
     ) -> list[Prediction]:
-        """One prediction an input, in order. `steps` runs a fixed depth, with no gate."""
+        """One prediction for each input, or for each row of a DataFrame or a Hugging Face Dataset, in order.
+
+        `steps` runs a fixed depth, with no gate. With `skip_errors`, an input that fails has an `error` for its answer.
+        """
         if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
             raise HaltwiseError("predict takes a list of inputs. For a single one, write predict([input]).")
         model = self.stream(stream)
-        answered = outcomes(model, input_examples(model, inputs), batch_size, threshold, steps)
-        return [prediction for prediction, _ in answered]
+        examples = row_examples(model, inputs) if is_table(inputs) else input_examples(model, inputs)
+        return [each.prediction for each in answers(model, examples, batch_size, threshold, steps, skip_errors)]
+
+
+def answers(
+    model: Model,
+    examples: Iterable[Example],
+    batch_size: int = BATCH_SIZE,
+    threshold: float | None = None,
+    steps: int | None = None,
+    skip_errors: bool = False,
+) -> Iterator[Answered]:
+    """In order, and as they come. An error is raised in its input's turn; that of an unusable row never is."""
+    loaded, bar, index = model._loaded, progress_bar(), 0
+    policy, job = loaded.policy_for(threshold, steps), bar.add_task("Predicting", total=length_hint(examples) or None)
+    with bar:
+        for chunk in _read_in_chunks(loaded, examples, chunk_size(batch_size)):
+            results = _infer_sound(loaded, [item for _, item in chunk], policy, batch_size)
+            bar.stop()  # The caller may print to the same terminal.
+            for (example, _), result in zip(chunk, results, strict=True):
+                name, index = input_name(example.source, index), index + 1
+                if isinstance(result, Outcome):
+                    yield Answered(example, prediction_of(name, result), result)
+                    continue
+                try:
+                    with located(example.where):
+                        raise result
+                except Exception as error:
+                    if not (skip_errors or example.error):
+                        raise
+                    yield Answered(example, Prediction(input=name, error=describe(error)), None)
+            bar.update(job, completed=index, description=f"Predicted {index:,}")
+            bar.start()
+
+
+def _read_in_chunks(
+    loaded: LoadedModel, examples: Iterable[Example], size: int
+) -> Iterator[list[tuple[Example, Input | Exception]]]:
+    """Each example with what was read, or why not. A failure or a long recording is a chunk of its own."""
+    chunk, held = list[tuple[Example, Input | Exception]](), 0
+    try:
+        for example in examples:
+            if not (isinstance(item := _read(loaded, example), Sample) or example.error):
+                yield chunk
+                yield [(example, item)]
+                chunk, held = [], 0
+                continue
+            chunk.append((example, item))
+            held += sum(each.values.nbytes for each in (item, *item.parts)) if isinstance(item, Sample) else 0
+            if len(chunk) == size or held > _CHUNK_BYTES:
+                yield chunk
+                chunk, held = [], 0
+    except Exception:  # A table is damaged part way.
+        yield chunk
+        raise
+    yield chunk
+
+
+def _read(loaded: LoadedModel, example: Example) -> Input | Exception:
+    if example.error:
+        return HaltwiseError(example.error)
+    try:
+        if isinstance(item := read_input(loaded.modality, loaded.task, source_of(example)), Sample):
+            check_values(item, loaded.channels)
+    except Exception as error:
+        return error
+    return item
+
+
+def _infer_sound(
+    loaded: LoadedModel, items: Sequence[Input | Exception], policy: HaltingPolicy, batch_size: int
+) -> list[Outcome | Exception]:
+    """An input may yet fail in the model, or in a later window. It is found by halving."""
+    sound = [each for each in items if not isinstance(each, Exception)]
+    try:
+        found = iter(infer(loaded, sound, policy, batch_size))
+        return [each if isinstance(each, Exception) else next(found) for each in items]
+    except Exception as error:
+        if len(sound) == 1:
+            return [each if isinstance(each, Exception) else error for each in items]
+    halves = items[: len(items) // 2], items[len(items) // 2 :]
+    return [each for half in halves for each in _infer_sound(loaded, half, policy, batch_size)]
+
+
+def prediction_of(name: Any, outcome: Outcome) -> Prediction:
+    answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
+    return Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])
+
+
+def input_name(source: Any, index: int) -> Any:
+    if isinstance(source, Mapping):
+        return {name: input_name(part, index) for name, part in source.items()}
+    return as_known(os.fspath(source)) if isinstance(source, str | os.PathLike) else index
 
 
 def load(
@@ -165,22 +274,44 @@ def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
 
 
 def files_in(folder: Path, modality: Modality) -> list[Path]:
-    """The inputs that lie in a folder itself."""
-    visible = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
-    return [file for file in visible if file.suffix.lower() in modality.suffixes]
+    """The inputs that lie in a folder itself. Whatever else is there is named."""
+    visible = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
+    files = [each for each in visible if each.suffix.lower() in modality.suffixes and not each.is_dir()]
+    others = sorted((not each.is_dir(), each.name) for each in {*visible} - {*files})
+    if files and others:
+        listed = ", ".join(name + "/" * (not is_file) for is_file, name in others[:_NAMED_FILES])
+        notice(
+            f"{len(others):,} subfolder(s) or file(s) of other endings are not read: "
+            f"{listed}{', ...' * (len(others) > _NAMED_FILES)}. To read one, give its own path.",
+            where=str(folder),
+        )
+    return files
+
+
+def row_examples(model: Model, data: Any) -> Iterator[Example]:
+    """One for each row, an empty one too. A table is read only as far as it is used."""
+    loaded = model._loaded
+    request = replace(_request(loaded), needs_targets=False, keeps_empty_rows=True)
+    with reporting():  # Most other readers do all of their work here.
+        first = list(islice(examples := iter_examples(data, request, loaded.registry, loaded.config.data), 1))
+    return chain(first, examples)
 
 
 def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True) -> list[Example]:
-    """Read data as training did, though its format and its headers may differ."""
     loaded = model._loaded
+    request = replace(_request(loaded), needs_targets=needs_targets)
+    return find_examples(data, request, loaded.registry, loaded.config.data)
+
+
+def _request(loaded: LoadedModel) -> ReadRequest:
+    """To read data as training did, though its format and its headers may differ."""
     parts = (
         {name: [type(each)] for name, each in loaded.modality.parts.items()}
         if isinstance(loaded.modality, Fused)
         else {}
     )
     request = read_request(loaded.config.data, type(loaded.task), [type(loaded.modality)], parts)
-    request = replace(request, needs_targets=needs_targets, is_training=False)
-    return find_examples(data, request, loaded.registry, loaded.config.data)
+    return replace(request, is_training=False)
 
 
 def unlabelled_examples(model: Model, data: DataSource) -> list[Example]:
@@ -202,31 +333,3 @@ def split_store(model: Model, data: DataSource, split: str | None) -> SampleStor
         return SampleStore(
             examples, loaded.modality, loaded.task, SampleCache.of(loaded.config.data), channels=loaded.channels
         )
-
-
-def outcomes(
-    model: Model, examples: Sequence[Example], batch_size: int, threshold: float | None, steps: int | None
-) -> Iterator[tuple[Prediction, Outcome]]:
-    """Predictions in order, holding only a chunk of inputs in memory."""
-    loaded = model._loaded
-    policy = loaded.policy_for(threshold, steps)
-    for chunk in tracked(chunks(list(enumerate(examples)), batch_size), "Predicting"):
-        samples = []
-        for _, example in chunk:
-            with located(example.where):
-                samples.append(read_input(loaded.modality, loaded.task, source_of(example)))
-                if isinstance(samples[-1], Sample):
-                    check_values(samples[-1], loaded.channels)
-        for (index, example), outcome in zip(chunk, infer(loaded, samples, policy, batch_size), strict=True):
-            yield prediction_of(input_name(example.source, index), outcome), outcome
-
-
-def prediction_of(name: Any, outcome: Outcome) -> Prediction:
-    answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
-    return Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])
-
-
-def input_name(source: Any, index: int) -> Any:
-    if isinstance(source, Mapping):
-        return {name: input_name(part, index) for name, part in source.items()}
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else index

@@ -64,11 +64,15 @@ def joined(loaded: LoadedModel, parts: Sequence[Outcome], spans: Sequence[tuple[
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
-    """Stretches long enough to sort by length, and short enough to hold decoded in memory."""
+    size = chunk_size(batch_size)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def chunk_size(batch_size: int) -> int:
+    """Enough inputs to sort by length, and few enough to hold decoded in memory."""
     if not isinstance(batch_size, int) or batch_size < 1:
         raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
-    size = max(batch_size * _BATCHES_A_CHUNK, _SMALLEST_CHUNK)
-    return [items[start : start + size] for start in range(0, len(items), size)]
+    return max(batch_size * _BATCHES_A_CHUNK, _SMALLEST_CHUNK)
 
 
 def length_batches(lengths: Sequence[int], batch_size: int) -> list[list[int]]:

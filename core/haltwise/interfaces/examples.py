@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, as_known
 
 
 @final
@@ -48,7 +48,7 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except HaltwiseError as error:
-        if str(error).startswith(where):
+        if str(error).startswith(as_known(where)):
             raise
         raise HaltwiseError(f"{where}: {error}") from error
     except Exception as error:

@@ -15,7 +15,7 @@ from haltwise.data.fingerprints import fingerprint
 from haltwise.data.seeding import derive_seed
 from haltwise.errors import HaltwiseError, notice
 from haltwise.inference.folder import CHECKPOINT
-from haltwise.inference.predictor import BATCH_SIZE, Model, input_examples, outcomes
+from haltwise.inference.predictor import Model, answers, input_examples
 from haltwise.interfaces.problem import Case
 from haltwise.lab.plan import Cell
 from haltwise.outputs import write_outputs
@@ -101,8 +101,9 @@ def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str
     """A column for each fact, with an entry for each case."""
     task, modality, columns = model._loaded.task, model._loaded.modality, defaultdict(list)
     for length, cases in tests.items():
-        found = outcomes(model, input_examples(model, [each.input for each in cases]), BATCH_SIZE, None, None)
-        for case, (_, outcome) in zip(cases, found, strict=True):
+        found = answers(model, input_examples(model, [each.input for each in cases]))
+        for case, (_, _, outcome) in zip(cases, found, strict=True):
+            assert outcome is not None
             if (is_solved := cell.problem.is_solved(outcome.answer, case)) is None:
                 is_solved = task.is_correct(outcome.answer, task.check(case.target, modality.read(case.input)))
             if is_solved is None:

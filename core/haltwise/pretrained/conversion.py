@@ -21,6 +21,7 @@ from haltwise.interfaces.examples import located
 from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.samples import Batch
 from haltwise.model.options import letters
+from haltwise.outputs import claiming
 from haltwise.pretrained.family import Conversion, Family, Outputs
 from haltwise.pretrained.hub import Pretrained
 from haltwise.registry.hooks import summary
@@ -62,7 +63,8 @@ def convert_with(name: str, folder: Path, registry: Registry, *, is_for_training
         source = {"model": family.pretrained.reference, "has_head": bool(conversion.head)}
         error_found = _check(replace(loaded, source=source), family, conversion.labels)
     loaded = replace(loaded, source={**source, "error": error_found})
-    write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
+    with claiming(folder):
+        write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
     return Model({ALONE: loaded}, folder)
 
 

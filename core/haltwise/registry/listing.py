@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from haltwise.errors import HaltwiseError
 from haltwise.registry.hooks import HOOKS, Kind, spoken, summary
-from haltwise.registry.plugins import Plugin
-from haltwise.registry.registry import Plugins, Registry
+from haltwise.registry.plugins import Plugin, given_entries
+from haltwise.registry.registry import Plugins, Registry, as_sources
 
 _BOUNDS = {"ge": "from", "gt": "above", "le": "up to", "lt": "below", "multiple_of": "a multiple of"}
 Listing = dict[str, list[dict[str, Any]]]
@@ -16,8 +17,15 @@ Listing = dict[str, list[dict[str, Any]]]
 
 def list_plugins(plugins: Plugins, *, with_options: bool, kind: Kind | None = None) -> Listing:
     """Only `with_options` imports the classes, and so finds those that do not load."""
-    registry = Registry(plugins)
-    components, broken = [], [{**_owner(plugin), "reason": why} for plugin, why in registry.broken.items()]
+    sources, components, broken = as_sources(plugins), [], []
+    for source in [each for each in sources if isinstance(each, str) and Path(each).expanduser().is_file()]:
+        try:
+            given_entries(source)
+        except HaltwiseError as error:
+            sources.remove(source)
+            broken.append({**_owner(Plugin(Path(source).stem, Path(source).name)), "reason": str(error)})
+    registry = Registry(sources)
+    broken += [{**_owner(plugin), "reason": why} for plugin, why in registry.broken.items()]
     chosen = (entry for entry in registry.entries if kind in (None, entry.kind))
     for entry in sorted(chosen, key=lambda entry: (list(HOOKS).index(entry.kind), entry.name)):
         try:

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from haltwise.data.datasets import source_of
 from haltwise.data.store import Input, windows_of
-from haltwise.errors import describe, diverted_notices, notice
+from haltwise.errors import describe, diverted_notices, encodable, notice
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import Fused
@@ -156,7 +156,7 @@ def _picture(
         band.set(xlim=(places[:, 0].min(), places[:, 2].max()), ylim=(places[:, 3].max(), places[:, 1].min()))
     _tint(band, places, depths, cap, alpha=1 if is_flat else 0.45)
     if task and answer:
-        task.draw(answer, axes)
+        task.draw(encodable(answer), axes)
         axes.set_title("")  # The page gives the answer as text.
     figure.savefig(
         buffer := io.BytesIO(), format="jpeg", bbox_inches="tight", pad_inches=0.03, pil_kwargs={"quality": 88}

@@ -1,5 +1,6 @@
 """Inputs with their targets, answers or depths: as pictures, and as a page that explains them."""
 
+import io
 import math
 import os
 import warnings
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from haltwise.data.datasets import source_of
 from haltwise.data.store import read_input
-from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.errors import HaltwiseError, diverted_notices, encodable
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.policy import Outcome
@@ -35,23 +36,21 @@ def save_picture(loaded: LoadedModel, shown: Sequence[tuple[Example, Mapping[str
         for number, (example, answer) in enumerate(shown, start=1):
             axes = figure.add_subplot(rows, columns, number)
             loaded.modality.draw(source_of(example), axes)
-            loaded.task.draw(answer, axes)
-            name = Path(example.source).name if isinstance(example.source, os.PathLike) else example.where
+            loaded.task.draw(encodable(answer), axes)
+            name = encodable(Path(example.source).name if isinstance(example.source, os.PathLike) else example.where)
             axes.text(1.01, 0, name[-45:], transform=axes.transAxes, rotation=90, fontsize=7, parse_math=False)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, format="png", dpi=110, bbox_inches="tight")
-        except OSError as error:
-            raise HaltwiseError(f"{path}: the picture could not be saved: {error.strerror}.") from error
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=110, bbox_inches="tight")
+    write_outputs({path: picture.getvalue()})
 
 
-def picture_path(folder: Path, example: Example, number: int) -> Path:
-    """Named after the input's file, and never an existing file, which might be that input."""
+def draw_answer(loaded: LoadedModel, example: Example, answer: Mapping[str, Any], folder: Path, number: int) -> Path:
+    """The picture is named after the input's file, and is never an existing file, which might be that input."""
     stem = Path(example.source).stem if isinstance(example.source, os.PathLike) else f"input-{number}"
     path, copy = folder / f"{stem}.png", 1
     while path.exists():
         copy += 1
         path = folder / f"{stem}-{copy}.png"
+    save_picture(loaded, [(example, {name: value for name, value in answer.items() if name != "input"})], path)
     return path
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from haltwise.data.formats.delimited import find_header
 from haltwise.data.formats.tables import column_name
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, encodable
 from haltwise.textfiles import read_text
 
 REQUIRED = ("example", "modality", "segment", "tokens", "steps", "max_steps")
@@ -37,6 +37,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 class _Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+    _encodable = pydantic.field_validator("*", mode="before")(encodable)
 
 
 class Point(_Record):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -32,6 +33,7 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
     async def predict(request: Request) -> Response:
+        arrived = time.monotonic()
         try:
             reply = _reply(await service.answer(request))
         except ClientDisconnect:
@@ -46,6 +48,7 @@ def make_app(service: Service) -> FastAPI:
             say(f"error: {describe(error)}")
             reply = _reply({"error": "the server failed on this request. Its log has the cause."}, 500)
         service.metrics.requests.labels(reply.status_code).inc()
+        service.metrics.seconds.observe(time.monotonic() - arrived)
         return reply
 
     app.add_route("/predict", predict, ["POST"])  # It reads its own body, so FastAPI's solver would only cost time.

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -88,9 +89,8 @@ class Service:
             finally:
                 work.cancel()
                 leaving.cancel()
-        self.metrics.seconds.observe(seconds := time.monotonic() - arrived)
-        if self._pacer is not None:
-            self._pacer.note(seconds, arrived + seconds)
+        if self._pacer is not None:  # Without the upload, which no threshold would shorten.
+            self._pacer.note((now := time.monotonic()) - arrived, now)
         for each in outcomes:
             self.metrics.steps.observe(each.mean_steps)
         predictions = [vars(prediction_of(given.name, each)) for given, each in zip(inputs, outcomes, strict=True)]
@@ -166,11 +166,11 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
 
     def plain(message: str) -> str:
         is_fused = isinstance(given.source, dict)
-        for name, source in (
+        pairs = (
             zip(given.name.values(), given.source.values(), strict=True) if is_fused else [(given.name, given.source)]
-        ):
-            message = message.replace(str(source), name) if isinstance(source, Path) else message
-        return message
+        )
+        names = {each: name for name, path in pairs if isinstance(path, Path) for each in (str(path), path.name)}
+        return re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], message) if names else message
 
     try:
         with diverted_notices(lambda message, _: notices.setdefault(f"input {index}: {plain(message)}")):

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from haltwise.config.schema import Tracking
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, encodable
 from haltwise.inference.folder import FILES, plugins_needed
 from haltwise.inference.predictor import Model, open_model
 from haltwise.registry.registry import Plugins
@@ -35,7 +35,7 @@ def log_model(
     packages = {f"{each['package']}=={each['version']}" for each in needed}
     is_export = any(each.driver for each in model._streams.values())
     packages |= {f"onnxruntime=={version('onnxruntime')}"} if is_export else set()
-    run = Run(uuid.uuid4().hex, model._folder.name, Tracking().experiment, without_password(uri))
+    run = Run(uuid.uuid4().hex, encodable(model._folder.name), Tracking().experiment, without_password(uri))
     with TemporaryDirectory() as scratch:
         (folder := Path(scratch, "model")).mkdir()
         for file in model._folder.iterdir():

@@ -4,12 +4,15 @@ import logging
 import math
 import os
 import re
+import shutil
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import final
+from typing import Any, final
 
 from filelock import FileLock
 from platformdirs import user_data_path
@@ -17,36 +20,57 @@ from platformdirs import user_data_path
 from haltwise.errors import HaltwiseError
 from haltwise.tracking.spool import Record, Run
 
-# MLflow reads these as it is imported. By default it reports usage, and retries a dead server for four minutes.
-os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # By default it reports usage. It reads this on import.
 
 import mlflow
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 
 SQLITE = "sqlite:///"
 _KEY_TAG = "haltwise.run"
 _LONGEST_PARAM = 6000
+_OUR_SETTINGS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 1,  # By default it retries a dead server for four minutes.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": 20,
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": False,
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True,
+}
+_is_ours = ContextVar("is_ours", default=False)
+
+
+@contextmanager
+def _our_call() -> Iterator[None]:
+    """MLflow takes settings only from the environment, where they would also reach the user's own calls and threads."""
+    token = _is_ours.set(True)
+    try:
+        yield
+    finally:
+        _is_ours.reset(token)
+
+
+def _set_in_our_calls(variable: Any, value: object) -> None:
+    usual = variable.get
+    variable.get = lambda: value if _is_ours.get() and not variable.defined else usual()
+
+
+for _name, _value in _OUR_SETTINGS.items():
+    _set_in_our_calls(getattr(mlflow.environment_variables, _name), _value)
+for _handler in logging.getLogger("mlflow").handlers:
+    _handler.addFilter(lambda record: record.levelno >= logging.WARNING or not _is_ours.get())
 
 
 @final
 class Store:
     """A connection, made afresh after any failure. Delivering a record twice does no harm, but for a table's rows."""
 
+    @_our_call()
     def __init__(self, uri: str) -> None:
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
-        if database is not None:
-            _create(database)
-        self._client = MlflowClient(uri)
+        self._client, database = _connect(uri), _database(uri)
         self._artifacts = None if database is None else (database.parent / "artifacts").as_uri()
         self._ids: dict[str, tuple[str, str]] = {}
         self._held: dict[str, dict[str, dict[int, float] | None]] = {}  # Each run's metrics; None until fetched.
 
+    @_our_call()
     def ids(self, run: Run) -> tuple[str, str]:
         """Its experiment's and its own. It is created if need be."""
         if run.key not in self._ids:
@@ -58,7 +82,12 @@ class Store:
         return self._ids[run.key]
 
     def _experiment(self, name: str) -> str:
-        if (found := self._client.get_experiment_by_name(name)) is None:
+        if (found := self._client.get_experiment_by_name(name)) is not None and found.lifecycle_stage == "deleted":
+            self._client.restore_experiment(found.experiment_id)  # It holds on to its name, and only so can give it up.
+            self._client.rename_experiment(found.experiment_id, f"{name} (deleted {found.experiment_id})")
+            self._client.delete_experiment(found.experiment_id)
+            found = None
+        if found is None:
             try:
                 return str(self._client.create_experiment(name, self._artifacts))
             except Exception:
@@ -66,10 +95,12 @@ class Store:
                     raise
         return str(found.experiment_id)
 
+    @_our_call()
     def check(self, run: Run) -> None:
         """Raises if the store does not answer."""
         self._client.get_run(self.ids(run)[1])
 
+    @_our_call()
     def deliver(self, records: Sequence[Record], folder: Path | None) -> None:
         """One record, or several of one run's metrics. A file that has no content lies in `folder`."""
         first, client = records[0], self._client
@@ -92,30 +123,39 @@ class Store:
         else:
             self._log_file(run_id, first, folder)
 
+    @_our_call()
     def log_pyfunc(self, run: Run, folder: Path, packages: Sequence[str], name: str | None) -> dict[str, str | None]:
-        """Nothing is pickled. MLflow logs a model only to its global store, which is put back afterwards."""
-        from mlflow.models import ModelSignature
+        """Nothing is pickled. It is not left to `pyfunc.log_model`, which goes by the user's active store and run."""
+        from mlflow.models import Model, ModelSignature
         from mlflow.types import ParamSchema, ParamSpec
 
         unset = [("threshold", "double", -1.0), ("steps", "long", -1), ("stream", "string", "")]
-        signature = ModelSignature(params=ParamSchema([ParamSpec(*each) for each in unset]))
-        earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-        mlflow.set_tracking_uri(self._client.tracking_uri)
+        (experiment, run_id), client = self.ids(run), self._client
+        logged, status = client.create_logged_model(experiment, "model", run_id), "FAILED"
         try:
-            with mlflow.start_run(self.ids(run)[1], nested=True), warnings.catch_warnings():
+            with TemporaryDirectory() as scratch, warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be the user's data.
-                logged = mlflow.pyfunc.log_model(
-                    name="model",
+                mlflow.pyfunc.save_model(
+                    scratch,
                     loader_module="haltwise.deploy.pyfunc",
                     data_path=str(folder),
                     pip_requirements=list(packages),
-                    signature=signature,
-                    registered_model_name=name,
+                    signature=ModelSignature(params=ParamSchema([ParamSpec(*each) for each in unset])),
+                    mlflow_model=Model(logged.artifact_location, run_id, model_id=logged.model_id),
                 )
+                client.log_model_artifacts(logged.model_id, scratch)
+            client.finalize_logged_model(logged.model_id, "READY")
+            client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
+            uri = logged.model_uri
+            if name:
+                with suppress(MlflowException):  # It may exist. Any other refusal comes again below.
+                    client.create_registered_model(name)
+                made = client.create_model_version(name, logged.artifact_location, run_id, model_id=logged.model_id)
+                uri = f"models:/{name}/{made.version}"
+            status = "FINISHED"
         finally:
-            mlflow.set_tracking_uri(earlier)  # type: ignore[arg-type]
-        registered = name and f"models:/{name}/{logged.registered_model_version}"
-        return {"run_id": self.ids(run)[1], "model_uri": registered or logged.model_uri}
+            client.set_terminated(run_id, status)
+        return {"run_id": run_id, "model_uri": uri}
 
     def _log_metrics(self, run: Run, metrics: Sequence[Metric]) -> None:
         """A resumed run repeats the updates since its checkpoint, and MLflow would keep both values.
@@ -155,26 +195,48 @@ class Store:
             self._client.log_artifact(run_id, str(path), place or None)
 
 
-def _create(database: Path) -> None:
+def _connect(uri: str) -> MlflowClient:
     """Under a lock and aside: a database is ruined for good if two processes make it at once, or one dies at it."""
+    if (database := _database(uri)) is None:
+        return MlflowClient(uri)
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{database}.lock"):
         if not (database.exists() and database.stat().st_size):
             for stale in database.parent.glob(".creating-*"):
                 if stale.name.partition("-")[2].startswith(f"{database.name}-"):
                     stale.unlink()
-            aside = database.with_name(f".creating-{database.name}-{time.time_ns()}")
-            MlflowClient(f"{SQLITE}{aside}").search_experiments()
+            _migrate(aside := database.with_name(f".creating-{database.name}-{time.time_ns()}"))
             aside.replace(database)
+        try:
+            return MlflowClient(uri)
+        except MlflowException as error:
+            if "out-of-date database schema" not in str(error) or uri != _own_uri():  # Others may rely on the user's.
+                raise
+        if not (backup := Path(f"{database}.before-{mlflow.__version__}")).exists():
+            shutil.copy(database, backup)
+        _migrate(database)
+        return MlflowClient(uri)
 
 
+def _migrate(database: Path) -> None:
+    """To the installed MLflow's schema. Its own clients never close a file, which Windows then cannot rename."""
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import NullPool, create_engine
+
+    _initialize_tables(create_engine(f"{SQLITE}{database}", poolclass=NullPool))
+
+
+def _database(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+@_our_call()
 def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | None:
     """A run's name and its model folder, downloaded; `None` if the store has no such run. `run` is an id or a name."""
-    uri = store_uri(uri)
-    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
+    if (database := _database(uri := store_uri(uri))) and not database.exists():
         return None
     try:
-        client = MlflowClient(uri)
+        client = _connect(uri) if uri == _own_uri() else MlflowClient(uri)
         experiments = [each.experiment_id for each in client.search_experiments()]
         field, quote = "run_id" if re.fullmatch(r"[0-9a-f]{32}", run) else "run_name", '"' if "'" in run else "'"
         if quote in run:
@@ -191,13 +253,18 @@ def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | N
 
 
 def store_uri(given: str | None) -> str:
-    home = Path(os.environ.get("HALTWISE_HOME") or user_data_path("haltwise"))
-    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{home / 'mlflow.db'}"
-    return f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}" if uri.startswith(SQLITE) else uri
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or _own_uri()
+    return f"{SQLITE}{database.absolute()}" if (database := _database(uri)) else uri
+
+
+def _own_uri() -> str:
+    return f"{SQLITE}{Path(os.environ.get('HALTWISE_HOME') or user_data_path('haltwise'), 'mlflow.db').absolute()}"
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]+):[^/@\s]+@", r"\1:***@", text)
+    """Up to the last `@`. A URL parser would leave a password that holds an unescaped `/`, `?` or `#`."""
+    text = re.sub(r"(://[^/:\s]*):(?!\d+[/\s]).*@", r"\1:***@", text)
+    return re.sub(r"(?i)([?&;]\w*(?:password|pwd|token|secret)=)[^&;\s]+", r"\1***", text)
 
 
 def cause_of(error: BaseException) -> str:

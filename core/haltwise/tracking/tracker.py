@@ -1,7 +1,9 @@
 """One MLflow run for each training run. Whatever happens to MLflow, the run goes on."""
 
+import hashlib
 import io
 import os
+import re
 import shlex
 import sqlite3
 import sys
@@ -13,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 from haltwise.config.schema import Tracking, flatten
-from haltwise.errors import HaltwiseError, notice
+from haltwise.errors import HaltwiseError, encodable, notice
 from haltwise.progress import say
 from haltwise.tracking.spool import SPOOL, Run, Spool
 from haltwise.tracking.store import cause_of, store_uri, without_password
@@ -22,6 +24,8 @@ from haltwise.tracking.uploader import Uploader
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LONGEST_NAME = 150
+
 
 @final
 class Tracker:
@@ -29,7 +33,7 @@ class Tracker:
 
     def __init__(self, options: Tracking, name: str, folder: Path | None = None, key: str | None = None) -> None:
         uri, self._folder, self._has_warned = store_uri(options.uri), folder, False
-        self._run = Run(key or uuid.uuid4().hex, name, options.experiment, without_password(uri))
+        self._run = Run(key or uuid.uuid4().hex, encodable(name), options.experiment, without_password(uri))
         try:
             self._spool = Spool(folder)
         except sqlite3.Error as error:
@@ -54,7 +58,9 @@ class Tracker:
         return f"MLFLOW_DISABLE_TELEMETRY=true {shlex.join(command)}"
 
     def log_params(self, params: Mapping[str, Any]) -> None:
-        self._post("params", {key: without_password(str(value)) for key, value in flatten(params)})
+        self._post(
+            "params", {safe_name(key, keep=". "): without_password(str(value)) for key, value in flatten(params)}
+        )
 
     def log_metrics(self, metrics: Mapping[str, float], update: int) -> None:
         values = {name: float(value) for name, value in metrics.items()}
@@ -101,7 +107,7 @@ class Tracker:
 
     def _post(self, kind: str, payload: Any, name: str = "", content: bytes | None = None) -> None:
         try:
-            self._spool.add(self._run, kind, payload, name, content)
+            self._spool.add(self._run, kind, encodable(payload), encodable(name), content)
         except (sqlite3.Error, TypeError, ValueError) as error:
             self._warn(f"some records for MLflow cannot be kept: {cause_of(error)}")
         if self._uploader.failure:
@@ -112,6 +118,12 @@ class Tracker:
             self._has_warned = True
             then = "Training goes on, and its records are kept and sent later." if self._folder else "It is not logged."
             notice(message or f"MLflow at {self._run.uri} failed: {self._uploader.failure} {then}")
+
+
+def safe_name(name: str, keep: str = "") -> str:
+    """MLflow refuses most punctuation. A name that must change gets a digest, so that no two fall together."""
+    safe = re.sub(rf"[^\w{keep}-]", "_", name)[:_LONGEST_NAME]
+    return safe if safe == name else f"{safe}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def sync(folder: Path, uri: str | None) -> int:
@@ -138,7 +150,7 @@ def sync(folder: Path, uri: str | None) -> int:
 def _with_password(uri: str) -> str:
     if without_password(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
         return given
-    if ":***@" in uri:
+    if "***" in uri:
         raise HaltwiseError(f"the password of {uri} was not saved. Give the whole address as --tracking-uri.")
     return uri
 

@@ -4,28 +4,24 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, final
 
 import torch
-from filelock import FileLock, Timeout
 
 from haltwise.config.schema import Config, flatten
 from haltwise.data.splits import Record
 from haltwise.errors import HaltwiseError, notice
 from haltwise.inference.folder import CHECKPOINT, check_destination, holds_model
 from haltwise.interfaces.examples import Example
-from haltwise.outputs import check_writable, remove_leftovers, write_outputs
+from haltwise.outputs import check_writable, write_outputs
 
 _LOCAL = ("init", "tracking", "data.workers", "data.cache_mb", "data.disk_cache_mb", "trainer.devices")
 _OPEN_ON_RESUMING = ("trainer", "optimizer", "checkpoint", "trace", "halting.threshold", "halting.max_drop")
 _SHOWN = 5
 FORMAT = 1
-_LOCK = ".training"
-_LOCK_SECONDS = 8  # The data workers of a killed run hold its lock for up to five.
 
 
 @final
@@ -71,12 +67,13 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(config.model_dump(mode="json")) if not _is_under(key, _LOCAL)}
 
 
-def digest_of(splits: Mapping[str, Sequence[Example]], record: Record) -> str:
+def digest_of(splits: Mapping[str, Sequence[Example]], record: Record, *, has_targets: bool = True) -> str:
     """Saved in checkpoints: a change here makes them refuse their own data."""
     digest = hashlib.blake2b(digest_size=8)
     for name in ("train", "validation"):
         for example, fingerprint in zip(splits[name], record[name], strict=True):
-            digest.update(json.dumps([name, fingerprint, example.target], skipkeys=True, default=_plain).encode())
+            target = example.target if has_targets else None
+            digest.update(json.dumps([name, fingerprint, target], skipkeys=True, default=_plain).encode())
     return digest.hexdigest()
 
 
@@ -157,24 +154,3 @@ def checkpoint_to_resume(folder: Path, *, resume: bool, overwrite: bool) -> Chec
         raise HaltwiseError(f"{folder} has a model but no {CHECKPOINT}. Start from it with --init, into another --out.")
     notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
     return None
-
-
-@contextmanager
-def claiming(folder: Path) -> Iterator[None]:
-    """Keeps a second run out of the folder. The system frees the lock of a process that dies."""
-    lock = FileLock(folder / _LOCK, timeout=_LOCK_SECONDS)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(NotImplementedError):  # Some network file systems have no locks.
-            lock.acquire()
-    except Timeout as error:
-        raise HaltwiseError(f"another run is training into {folder}. Stop it, or choose another --out.") from error
-    except OSError as error:
-        raise HaltwiseError(f"{folder} cannot be written: {error.strerror}. Choose another --out.") from error
-    try:
-        remove_leftovers(folder)
-        yield
-    finally:
-        with suppress(OSError):
-            (folder / _LOCK).unlink()
-        lock.release()

@@ -16,7 +16,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import Problem, Problems, gathering, give_notices
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, diverted_notices
+from haltwise.errors import HaltwiseError, as_known, describe, diverted_notices
 from haltwise.inference.folder import check_stream
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
@@ -100,8 +100,8 @@ def _check(
             try:
                 _draw(prepared, path)
                 report["picture"] = str(path)
-            except HaltwiseError as error:
-                problems[Problem("", f"{error} Choose another place with --picture.", is_error=False)] = None
+            except Exception as error:
+                problems[Problem("", f"there is no picture: {describe(error)} See --picture.", is_error=False)] = None
     is_usable = not any(problem.is_error for problem in problems)
     return {"is_usable": is_usable, **report, "problems": [asdict(problem) for problem in problems]}
 
@@ -141,7 +141,7 @@ def _preview(store: SampleStore, index: int) -> dict[str, Any]:
             return {name: shown(part, modality.source_of(source, name)) for name, part in modality.parts.items()}
         if modality.is_inline and isinstance(text := modality.decode(source), str | tuple):
             return text
-        return os.fspath(source) if isinstance(source, str | os.PathLike) else example.where
+        return as_known(os.fspath(source) if isinstance(source, str | os.PathLike) else example.where)
 
     with diverted_notices():  # They were given at the first reading.
         answer = store.task.as_answer(store.targets[index])

@@ -46,7 +46,8 @@ def _culprits(stream: Prepared, rank_batch: RankBatch) -> list[int]:
     """The examples whose own loss, at full depth, is not finite."""
     network = stream.loaded.network
     with torch.no_grad():
-        losses = network.head.loss(network.head(network.core(network.encoder(rank_batch.batch))), rank_batch.targets)
+        tokens = network.tokens(rank_batch.batch, rank_batch.targets)
+        losses = network.head.loss(network.head(network.core(tokens)), rank_batch.targets)
     return [
         index for index, is_finite in zip(rank_batch.indices, losses.isfinite().tolist(), strict=True) if not is_finite
     ]

@@ -1,48 +1,76 @@
-"""After the last update: chooses each stream's threshold on validation, and writes the model."""
+"""After the last update: chooses each threshold on validation, writes the model, and only then reports on it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, describe, optional
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
-from haltwise.inference.folder import TRACE, write_folder
+from haltwise.inference.folder import FILES, TRACE, write_folder
 from haltwise.inference.loaded import Calibration, LoadedModel
+from haltwise.outputs import write_outputs
 from haltwise.report.style import depth_histogram
 from haltwise.tracking.tracker import Tracker
-from haltwise.training.checkpoint import Checkpoint
 from haltwise.training.preparation import Prepared
 from haltwise.training.reporting import flat_scores, under
 
+_TRACES = f"{Path(TRACE).stem}.*"
 
-def choose_and_write(
-    folder: Path, streams: Mapping[str, Prepared], checkpoint: Checkpoint, tracker: Tracker
-) -> dict[str, LoadedModel]:
-    models = {}
-    for name, stream in streams.items():
-        validation, cap = _choose(stream), stream.loaded.config.core.max_steps
-        chosen, threshold = validation["chosen"], validation["chosen"].get("threshold")
-        calibration = Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
-        models[name] = replace(stream.loaded, calibration=calibration)
-        final = flat_scores(chosen, "final", cap) | {"final/fixed_steps": validation["fixed_steps"]}
-        final |= {} if threshold is None else {"final/threshold": threshold}
-        tracker.log_metrics({under(name, key): value for key, value in final.items()}, checkpoint.position.updates)
-        tracker.log_figure(depth_histogram(chosen["depth_shares"], cap), under(name, "depth_histogram.png"))
-    traced = validation_trace({name: (models[name], each.validation) for name, each in streams.items()}, TRACE)
-    records = {name: each.record for name, each in streams.items()}
+
+def choose_and_write(folder: Path, streams: Mapping[str, Prepared], mark: str) -> dict[str, LoadedModel]:
+    """If choosing fails, the model is still written: at full depth, and unmarked, so that `--resume` tries again."""
+
+    def write(calibrations: Mapping[str, Calibration], mark: str | None) -> dict[str, LoadedModel]:
+        models = {name: replace(each.loaded, calibration=calibrations[name]) for name, each in streams.items()}
+        write_folder(folder, models, {name: each.record for name, each in streams.items()}, checkpoint=mark)
+        for earlier in folder.glob(_TRACES):
+            earlier.unlink()
+        return models
+
     try:
-        write_folder(folder, models, records, traced, checkpoint=checkpoint.mark)
-    except HaltwiseError as error:
-        raise HaltwiseError(f"{error} The training is kept: mend that, and pass --resume.") from error
-    return models
+        return write({name: _choose(each) for name, each in streams.items()}, mark)
+    except Exception as error:
+        plain = {
+            name: Calibration(threshold=1.0 if each.halts else None, has_gate=each.objective.trains_gate)
+            for name, each in streams.items()
+        }
+        try:
+            write(plain, None)
+        except HaltwiseError as refusal:
+            raise HaltwiseError(f"{refusal} The training is kept: mend that, and pass --resume.") from refusal
+        raise HaltwiseError(
+            f"no threshold could be chosen, so {folder} holds the model at full depth. Mend this, and pass --resume: "
+            f"{describe(error)}"
+        ) from error
 
 
-def _choose(stream: Prepared) -> dict[str, Any]:
+def report(
+    folder: Path, models: Mapping[str, LoadedModel], streams: Mapping[str, Prepared], tracker: Tracker, updates: int
+) -> None:
+    """The final scores and the trace, unless an earlier start of this run got that far, and then the model's files."""
+    if not (folder / TRACE).exists():
+        for name, loaded in models.items():
+            with optional("tracking the final scores"):
+                validation, cap = loaded.calibration.validation, loaded.config.core.max_steps
+                chosen, threshold = validation["chosen"], validation["chosen"].get("threshold")
+                final = flat_scores(chosen, "final", cap) | {"final/fixed_steps": validation["fixed_steps"]}
+                final |= {} if threshold is None else {"final/threshold": threshold}
+                tracker.log_metrics({under(name, key): value for key, value in final.items()}, updates)
+                tracker.log_figure(depth_histogram(chosen["depth_shares"], cap), under(name, "depth_histogram.png"))
+        with optional("the trace of validation"):
+            traced = validation_trace({name: (models[name], each.validation) for name, each in streams.items()}, TRACE)
+            write_outputs({folder / name: content for name, content in traced.items()})
+    with optional("tracking the model"):
+        tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])
+
+
+def _choose(stream: Prepared) -> Calibration:
     sweep, halting = Sweep(stream.loaded, stream.validation), stream.loaded.config.halting
     threshold = halting.threshold
     if threshold is None and halting.target_steps is not None:
         threshold = threshold_for_steps(sweep, halting.target_steps)
-    return choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
+    validation = choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
+    threshold = validation["chosen"].get("threshold")
+    return Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, final
@@ -17,7 +17,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.errors import HaltwiseError, describe, notice, optional, suggest
 from haltwise.progress import say
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
@@ -89,14 +89,21 @@ def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder:
     def save() -> None:
         write_checkpoint(folder, replace(checkpoint, parts={**module.snapshot(), "reporter": reporter.state_dict()}))
 
-    done = (
-        (position.epoch, limits.max_epochs),
-        (position.updates, limits.max_steps),
-        (position.seconds, limits.max_time),
-    )
-    if all(limit is None or count < limit for count, limit in done):
+    def is_done() -> bool:
+        counts = position.epoch, position.updates, position.seconds
+        pairs = zip(counts, (limits.max_epochs, limits.max_steps, limits.max_time), strict=True)
+        return any(limit is not None and count >= limit for count, limit in pairs)
+
+    if not is_done():
         trainer.callbacks += [reporter, CheckpointCallback(module, save)]  # type: ignore[attr-defined]
-        _run(trainer, module)
+        try:
+            _run(trainer, module)
+        except Exception as error:
+            if not is_done() or module.group.size > 1:  # There, the other processes may be waiting in validation.
+                raise
+            notice(f"the last validation failed, and is left out: {describe(error)}")
+            with optional("the last checkpoint"):
+                save()
     module.to(trainer.strategy.root_device).eval()
     for buffer in module.buffers() if module.group.size > 1 else ():  # Such as a batch norm's, which each has moved.
         buffer.copy_(module.group.broadcast(buffer.cpu()))
@@ -116,6 +123,11 @@ def _run(trainer: Trainer, module: HaltingModule) -> None:
     except SystemExit as error:
         if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's exit would also end a caller's program.
             raise KeyboardInterrupt from error
+        raise
+    except RuntimeError as error:
+        if "iter(combined_loader)" in str(error) and error.__context__:  # Lightning's clean-up hides the cause.
+            cause = describe(error.__context__)
+            raise HaltwiseError(f"the data workers could not start: {cause}. Set data.workers=0.") from error
         raise
 
 
@@ -232,7 +244,9 @@ class CheckpointCallback(Callback):
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save()
+        is_stopping = self._module.group.sums([self._signal])[0]
+        with nullcontext() if is_stopping else optional("the last checkpoint"):  # The model is smaller, and may fit.
+            self._save()
         if self._module.group.sums([self._signal])[0]:
             self._stop()
 

@@ -45,6 +45,7 @@ class HaltingModule(LightningModule):
         }
         self._outcomes: dict[int, dict[int, Outcome]] = defaultdict(dict)
         self._restored: Mapping[str, Any] = {}
+        self._loader: Any = None
 
     @property
     def progress(self) -> float:
@@ -55,9 +56,11 @@ class HaltingModule(LightningModule):
         return training_progress(position.updates, total, position.seconds, limits.max_time)
 
     def train_dataloader(self) -> Any:
-        """What is left of the epoch."""
+        """What is left of the epoch. It is the same loader each time, which keeps its workers."""
         position, group = self.position, self.group
-        return self.batch_sampler.loader(position.epoch, skip=position.batch, rank=group.rank, ranks=group.size)
+        self._loader = self._loader or self.batch_sampler.loader(position.epoch, rank=group.rank, ranks=group.size)
+        self._loader.sampler[:] = list(self.batch_sampler.keys(position.epoch))[position.batch :]
+        return self._loader
 
     def val_dataloader(self) -> Any:
         """Ranges of indices, the same in every process."""

@@ -92,6 +92,8 @@ def _prepare(
     like: RunFingerprint | None,
 ) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
+    if like is not None and "data.class_names" not in like.settings:  # A run of format 1 goes on as it began.
+        layers = Layers(({"data": {"class_names": False}}, *layers.layers))
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
@@ -102,12 +104,18 @@ def _prepare(
     config, objective = choose_objective(config, registry)
     build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
-    splits, record = make_splits(examples, config.data, task.strata)
+    # A model's answers round differently on each machine, so nothing that must recur depends on them, as once it did.
+    for has_targets in (False, True) if config.data.labels == "model" else (True,):
+        splits, record = make_splits(
+            examples, config.data, task.strata if has_targets else lambda all_: [""] * len(all_)
+        )
+        digest = digest_of(splits, record, has_targets=has_targets)
+        if like is None or like.data == digest:
+            break
     if inits:
         theirs = [read_record(each.folder, each.stream) for each in inits]
         seen = {key for each in theirs for key in seen_in(each)}
         record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})} if seen else record
-    digest = digest_of(splits, record)
     if like is not None:
         like.check_data(digest, config)
     config = config.model_copy(update={"core": replace(config.core, pinned=_is_pinned(config, layers, like))})

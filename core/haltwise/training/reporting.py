@@ -1,9 +1,7 @@
 """Tells the user and MLflow how training is going."""
 
-import hashlib
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, final
@@ -11,17 +9,17 @@ from typing import Any, final
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from haltwise.data.store import SampleStore
+from haltwise.errors import optional
 from haltwise.evaluation.scoring import score
 from haltwise.interfaces.policy import Outcome
 from haltwise.progress import progress_bar, say
 from haltwise.report.style import depths_in_training
-from haltwise.tracking.tracker import Tracker
+from haltwise.tracking.tracker import Tracker, safe_name
 from haltwise.training.module import HaltingModule
 
 _LINES = 12  # At most about this many epochs get a line of their own.
 _SAMPLES = 10
 _SECONDS_A_FIGURE = 15
-_LONGEST_LABEL = 150
 
 
 def flat_scores(scores: Mapping[str, Any], prefix: str, max_steps: int) -> dict[str, float]:
@@ -39,11 +37,8 @@ def under(stream: str, name: str) -> str:
 
 
 def _metric_name(name: str) -> str:
-    """MLflow refuses most punctuation. A class whose name must change gets a digest, so that no two fall together."""
     metric, slash, label = name.partition("/")
-    safe = re.sub(r"[^\w-]", "_", label)[:_LONGEST_LABEL]
-    digest = "" if safe == label else f".{hashlib.sha256(label.encode(errors='replace')).hexdigest()[:8]}"
-    return f"{metric}{slash}{safe}{digest}"
+    return safe_name(metric, keep=". ") + slash + safe_name(label)
 
 
 @final
@@ -120,6 +115,7 @@ class Reporter(Callback):
             self.next_figure = seconds
             self._log_depths()
 
+    @optional("the figure of depth in training")
     def _log_depths(self) -> None:
         if self.tracker is None:
             return
@@ -127,6 +123,7 @@ class Reporter(Callback):
             figure = depths_in_training(history, self.module.config.core.max_steps)
             self.tracker.log_figure(figure, under(name, "depth_in_training.png"))
 
+    @optional("the table of validation samples")
     def _log_samples(self, stream: str, store: SampleStore, outcomes: Mapping[int, Outcome], epoch: int) -> None:
         rows = []
         for index in list(outcomes)[:: math.ceil(len(outcomes) / _SAMPLES)]:
@@ -135,6 +132,7 @@ class Reporter(Callback):
         if rows and self.tracker:
             self.tracker.log_samples(rows, under(stream, "validation_samples.json"))
 
+    @optional("tracking the losses")
     def _log_training(self) -> None:
         if self.recent and self.tracker:
             means = {name: sum(values) / len(values) for name, values in self.recent.items()}

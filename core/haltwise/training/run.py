@@ -14,13 +14,14 @@ import torch
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
-from haltwise.errors import HaltwiseError
-from haltwise.inference.folder import FILES, TRACE, came_from, plugins_needed, read_folder
+from haltwise.errors import HaltwiseError, optional
+from haltwise.inference.folder import came_from, plugins_needed, read_folder
 from haltwise.inference.loaded import LoadedModel, named_device
 from haltwise.inference.predictor import Model
+from haltwise.outputs import claiming
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
-from haltwise.training.checkpoint import Checkpoint, checkpoint_to_resume, claiming
+from haltwise.training.checkpoint import Checkpoint, checkpoint_to_resume
 from haltwise.training.launching import launch
 from haltwise.training.preparation import Prepared, data_by_stream, prepare_streams
 from haltwise.training.process_group import ProcessGroup
@@ -89,8 +90,9 @@ class TrainingRun:
         chosen = group.broadcast({name: each.calibration for name, each in (saved or {}).items()})
         models = saved or {name: replace(each.loaded, calibration=chosen[name]) for name, each in streams.items()}
         for name, loaded in models.items():
-            warn_about_choice(name, loaded)
-            say(closing(name, loaded))
+            with optional("the summary"):
+                warn_about_choice(name, loaded)
+                say(closing(name, loaded))
         say(f"Saved {self.folder}")
         return Model(models, self.folder)
 
@@ -132,7 +134,7 @@ class TrainingRun:
     def _finish(
         self, streams: Mapping[str, Prepared], checkpoint: Checkpoint, tracker: "Tracker"
     ) -> dict[str, LoadedModel]:
-        from haltwise.training.finishing import choose_and_write
+        from haltwise.training.finishing import choose_and_write, report
 
         if came_from(self.folder, checkpoint.mark):  # It may have been calibrated since.
             say("This run had already finished. To train for longer, raise its limits.")
@@ -140,9 +142,8 @@ class TrainingRun:
             for name, loaded in models.items():
                 loaded.network.to(streams[name].loaded.device)
         else:
-            models = choose_and_write(self.folder, streams, checkpoint, tracker)
-        traces = self.folder.glob(f"{Path(TRACE).stem}.*")
-        tracker.log_model([*(self.folder / name for name in FILES), *traces])
+            models = choose_and_write(self.folder, streams, checkpoint.mark)
+        report(self.folder, models, streams, tracker, checkpoint.position.updates)
         return models
 
 

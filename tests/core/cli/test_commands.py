@@ -67,6 +67,13 @@ def test_plugins_list(run):
     assert "segment_ms = 160 (" in run("plugins", "list", "--options").out
 
 
+def test_a_broken_plugin_file_is_listed_beside_the_others(run, tmp_path):
+    (file := tmp_path / "mine.py").write_text("import missing_library")
+    listing = json.loads(run("plugins", "list", "--plugin", file, "--json").out)
+    assert [(each["package"], "missing_library" in each["reason"]) for each in listing["broken"]] == [("mine.py", True)]
+    assert "classification" in {each["name"] for each in listing["components"]}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -6,6 +6,7 @@ import json
 import tracemalloc
 import zipfile
 from datetime import datetime
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -21,6 +22,7 @@ import haltwise
 import toys
 from haltwise import HaltwiseError, textfiles
 from haltwise.data.formats import archives
+from haltwise.training import checkpoint
 from reading import inputs, pairs, read
 
 ROWS = [('Hi, "you"', "007"), ("café\nau lait", "NA"), ("猫", "007"), ("the end", "x")]
@@ -165,6 +167,64 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch
             archive.writestr("a.csv", bytes(4 << 20))
     with pytest.raises(HaltwiseError, match=f"{name}: this unpacks to more than 1 MB"):
         read(path)
+
+
+def zipped(files):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def test_archives_inside_archives_share_one_limit_and_end_at_a_depth(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "_ALWAYS_ALLOWED_BYTES", 1 << 20)
+    (tmp_path / "wide.zip").write_bytes(zipped({f"{index}.zip": zipped({"a": bytes(600_000)}) for index in range(9)}))
+    with pytest.raises(HaltwiseError, match=r"wide\.zip: this unpacks to more than 1 MB"):
+        read(tmp_path / "wide.zip")
+    content = zipped({"b.zip": zipped({"a.csv.gz": gzip.compress(b"text,label\na,b\n")})})
+    (tmp_path / "three.zip").write_bytes(content)
+    assert pairs(tmp_path / "three.zip") == [("a", "b")]
+    (tmp_path / "four.zip").write_bytes(zipped({"c.zip": content}))
+    with pytest.raises(HaltwiseError, match=r"four\.zip: its archives lie more than 3 deep"):
+        read(tmp_path / "four.zip")
+
+
+def test_unpacked_files_are_named_by_what_they_came_from(tmp_path):
+    folder = toys.write_pictures(tmp_path / "pictures", 10)
+    files = {str(each.relative_to(folder)): each.read_bytes() for each in folder.glob("*/*")} | {"red/bad.png": b"?"}
+    (tmp_path / "a.zip").write_bytes(zipped({"b.zip": zipped(files)}))
+    report = haltwise.check_data("classify", tmp_path / "a.zip")
+    assert [each["where"] for each in report["problems"] if each["is_error"]] == ["a.zip/b.zip/red/bad.png"]
+    assert {each["input"].removeprefix("a.zip/b.zip/") for each in report["preview"]} < files.keys()
+    assert "haltwise-" not in json.dumps(report)
+    hub_file(tmp_path / "a.parquet", {"image": [{"bytes": b"?", "path": "cat.png"}] * 20, "label": [0, 1] * 10}, {})
+    with pytest.raises(HaltwiseError, match=r"row \d+: a\.parquet, row \d+, cat\.png"):
+        toys.prepare({"train": tmp_path / "a.parquet", "val": tmp_path / "a.parquet"}, {"data.test_share": 0})
+
+
+class HubDataset(list):
+    """As much of a Hugging Face Dataset as is read, with the texts of a stored model and a ClassLabel."""
+
+    described = {"text": {"_type": "Value"}, "label": {"_type": "ClassLabel", "names": ["no", "yes"]}}  # noqa: RUF012
+    features = SimpleNamespace(to_dict=described.copy)
+
+    def with_format(self, kind):
+        return SimpleNamespace(iter=pa.Table.from_pylist(self).to_batches)
+
+
+@pytest.mark.slow
+def test_a_run_that_was_stored_with_a_class_labels_numbers_keeps_them(tmp_path):
+    rows = [{"text": text, "label": int(label == "NA")} for text, label in toys.texts(15)]
+    assert {target for _, target in pairs(HubDataset(rows))} == {"no", "yes"}
+    toys.train(rows, tmp_path, {"trainer.max_epochs": 1})  # Format 1 read a Dataset as this list.
+    described, saved = json.loads((tmp_path / "model.json").read_text()), checkpoint.read_checkpoint(tmp_path)
+    del described["config"]["data"]["class_names"], saved.fingerprints[""].settings["data.class_names"]
+    (tmp_path / "model.json").write_text(json.dumps(described))
+    checkpoint.write_checkpoint(tmp_path, saved)
+    assert haltwise.evaluate(tmp_path, HubDataset(rows)) == haltwise.evaluate(tmp_path, rows)
+    toys.train(HubDataset(rows), tmp_path, {"trainer.max_epochs": 2}, resume=True)
+    assert haltwise.calibrate(tmp_path, HubDataset(rows), mean_steps=2)["examples"] > 0
+    assert {each.label for each in haltwise.load(tmp_path).predict(HubDataset(rows))} <= {"0", "1"}
 
 
 @pytest.mark.parametrize("name", ["../a.csv", "/a.csv", "a/../../a.csv", "..\\a.csv", "C:/a.csv"])

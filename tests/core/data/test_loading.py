@@ -1,3 +1,5 @@
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 
@@ -24,6 +26,15 @@ def test_order_and_augmentation_depend_on_seed_and_epoch_alone(tmp_path):
     assert first == epoch(cached, 0) == epoch(uncached, 0) == epoch(on_disk, 0) == epoch(on_disk, 0, workers=2)
 
 
+def test_no_tensor_goes_to_or_from_a_spawned_worker_through_a_file_descriptor(tmp_path):
+    prepared = toys.prepare(toys.write_pictures(tmp_path))
+    loader = BatchSampler([StreamData(prepared.train, prepared.loaded.config.data, 1)], seed=0).loader(0)
+    there = ForkingPickler.loads(ForkingPickler.dumps(loader.dataset))
+    back = ForkingPickler.loads(ForkingPickler.dumps(there[loader.sampler[0]]))
+    assert torch.equal(back.batch.values, next(iter(loader)).batch.values)
+    assert not any(each.is_shared() for each in (prepared.train[0].values, back.batch.values))
+
+
 def test_the_cache_keeps_to_its_budget(tmp_path, monkeypatch):
     budgets = {"data.cache_mb": 1, "data.disk_cache_mb": 1}
     prepared = toys.prepare(toys.write_pictures(tmp_path), {"modality.size": 128, **budgets})
@@ -41,8 +52,8 @@ def test_the_cache_keeps_to_its_budget(tmp_path, monkeypatch):
 def test_the_processes_shares_make_up_each_batch_once(ranks):
     prepared = toys.prepare(toys.texts())
     batch_sampler = BatchSampler([StreamData(prepared.train, prepared.loaded.config.data, 1)], seed=0)
-    loaders = [batch_sampler.loader(1, skip=5, rank=rank, ranks=ranks) for rank in range(ranks)]
-    for whole, *shares in zip(list(batch_sampler.loader(1))[5:], *loaders, strict=True):
+    loaders = [batch_sampler.loader(1, rank=rank, ranks=ranks) for rank in range(ranks)]
+    for whole, *shares in zip(batch_sampler.loader(1), *loaders, strict=True):
         assert sorted(index for each in shares if each.weight for index in each.indices) == sorted(whole.indices)
         mean = sum(each.weight * sum(each.indices) / len(each.indices) for each in shares) / ranks
         assert mean == pytest.approx(sum(whole.indices) / len(whole.indices))

@@ -8,7 +8,6 @@ from dataclasses import replace
 import onnx
 import pytest
 import torch
-from haltwise.engine.stages import Step
 
 import haltwise
 import toys
@@ -19,6 +18,7 @@ from haltwise.engine.sessions import Sessions
 from haltwise.exporting import graphs
 from haltwise.exporting.parity import made_up
 from haltwise.exporting.run import _share_beside_step
+from haltwise.exporting.stages import Step
 
 STORED = toys.ROOT / "tests/released/format-1"
 INPUTS = {
@@ -184,6 +184,7 @@ def test_a_logged_model_predicts_through_mlflow(name, registered, home, monkeypa
     import mlflow
     import pandas as pd
 
+    monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", "77")  # As after the user's set_experiment.
     earlier, texts = mlflow.get_tracking_uri(), INPUTS["classification"]
     report, model = haltwise.log_model(STORED / name, name=registered), haltwise.load(STORED / name)
     assert (mlflow.get_tracking_uri(), report["tracking_uri"]) == (earlier, f"sqlite:///{home}/mlflow.db")

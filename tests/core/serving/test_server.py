@@ -127,6 +127,17 @@ def test_uploads_get_predicts_answers_and_no_path_is_read(tmp_path):
             assert (reply.status_code, path in reply.text, "upload." in reply.text) == (422, True, False)
 
 
+def test_a_failure_is_timed_and_its_advice_names_the_senders_file(monkeypatch):
+    def refuse(source):
+        raise haltwise.HaltwiseError(f"{source}: run `convert {source.name}`.")
+
+    with served("detection") as client:
+        monkeypatch.setattr(client.model._loaded.modality, "read", refuse)
+        reply = client.post("/predict", files={"files": ("my upload.png", b"?")})
+        assert reply.json() == {"error": "input 0: my upload.png: run `convert my upload.png`."}
+        assert metric(client, "haltwise_request_seconds_count") == 1
+
+
 def test_what_a_browser_records_is_taken_under_any_name(tmp_path):
     clip, rate = soundfile.read(STORED / "inputs/0.wav")
     chrome = record(tmp_path / "a.webm", clip.repeat(48_000 // rate), **CHROME)

@@ -1,10 +1,12 @@
 import os
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import warnings
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import toys
 from haltwise import Notice
 from haltwise.cli import main
 from haltwise.config.schema import Tracking
+from haltwise.tracking import store
 from haltwise.tracking.spool import Run, Spool
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.module import HaltingModule
@@ -113,8 +116,74 @@ def test_a_store_that_fails_from_the_start_costs_nothing(tmp_path, uri, home, ca
     (warning,) = about_mlflow(notices)
     assert "secret" not in warning + capsys.readouterr().err
     assert not any(b"secret" in file.read_bytes() for file in out.iterdir())
-    assert main(["sync", str(out), "--tracking-uri", store := f"sqlite:///{home}/mlflow.db"]) == 0
-    assert len(history(MlflowClient(store), only_run(MlflowClient(store), out.name), "validation/loss")) == 2
+    assert main(["sync", str(out), "--tracking-uri", own := f"sqlite:///{home}/mlflow.db"]) == 0
+    assert len(history(MlflowClient(own), only_run(MlflowClient(own), out.name), "validation/loss")) == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("http://me:p@ssword@host:80/a", "http://me:***@host:80/a"),
+        ("at https://:token@host failed", "at https://:***@host failed"),
+        ("postgresql://me@corp:a/b?c#d e@host/db", "postgresql://me@corp:***@host/db"),
+        ("mysql://host/db?user=me&password=abc&x=1", "mysql://host/db?user=me&password=***&x=1"),
+        ("http://me@host:5000/a@b", "http://me@host:5000/a@b"),
+        ("sqlite:///C:/me@corp/a.db", "sqlite:///C:/me@corp/a.db"),
+    ],
+)
+def test_a_password_is_masked_whole(given, shown):
+    assert store.without_password(given) == shown
+
+
+def test_names_that_mlflow_refuses_cost_no_parameter(tmp_path, home):
+    weights = dict.fromkeys(["C++", "C##", "a//b", "x" * 300, "caf\udce9", "plain one"], 5)
+    with (tracker := Tracker(Tracking(), "caf\udce9", tmp_path)).running():
+        tracker.log_params({"seed": 1, "source": "caf\udce9.csv", "task": {"class_weights": weights}})
+    params = MlflowClient(f"sqlite:///{home}/mlflow.db").get_run(tracker.run_id).data.params
+    assert len(params) == 8
+    assert (params["source"], params["task.class_weights.plain one"]) == ("caf\\udce9.csv", "5")
+
+
+def test_a_deleted_experiment_stays_deleted_and_later_runs_are_tracked(home):
+    for name in ("first", "second", "third"):
+        with (tracker := Tracker(Tracking(experiment="doomed"), name)).running():
+            tracker.log_metrics({"loss": 1}, 1)
+        run = only_run(client := MlflowClient(f"sqlite:///{home}/mlflow.db"), name, "doomed")
+        assert (run.data.metrics, len(client.search_runs([run.info.experiment_id]))) == ({"loss": 1}, 1)
+        client.delete_experiment(run.info.experiment_id)
+
+
+@pytest.mark.slow
+def test_the_default_store_is_made_with_no_handle_open_and_migrated_when_old(tmp_path, monkeypatch):
+    from alembic import command
+    from alembic.script import ScriptDirectory
+
+    def previous(config, _):
+        upgrade(config, ScriptDirectory.from_config(config).get_revision("head").down_revision)
+
+    def as_on_windows(path, target):
+        assert path not in [each.resolve() for each in Path("/proc/self/fd").glob("*")]
+        return rename(path, target)
+
+    upgrade, rename = command.upgrade, Path.replace
+    monkeypatch.setenv("HALTWISE_HOME", str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="out-of-date"):
+        patch.setattr(command, "upgrade", previous)
+        patch.setattr(Path, "replace", as_on_windows)
+        store.Store(store.store_uri(None))
+    with (tracker := Tracker(Tracking(), "later")).running():
+        tracker.log_metrics({"loss": 1}, 1)
+    assert only_run(MlflowClient(store.store_uri(None)), "later").data.metrics == {"loss": 1}
+    with closing(sqlite3.connect(next(tmp_path.glob("mlflow.db.before-*")))) as backup:
+        assert backup.execute("SELECT count(*) FROM runs").fetchone() == (0,)
+
+
+def test_our_impatience_does_not_reach_the_users_own_calls():
+    from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES as retries
+
+    with store._our_call(), ThreadPoolExecutor() as others:
+        assert (retries.get(), others.submit(retries.get).result()) == (1, retries.default)
+    assert (retries.get(), retries.name in os.environ) == (retries.default, False)
 
 
 def test_a_refused_record_holds_no_other_up(tmp_path, home):

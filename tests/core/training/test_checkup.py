@@ -69,7 +69,7 @@ def test_the_first_examples_and_one_message_a_cause_are_printed_where_no_picture
     printed = capsys.readouterr().out
     assert printed.count("cell is empty") == 1
     assert "In 30 places" in printed
-    assert "picture could not be saved" in printed
+    assert "a.png could not be saved" in printed
     preview = haltwise.check_data("classify", table)["preview"]
     assert [(each["input"], each["target"]) in rows[:10] for each in preview] == [True] * 5
     assert all(

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import haltwise
 import toys
-from haltwise import HaltwiseError, Notice
+from haltwise import HaltwiseError, Notice, outputs
 from haltwise.training import checkpoint, fitting
 from haltwise.training.module import HaltingModule
 from haltwise_classification.head import ClassHead
@@ -171,8 +171,8 @@ def test_what_cannot_be_resumed_is_named_and_left_as_it_is(tmp_path):
 
 
 def test_a_second_run_is_kept_out_of_the_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_LOCK_SECONDS", 0)
-    with checkpoint.claiming(tmp_path), pytest.raises(HaltwiseError, match="another run is training into"):
+    monkeypatch.setattr(outputs, "_LOCK_SECONDS", 0)
+    with outputs.claiming(tmp_path), pytest.raises(HaltwiseError, match="another run is training into"):
         toys.train(toys.texts(), tmp_path, BRIEF)
 
 

@@ -6,14 +6,38 @@ import hashlib
 import tempfile
 import zipfile
 import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
+from typing import final
 
-from haltwise.errors import HaltwiseError
+from haltwise.errors import UNPACKED, HaltwiseError, as_known
 
 ARCHIVE_SUFFIXES = (".gz", ".zip")
 MAX_ARCHIVE_BYTES = 8 << 30
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _MOST_GROWTH = 100  # A gzip file does not declare its size, so a bomb is known early only by how it grows.
+_DEEPEST = 3  # Archives, one inside another.
+_SMALLEST_FILE_BYTES = 4096  # On a disk, however little it holds.
+
+
+@final
+@dataclass
+class _Budget:
+    """What an archive may unpack to, together with the archives inside it."""
+
+    archive: Path
+    spent: int = 0
+
+    def spend(self, size: int) -> None:
+        self.spent += size
+        limit = min(MAX_ARCHIVE_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * self.archive.stat().st_size))
+        if self.spent > limit:
+            raise HaltwiseError(
+                f"{self.archive}: this unpacks to more than {limit >> 20:,} MB. If you trust it, unpack it first."
+            )
+
+
+_folders: dict[Path, tuple[_Budget, int]] = {}  # Each that has been unpacked, with how many archives lay round it.
 
 
 def unpacked(path: Path) -> Path:
@@ -25,16 +49,18 @@ def unpacked(path: Path) -> Path:
         raise HaltwiseError(f"{path}: cannot be unpacked ({error}). Copy it again, or unpack it yourself.") from error
 
 
-def check_zip(path: Path) -> None:
+def check_zip(path: Path, budget: _Budget | None = None) -> None:
     with zipfile.ZipFile(path) as archive:
-        _check_size(path, sum(each.file_size for each in archive.infolist()))
+        size = sum(max(each.file_size, _SMALLEST_FILE_BYTES) for each in archive.infolist())
+        (budget or replace(_enclosing(path)[0])).spend(size)
         for name in archive.namelist():
             if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
                 raise HaltwiseError(f"{path}: the name {name!r} leaves the archive's folder. Pack it again.")
 
 
 def as_file(content: bytes, name: str) -> Path:
-    path = Path(_scratch().name, f"{hashlib.blake2b(content, digest_size=8).hexdigest()}-{name[-50:]}")
+    path = Path(_scratch().name, hashlib.blake2b(content, digest_size=8).hexdigest(), name)
+    path.parent.mkdir(exist_ok=True)
     if not path.exists():
         path.write_bytes(content)
     return path
@@ -42,20 +68,29 @@ def as_file(content: bytes, name: str) -> Path:
 
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="haltwise-")
+    return tempfile.TemporaryDirectory(prefix=UNPACKED)
+
+
+def _enclosing(path: Path) -> tuple[_Budget, int]:
+    return next((_folders[each] for each in path.absolute().parents if each in _folders), (_Budget(path), 0))
 
 
 @functools.cache
 def _unpack(path: Path, *version: int) -> Path:
-    (folder := Path(tempfile.mkdtemp(dir=_scratch().name), path.name)).mkdir()
+    budget, depth = _enclosing(path)
+    if depth == _DEEPEST:
+        raise HaltwiseError(f"{budget.archive}: its archives lie more than {_DEEPEST} deep. Unpack it first.")
+    folder = Path(tempfile.mkdtemp(dir=_scratch().name), as_known(str(path)) if depth else path.name)
+    folder.mkdir(parents=True)
+    _folders[folder] = budget, depth + 1
     if path.suffix.lower() == ".zip":
-        check_zip(path)
+        check_zip(path, budget)
         with zipfile.ZipFile(path) as archive:
             archive.extractall(folder, [name for name in archive.namelist() if "__MACOSX" not in name])
     else:
         with gzip.open(path) as packed, (folder / path.stem).open("wb") as file:
             while piece := packed.read(1 << 20):
-                _check_size(path, file.tell() + len(piece))
+                budget.spend(len(piece))
                 file.write(piece)
     inside = list(folder.iterdir())
     if len(inside) != 1 or (only := inside[0]).is_dir():
@@ -65,9 +100,3 @@ def _unpack(path: Path, *version: int) -> Path:
     with only.open("rb") as table:  # pandas names the table inside a.zip plain `a`.
         ending = ".json" if table.read(1) in b"[{" else ".csv"
     return only.rename(only.with_suffix(ending))
-
-
-def _check_size(path: Path, size: int) -> None:
-    limit = min(MAX_ARCHIVE_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * path.stat().st_size))
-    if size > limit:
-        raise HaltwiseError(f"{path}: this unpacks to more than {limit >> 20:,} MB. If you trust it, unpack it first.")

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, final
 
+from haltwise.data.formats.typed import Rows
 from haltwise.data.splitnames import SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice
 
@@ -20,24 +21,25 @@ class _Number(str):
     """As it was spelt: a float would turn the label 1.10 into 1.1."""
 
 
-def json_rows(
-    lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]
-) -> Iterator[tuple[str, list[str], list[str]]]:
+def json_rows(lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]) -> Rows:
     """Each row's place, keys and cells. JSON Lines are read as they are needed."""
     numbered = (each for each in enumerate(lines, start=1) if not _BETWEEN_VALUES.fullmatch(each[1]))
     head = list(islice(numbered, 2))
     rows: Iterable[tuple[str, Any]]
     if len(head) == 2 and re.fullmatch(r"\s*\{.*\}[\s,]*(//.*\s*)?", head[0][1]):
         places = ((f"{path}:{number}", line) for number, line in chain(head, numbered))
-        rows = ((where, value) for where, line in places for value in _values(line, where))
+        rows = ((where, value) for where, line in places for value in _values(line))
     else:
         text = re.sub(r",\s*\]\s*\Z", "]", "".join(line for _, line in chain(head, numbered)))
-        values = list(_values(text, str(path)))
+        if (values := list(_values(text))) and isinstance(values[-1], HaltwiseError):
+            raise HaltwiseError(f"{path}: {values[-1]}")
         found = _layout(values[0], path, is_expected) if len(values) == 1 else values
         rows = ((f"{path}, row {number}", row) for number, row in enumerate(found, start=1))
     for where, row in rows:
         if not isinstance(row, dict):
-            raise HaltwiseError(f"{where}: {_spelt(row)[:40]} is not a JSON object. {_LAYOUT}")
+            is_error = isinstance(row, HaltwiseError)
+            yield where, [], str(row) if is_error else f"{_spelt(row)[:40]} is not a JSON object. {_LAYOUT}"
+            continue
         cells = ["" if each is None else str(each) if isinstance(each, str) else _spelt(each) for each in row.values()]
         if any(not cell.isascii() and _LONE_SURROGATE.search(cell) for cell in cells):
             # Half an emoji, which text cut to a length often ends in, cannot be encoded or tokenised.
@@ -73,13 +75,14 @@ def _layout(whole: Any, path: Path, is_expected: Callable[[str], bool]) -> list[
     return [whole]
 
 
-def _values(text: str, where: str) -> Iterator[Any]:
+def _values(text: str) -> Iterator[Any]:
+    """The last may be an error."""
     end = 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         try:
             value, end = _DECODER.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
-            raise HaltwiseError(f"{where}: this is not valid JSON, or is cut short ({error}). {_LAYOUT}") from error
+            value, end = HaltwiseError(f"this is not valid JSON, or is cut short ({error}). {_LAYOUT}"), len(text)
         yield value
 
 

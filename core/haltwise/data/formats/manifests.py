@@ -102,17 +102,17 @@ class TableReader(Reader):
         required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
         has_splits = _SPLIT_COLUMN in table.columns and request.needs_targets
         source: Any
-        for where, cells in chain(table.rows, table.later_rows):
-            if not (request.keeps_empty_rows or any(map(str.strip, cells.values()))):
+        for where, cells, error in chain(table.rows, table.later_rows):
+            if not (request.keeps_empty_rows or error or any(map(str.strip, cells.values()))):
                 continue
-            source, error = "", None
+            source = ""
             if wanted.needs_targets and target_column is None:
                 where, error = (
                     table.name,
                     f"this needs labels, but there is no column for them beside {source_column!r}.",
                 )
             elif empty := [column for column in required if not cells[column].strip()]:
-                error = f"the {empty[0]!r} cell is empty. Fill it in, or remove the row."
+                error = error or f"the {empty[0]!r} cell is empty. Fill it in, or remove the row."
             else:
                 sources = [_source(cells, name, paths.get(name), folder) for name in inputs]
                 source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
@@ -169,6 +169,8 @@ def _in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadReques
     sentences: list[list[Row]] = [[]]
     numbers: dict[str, str] = {}
     for row in chain(table.rows, table.later_rows):
+        if row.error:
+            raise HaltwiseError(f"{row.where}: {row.error}")
         given = {name: row.cells[name] for name in keys if row.cells[name]}  # Perhaps on a sentence's first row alone.
         is_empty = not any(row.cells.values())
         if (is_empty and not keys) or not given.items() <= numbers.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
@@ -41,6 +41,7 @@ class Row(NamedTuple):
 
     where: str
     cells: Mapping[str, str]
+    error: str | None = None  # Of a malformed row among inputs, after which the others are still read.
 
 
 @final
@@ -91,7 +92,14 @@ def as_table(found: Rows, name: str, *, is_lazy: bool = False) -> Table:
         headers.update(zip(names, map(str.strip, given), strict=True))
         return names
 
-    rows = (Row(where, defaultdict(str, zip(columns(*keys), cells, strict=False))) for where, keys, cells in found)
+    def row(where: str, keys: list[str], cells: list[str] | str) -> Row:
+        if isinstance(cells, list):
+            return Row(where, defaultdict(str, zip(columns(*keys), cells, strict=False)))
+        if not (is_lazy and headers):
+            raise HaltwiseError(f"{where}: {cells}")
+        return Row(where, defaultdict(str), cells)
+
+    rows = starmap(row, found)
     if not (held := list(islice(rows, 10 * SAMPLE_ROWS if is_lazy else None))):
         raise HaltwiseError(f"{name}: the table has no rows. Add some, or export it again.")
     return Table(name, tuple(headers), headers, held, rows)
@@ -194,13 +202,16 @@ def _under(top: Record, body: Iterator[Record], path: Path, titles: int = 0) -> 
         if not record.width and '"' not in record.text:
             empty.append(record.line)
             continue
-        if record.width > width or (record.width and len(cells) > most_cells):
-            raise HaltwiseError(
-                f"{where}: this row has {len(cells)} cells, but the header on line {top.line} names {width}. "
-                "Put double quotes around a cell that holds the delimiter, or name every column."
-            )
         yield from ((f"{path}:{line}", names, []) for line in empty)
         empty.clear()
+        if record.width > width or (record.width and len(cells) > most_cells):
+            cause = f"this row has {len(cells)} cells, but the header on line {top.line} names {width}."
+            yield (
+                where,
+                names,
+                f"{cause} Put double quotes around a cell that holds the delimiter, or name every column.",
+            )
+            continue
         is_repeat = width > 1 and cells == top.cells
         if is_repeat or len(cells) < width:
             cause = _REPEATED if is_repeat else _SHORT

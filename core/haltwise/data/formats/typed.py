@@ -8,12 +8,15 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, final
 
+from torch import is_tensor
+
 from haltwise.data.datasets import TARGET_KEYS, check_class_names
 from haltwise.data.formats.archives import as_file
 from haltwise.errors import HaltwiseError
+from haltwise.interfaces.reader import ReadRequest
 
 _BATCH_ROWS = 64  # Each may hold a recording.
-Rows = Iterable[tuple[str, list[str], list[str]]]  # The place, the headers and the cells of each.
+Rows = Iterable[tuple[str, list[str], list[str] | str]]  # The place, the headers, and the cells or why it has none.
 
 
 @final
@@ -23,7 +26,7 @@ class Held(str):
     value: Any
 
 
-def as_cell(value: Any, feature: Any = None, column: str = "") -> str:
+def as_cell(value: Any, feature: Any = None, column: str = "", where: str = "") -> str:
     """The text that a CSV file would have. A file inside the table is written out, and its path is the cell."""
     kind = feature.get("_type") if isinstance(feature, dict) else None
     match value:
@@ -34,17 +37,17 @@ def as_cell(value: Any, feature: Any = None, column: str = "") -> str:
         case bytes():
             with suppress(UnicodeDecodeError):
                 return value.decode()
-            return as_cell({"bytes": value}, feature, column)
+            return as_cell({"bytes": value}, feature, column, where)
         case {"bytes": bytes(content)}:
             # Decoders go by a file's content. Its ending only has to tell the modality.
-            name = PureWindowsPath(value.get("path") or column).name
+            name = PureWindowsPath(value.get("path") or column).name[-40:]
             ending = ".wav" if kind == "Audio" or column.lower() in ("audio", "speech", "wav") else ".png"
-            return str(as_file(content, name if Path(name).suffix else name + ending))
+            return str(as_file(content, f"{Path(where).name[-40:]}, {name}{ending * (not Path(name).suffix)}"))
         case {"bytes": None, "path": path}:
             return as_cell(path)
         case str() | int() | os.PathLike():
             return str(value)
-    if not (isinstance(value, list | tuple | set | dict) or hasattr(value, "__array_interface__")):
+    if not (isinstance(value, list | tuple | set | dict) or hasattr(value, "__array_interface__") or is_tensor(value)):
         return str(value).removesuffix(" 00:00:00")  # A spreadsheet's dates have times.
     if getattr(value, "ndim", None) == 0:
         return as_cell(value.item())
@@ -61,28 +64,38 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else sorted(value) if isinstance(value, set) else str(value)
 
 
-def rows_in_memory(data: Any, name: str) -> Rows | None:
-    """Those of a pandas DataFrame or a Hugging Face Dataset, unless it serves as a torch Dataset of pairs."""
-    if hasattr(data, "itertuples"):
-        return _frame_rows(data, name)
-    if not hasattr(data, "with_format") or getattr(data, "format", {}).get("type") or not data.features:
+def is_table(data: Any) -> bool:
+    """Whether it is a pandas DataFrame or a Hugging Face Dataset."""
+    return hasattr(data, "itertuples") or hasattr(data, "with_format")
+
+
+def rows_in_memory(data: Any, name: str, request: ReadRequest, *, names_classes: bool) -> Rows | None:
+    """Those of a table, unless it serves as a torch Dataset of pairs, as it did for every model of format 1."""
+    if not is_table(data):
         return None
+    if hasattr(data, "itertuples"):
+        return _cells(_frame_rows(data), name)
+    if getattr(data, "format", {}).get("type") or not data.features:
+        return None if request.needs_targets else _cells(map(dict.items, data), name)
     features = data.features.to_dict()
-    is_pair = len(features) == 2 and any(key in features for key in TARGET_KEYS)
-    if is_pair and not any(_class_names(each) or "sampling_rate" in each for each in features.values()):
+    targets, inputs = features.keys() & TARGET_KEYS, features.keys() - {*TARGET_KEYS, "group"}
+    is_pair = len(targets) == 1 and (inputs == request.parts.keys() if request.parts else len(inputs) == 1)
+    is_typed = any((names_classes and _class_names(each)) or "sampling_rate" in each for each in features.values())
+    if is_pair and request.needs_targets and not is_typed:
         return None
     return _arrow_rows(data.with_format("arrow").iter(_BATCH_ROWS), features, name)
 
 
-def _frame_rows(frame: Any, name: str) -> Rows:
+def _frame_rows(frame: Any) -> Iterable[Iterable[tuple[str, Any]]]:
     frame = frame.reset_index(allow_duplicates=True) if {*frame.index.names} - {None, *frame.columns} else frame
-    columns = list(map(str, frame.columns))
-    for index, row in enumerate(frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)):
-        yield (
-            f"{name}, row {index}",
-            columns,
-            [as_cell(each, None, its) for its, each in zip(columns, row, strict=True)],
-        )
+    columns, rows = list(map(str, frame.columns)), frame.astype(object).where(frame.notna(), None)
+    return (zip(columns, row, strict=True) for row in rows.itertuples(index=False, name=None))
+
+
+def _cells(rows: Iterable[Iterable[tuple[str, Any]]], name: str, features: Mapping[str, Any] = {}) -> Rows:
+    for index, row in enumerate(map(list, rows)):
+        where = f"{name}, row {index}"
+        yield where, [its for its, _ in row], [as_cell(each, features.get(its), its, where) for its, each in row]
 
 
 def parquet_rows(path: Path, name: str) -> Rows:
@@ -101,9 +114,8 @@ def parquet_rows(path: Path, name: str) -> Rows:
 def _arrow_rows(batches: Iterable[Any], features: Mapping[str, Any], name: str) -> Rows:
     """`features` describes columns as Hugging Face does. Its class numbers give way to their names."""
     classes = {column: check_class_names(_class_names(feature)) for column, feature in features.items()}
-    for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-        cells = [as_cell(_named(each, classes.get(its)), features.get(its), its) for its, each in row.items()]
-        yield f"{name}, row {index}", list(row), cells
+    rows = (row.items() for batch in batches for row in batch.to_pylist())
+    return _cells((((its, _named(each, classes.get(its))) for its, each in row) for row in rows), name, features)
 
 
 def _class_names(feature: Any) -> list[str]:
