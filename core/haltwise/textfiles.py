@@ -44,7 +44,7 @@ class Lines:
 
 def _decode(content: bytes, path: Path) -> CharsetMatch:
     matches = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
-    # `best` would often take sound UTF-8 that mixes scripts, such as "iPhone手机", for Windows-1252.
+    # `best` alone takes some sound UTF-8, such as "I got a €1 extra fee in my statement", for Windows-1252.
     certain = (each for each in matches if each.bom or (each.encoding == "utf_8" and b"\0" not in content))
     match = next(certain, matches.best())
     if match is None:

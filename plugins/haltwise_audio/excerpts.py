@@ -8,8 +8,10 @@ import haltwise
 from haltwise_audio.decoding import Samples
 from haltwise_audio.stretch import SLACK_S, PastTheEnd
 
-_STARTS, _ENDS = ("offset", "start", "start_time"), ("end", "end_time")
-EXCERPT_COLUMNS = (*_STARTS, *_ENDS, "duration")
+_UNITS = ("", "_time", "_s", "_sec", "_seconds", "_ms")
+_STARTS = tuple(name + unit for name in ("start", "begin", "onset") for unit in _UNITS)
+_ENDS = tuple(name + unit for name in ("end", "stop") for unit in _UNITS)
+EXCERPT_COLUMNS = ("offset", *_STARTS, *_ENDS, "duration")
 _CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):(\d\d?(?:\.\d*)?)")
 
 _Blocks = Iterator[tuple[Samples, int]]
@@ -25,7 +27,7 @@ def excerpt_blocks(excerpt: haltwise.Excerpt, blocks: Callable[..., _Blocks]) ->
         yield from blocks(excerpt.path, offset_s=start_s, duration_s=duration_s)
     except PastTheEnd as error:
         raise haltwise.HaltwiseError(
-            "this row starts past the end of its audio. Give times in seconds, not in milliseconds or samples."
+            "this row starts past the end of its audio. Give times in seconds, or call the columns start_ms and end_ms."
         ) from error
 
 
@@ -40,9 +42,11 @@ def _is_cut(blocks: _Blocks, start_s: float, duration_s: float) -> bool:
 def _times(fields: Mapping[str, str]) -> tuple[float, float | None]:
     """The start and the duration. Columns that give one of them twice must agree."""
     given = {name: _seconds(cell, name) for name, cell in fields.items() if cell and name in EXCERPT_COLUMNS}
-    start_s = _agreed({name: given[name] for name in _STARTS if name in given}, "starts") or 0.0
-    lengths = {name: given[name] - start_s * (name in _ENDS) for name in ("duration", *_ENDS) if name in given}
-    if any(lengths.get(name, 1) <= 0 for name in _ENDS):
+    # After an onset, an offset is where the sound ends.
+    starts, ends = (_STARTS, (*_ENDS, "offset")) if "onset" in given else (("offset", *_STARTS), _ENDS)
+    start_s = _agreed({name: given[name] for name in starts if name in given}, "starts") or 0.0
+    lengths = {name: given[name] - start_s * (name in ends) for name in ("duration", *ends) if name in given}
+    if any(lengths.get(name, 1) <= 0 for name in ends):
         raise haltwise.HaltwiseError("this row's end is not after its start. Mend it, or empty it to read to the end.")
     return start_s, _agreed(lengths, "ends")
 
@@ -61,7 +65,7 @@ def _seconds(cell: str, column: str) -> float:
     if clock := _CLOCK.fullmatch(text):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     try:
-        return float(text)
+        return float(text) / (1000 if column.endswith("_ms") else 1)
     except ValueError as error:
         raise haltwise.HaltwiseError(
             f"the {column!r} cell must be a number of seconds, or a time such as 1:02.5. "

@@ -16,7 +16,9 @@ _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes", ".train", ".
 _PROBED_BYTES = 16_384
 _CONLLU_COLUMNS, _CONLLU_TAGS = 10, 4
 _WORD_HEADERS = frozenset({"word", "token", "form"})
+_TEXT_HEADERS = frozenset({"words", "tokens", "text"})  # A table of whole sentences may have these too.
 _TAG_HEADERS = frozenset({"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "entity", "pos", "upos"})
+_NUMBERS = re.compile(r"[\d.:-]+")  # Running numbers, and offsets such as 4-7.
 _SETTINGS = "data.reader=conll data.options.word_column=N data.options.tag_column=N"
 
 
@@ -39,7 +41,7 @@ class Conll(haltwise.Reader):
 
     class Options(haltwise.Options):
         word_column: int | None = Field(default=None, ge=1)
-        """Counted from 1. By default the first that holds neither running numbers nor span tags."""
+        """Counted from 1. By default the first that holds neither numbers, nor ids, nor span tags."""
         tag_column: int | None = None
         """Likewise. By default the last, or else the one with span tags; in CoNLL-U, the part of speech."""
 
@@ -54,7 +56,7 @@ class Conll(haltwise.Reader):
         rows = [_cells(line) for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
         names = {*request.target_columns, (request.target_column or "").lower()} - {""}
         has_gaps = len(rows) < len(lines)
-        if rows and _is_header(rows[0]):
+        if rows and _is_header(rows[0], _WORD_HEADERS):
             return has_gaps
         if any(names.intersection(map(str.lower, row)) for row in rows[: 3 if suffix == ".tsv" else 1]):
             return False  # A table has a header, and no need for empty lines.
@@ -93,8 +95,11 @@ class Conll(haltwise.Reader):
         spans = [column for column, seen in enumerate(values) if _are_spans(seen)]
         is_conllu = width == _CONLLU_COLUMNS and re.fullmatch(r"[\d.-]+", rows[0][0]) is not None
 
-        named = [column for column, name in enumerate(header) if name.lower() in _WORD_HEADERS]
-        first = numbers[0] + 1 if numbers and (numbers[0] == 0 or _are_ids(sentences, numbers[0])) else 0
+        named = [column for column, name in enumerate(header) if name.lower() in _WORD_HEADERS | _TEXT_HEADERS]
+        first = 1 if numbers[:1] == [0] else 0
+        while first < width - 2 and (all(map(_NUMBERS.fullmatch, values[first])) or _is_id(sentences, first)):
+            first += 1
+        skipped = {*numbers[:1], *range(0 if self.options.word_column else first)}
         if spans == [first] and first + 1 < width:
             first += 1
         word = named[0] if named else 1 if is_conllu else first
@@ -107,7 +112,7 @@ class Conll(haltwise.Reader):
             tag = (_CONLLU_TAGS if self.options.tag_column is None else self.options.tag_column) - 1
             if not 0 <= tag < width:
                 raise haltwise.HaltwiseError(f"{path}: there is no tag in column {tag + 1}. See {_SETTINGS}.")
-        elif not (others := [column for column in range(width) if column != word and column not in numbers[:1]]):
+        elif not (others := [column for column in range(width) if column != word and column not in skipped]):
             if "test" in path.name.lower():
                 return word, None
             raise haltwise.HaltwiseError(f"{path}: this needs tags, but there is only a column of words.")
@@ -163,7 +168,7 @@ def _sentences(text: str) -> tuple[list[list[_Line]], list[str]]:
     lines = [_Line(number, line, _cells(line)) for number, line in enumerate(text.split("\n"), start=1)]
     lines = [line for line in lines if not line.text.lstrip().startswith("-DOCSTART-")]
     plain = [line for line in lines if line.cells and not line.text.startswith("#")]
-    header = plain[0].cells if plain and _is_header(plain[0].cells) else []
+    header = plain[0].cells if plain and _is_header(plain[0].cells, _WORD_HEADERS | _TEXT_HEADERS) else []
     if not (plain := [line for line in plain if line.cells != header]):
         return [], header
     width = _usual_width([plain])
@@ -190,7 +195,18 @@ def _sentences(text: str) -> tuple[list[list[_Line]], list[str]]:
         return [line._replace(cells=[" "] * its + line.cells) for line, its in zip(kept, is_space, strict=True)]
 
     found = (words(group) for is_sentence, group in groupby(lines, key=lambda line: bool(line.cells)) if is_sentence)
-    return list(filter(None, found)), header
+    sentences = list(filter(None, found))
+    return _by_numbers(sentences[0]) if len(sentences) == 1 and is_numbered else sentences, header
+
+
+def _by_numbers(lines: list[_Line]) -> list[list[_Line]]:
+    """With no empty lines, the first column may number the sentences, or the words of each."""
+    if not all(line.cells[0].isdecimal() and len(line.cells[0]) < 20 for line in lines):
+        return [lines]
+    steps = [int(second.cells[0]) - int(first.cells[0]) for first, second in pairwise(lines)]
+    are_sentences = 2 * steps.count(0) > len(steps)
+    starts = [index for index, step in enumerate(steps, start=1) if (step != 0 if are_sentences else step <= 0)]
+    return [lines[start:end] for start, end in pairwise([0, *starts, len(lines)])]
 
 
 def _cells(line: str) -> list[str]:
@@ -202,9 +218,9 @@ def _cells(line: str) -> list[str]:
     return cells if len(cells) > 1 else line.split()
 
 
-def _is_header(cells: Sequence[str]) -> bool:
+def _is_header(cells: Sequence[str], of_words: frozenset[str]) -> bool:
     names = {cell.lower() for cell in cells}
-    return bool(names & _WORD_HEADERS and names & _TAG_HEADERS)
+    return bool(names & of_words and names & _TAG_HEADERS)
 
 
 def _usual_width(sentences: _Sentences) -> int:
@@ -221,9 +237,10 @@ def _counts_up(sentences: _Sentences, column: int) -> bool:
     return sum(rises) > 0.9 * len(rises)
 
 
-def _are_ids(sentences: _Sentences, count: int) -> bool:
-    """Whether the first columns only name the document or the sentence, as OntoNotes' do."""
-    return all(len({tuple(line.cells[:count]) for line in sentence}) == 1 for sentence in sentences)
+def _is_id(sentences: _Sentences, column: int) -> bool:
+    """Whether a column only names the document or the sentence, as OntoNotes' first do."""
+    is_alike = all(len({tuple(line.cells[column : column + 1]) for line in each}) == 1 for each in sentences)
+    return is_alike and any(each[1:] for each in sentences)
 
 
 def _are_spans(seen: Counter[str]) -> bool:

@@ -52,11 +52,13 @@ class Classes:
             )
         numbers: dict[float | str, str] = {}
         for label in labels:
-            is_number = re.fullmatch(r"[+-]?\d{1,15}([.,]\d+)?", label)
-            if (twin := numbers.setdefault(float(label.replace(",", ".")) if is_number else label, label)) != label:
+            number = {"true": "1", "false": "0"}.get(label.lower(), label).replace(",", ".")
+            is_number = re.fullmatch(r"[+-]?\d{1,15}(\.\d+)?", number)
+            if (twin := numbers.setdefault(float(number) if is_number else label, label)) != label:
                 haltwise.notice(f"{twin!r} and {label!r} are one number spelt two ways, and stay two classes.")
                 break
-        if missing := next((label for label in labels if label.casefold() in _MISSING), None):
+        is_lone_negative = {"0", "1", "2"} <= counts.keys() and "-2" not in counts  # As -1 marks a row with no label.
+        if missing := next((each for each in labels if each.casefold() in (*_MISSING, "-1" * is_lone_negative)), None):
             haltwise.notice(
                 f"{missing!r} is a class, with {counts[missing]:,} examples. If it means none, remove them."
             )

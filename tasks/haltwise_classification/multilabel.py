@@ -64,6 +64,8 @@ class MultiLabel(haltwise.Task):
         words = {label: label.split() for label in counts if " " in label}
         if joined := [label for label, parts in words.items() if all(part in counts for part in parts)]:
             haltwise.notice(f"{joined[0]!r} is taken for one label. If spaces part labels, set task.separator=' '.")
+        if torn := [label for label in counts if any(label.count(a) != label.count(b) for a, b in ("()", "[]", "{}"))]:
+            haltwise.notice(f"{torn[0]!r} is taken for a label. If it is only a part of one, set task.separator.")
         return {**Classes.fit(counts), "examples": len(examples), "form": self._form}
 
     def named(self, labels: Sequence[str]) -> dict[str, Any]:
@@ -184,7 +186,7 @@ class MultiLabel(haltwise.Task):
             )
         if listed is None:
             listed = target.split(self._form["separator"]) if isinstance(target, str) else [target]
-        return {label: True for each in listed if (label := as_label(each).strip())}
+        return {label: True for each in listed if each is not None and (label := as_label(each).strip())}
 
 
 def _areas(answers: _Answers, truth: NDArray[np.bool_]) -> Callable[[Sequence[int]], NDArray[np.float64]]:

@@ -201,6 +201,9 @@ def clock(tmp_path_factory):
         ({"offset": "4", "start": "4.0", "end": "8", "duration": "4"}, (4, 4)),
         ({"start_time": "1:02.5", "end_time": "00:01:04,000"}, (62.5, 1.5)),
         ({"end": "3", "start": ""}, (0, 3)),
+        ({"start_ms": "4000", "end_ms": "6500"}, (4, 2.5)),
+        ({"onset": "4", "offset": "7"}, (4, 3)),
+        ({"begin": "4", "stop": "5"}, (4, 1)),
         ({"start": "68"}, (68, 2)),
     ],
 )
@@ -219,7 +222,7 @@ def test_a_clip_that_was_already_cut_to_its_times_is_read_whole(clock):
         ({"start": "4", "end": "8", "duration": "70"}, "'duration' and 'end' disagree"),
         ({"offset": "0", "start": "8"}, "'offset' and 'start' disagree"),
         ({"start": "8", "end": "4"}, "not after its start"),
-        ({"start": "4000", "end": "8000"}, "^this row starts past the end.*milliseconds"),
+        ({"start": "4000", "end": "8000"}, "^this row starts past the end.*start_ms"),
         ({"start": "Monday"}, "number of seconds"),
         ({"start": "nan", "end": "4"}, "zero or more"),
     ],

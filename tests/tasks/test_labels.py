@@ -250,6 +250,10 @@ def test_a_list_comes_back_however_it_was_printed(items):
         assert haltwise.read_list(printed) == items
 
 
+def test_a_vector_of_r_is_a_list():
+    assert [haltwise.read_list(cell) for cell in ('c("a", "b c")', "character(0)")] == [["a", "b c"], []]
+
+
 @pytest.mark.parametrize("cell", ["(none)", "('a')", "(1)", "[laughs]", "{'a': 1}", "", "[", "[1.2.3]"])
 def test_other_text_is_no_list(cell):
     assert haltwise.read_list(cell) is None
@@ -303,6 +307,9 @@ def test_f1_counts_spans_in_every_scheme(true, given, f1):
     [
         (Classification, ["1", "1.0", "0"], "'1' and '1.0' are one number"),
         (MultiLabel, ["07;a", "7"], "'07' and '7' are one number"),
+        (Classification, ["True", "1", "0"], "'1' and 'True' are one number"),
+        (Classification, ["0", "1", "2", "-1"], "'-1' is a class"),
+        (MultiLabel, ["birds (gulls, terns)", "a,b"], "only a part of one"),
         (Classification, ["good", "Good."], "stay two classes"),
         (Classification, ["a", "b", "NaN"], "'NaN' is a class"),
         (Tagging, ["B-X I-X O PAD"], "'PAD' marks no span"),

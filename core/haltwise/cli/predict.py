@@ -87,7 +87,8 @@ def run(arguments: Namespace) -> None:
 
 def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[object]:
     """A folder stands for the inputs in it."""
-    from haltwise.inference.predictor import files_in
+    from haltwise.data.formats.archives import ARCHIVE_SUFFIXES
+    from haltwise.data.layouts import files_in
     from haltwise.interfaces.fusion import Fused
 
     for each in inputs:
@@ -102,9 +103,11 @@ def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[obje
                 notice(f"{each!r} is taken as the input itself, not as the file of that name. For a file, use --from.")
             yield each
         elif Path(each).is_dir():
-            if not (found := files_in(Path(each), modality)):
+            if not (found := files_in(Path(each), modality.suffixes)):
                 raise HaltwiseError(f"{each}: this folder holds no inputs itself. For a data set, use --from.")
             yield from found
+        elif Path(each).suffix.lower() in ARCHIVE_SUFFIXES and not each.lower().endswith(tuple(modality.suffixes)):
+            raise HaltwiseError(f"{each}: this is an archive. For the inputs in it, use --from.")
         elif re.match(r"(task|modality)\.\w+=", each):
             raise HaltwiseError(f"{each!r} is a setting, not an input. Write --set {each}.")
         else:

@@ -13,7 +13,6 @@ from haltwise.config.schema import Data
 from haltwise.data.datasets import dataset_examples
 from haltwise.data.formats.arrays import array_examples, as_arrays
 from haltwise.data.formats.manifests import TableReader
-from haltwise.data.formats.tables import as_table
 from haltwise.data.formats.typed import rows_in_memory
 from haltwise.data.layouts import has_layout, read_path
 from haltwise.data.problems import checking, reporting
@@ -87,7 +86,7 @@ def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, op
             parts = _named_splits(data)
             return (replace(each, split=split) for split, key in parts for each in find(data[key], f"the {key} table"))
         if (rows := rows_in_memory(data, name, request, names_classes=options.class_names)) is not None:
-            return tables.examples(as_table(rows, name, is_lazy=not request.needs_targets), request, Path())
+            return tables.read_rows(rows, name, request)
         if not isinstance(data, str | os.PathLike):
             return dataset_examples(data, request)
         if not (path := Path(data).expanduser()).exists():

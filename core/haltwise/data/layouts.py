@@ -1,7 +1,7 @@
 """Finds the data in a file or a folder: its splits by their names, and a reader for each."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from haltwise.registry.hooks import summary
 
 _Readers = Mapping[str, Reader]
 _DEEPEST = 3  # Folders between what the user names and the data.
+_NAMED_FILES = 20
 _SPARE = 3  # The rank of archives and of .txt files, which often lie beside the data.
 
 
@@ -48,9 +49,26 @@ def read_path(path: Path, readers: _Readers, request: ReadRequest, *, has_splits
     elif inner:
         listed = " and ".join(each.name for each in inner[:5]) + " and more" * (len(inner) > 5)
         raise HaltwiseError(f"{path}: {listed} could each be the data. Give one of them.")
+    elif not request.needs_targets and (files := files_in(path, request.suffixes)):
+        yield from (Example(file, None, str(file)) for file in files)
     else:
         offers = "".join(f"\n  {name}: {summary(type(reader))}" for name, reader in readers.items())
         raise HaltwiseError(f"{path}: no reader recognises this. The readers are:{offers}")
+
+
+def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
+    """The inputs that lie in a folder itself. Whatever else is there is named."""
+    children = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")] if path.is_dir() else [path]
+    files = [each for each in children if each.suffix.lower() in suffixes and not each.is_dir()]
+    others = sorted((not each.is_dir(), each.name) for each in {*children} - {*files})
+    if files and others:
+        listed = ", ".join(name + "/" * (not is_file) for is_file, name in others[:_NAMED_FILES])
+        notice(
+            f"{len(others):,} subfolder(s) or file(s) of other endings are not read: "
+            f"{listed}{', ...' * (len(others) > _NAMED_FILES)}. To read one, give its own path.",
+            where=str(path),
+        )
+    return files
 
 
 def has_layout(path: Path, readers: _Readers, request: ReadRequest, depth: int = _DEEPEST) -> bool:

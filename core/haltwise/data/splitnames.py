@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from haltwise.errors import HaltwiseError, suggest
 
+SPLIT_COLUMN = "split"
 GROUP_NAMES = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id", "group_id")
 SPLIT_NAMES: Mapping[str, str] = MappingProxyType(
     {
@@ -26,7 +27,7 @@ def split_name(name: str) -> str:
 
 def split_of(path: Path) -> str | None:
     """The split in a name such as `train`, `reviews_train.csv.gz`, `eng.train` or `a-train-00000-of-00002.parquet`."""
-    name = re.sub(r"-\d+-of-\d+[-\w]*|\.(gz|zip)$", "", path.name.lower())
+    name = re.sub(r"-\d+-of-\d+[-\w]*|(\.(tar|gz|gzip|bz2|xz|zip))+$", "", path.name.lower())
     words = re.split(r"[-_. ]", name if path.is_dir() or Path(name).suffix[1:] in SPLIT_NAMES else Path(name).stem)
     names = {SPLIT_NAMES[word] for word in (words[0], words[-1]) if word in SPLIT_NAMES}
     return names.pop() if len(names) == 1 else None
@@ -34,7 +35,8 @@ def split_of(path: Path) -> str | None:
 
 def are_shards(paths: Sequence[Path]) -> bool:
     """Whether their names differ only in running numbers, or in those and a hash. Sizes and years do not run."""
-    found = [re.split(r"(?<![a-z\d])(\d+)(?:-of-\d+)?(?:-[\da-f-]{16,})?", each.name, maxsplit=1) for each in paths]
+    number = r"(?<![a-z\d])(?:part|shard|chunk|batch)?(\d+)(?:-of-\d+)?(?:-[\da-f-]{16,})?"
+    found = [re.split(number, each.name, maxsplit=1) for each in paths]
     is_alike = len({tuple(each[::2]) for each in found}) == 1
     return is_alike and (len(paths) == 1 or any(int(each[1]) < 2 for each in found if each[1:]))
 

@@ -16,17 +16,17 @@ from haltwise.data.cache import SampleCache
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, iter_examples, read_request
 from haltwise.data.formats.typed import is_table
+from haltwise.data.layouts import files_in
 from haltwise.data.problems import reporting
 from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import Input, SampleStore, read_input
-from haltwise.errors import HaltwiseError, as_known, describe, notice
+from haltwise.errors import HaltwiseError, as_known, describe
 from haltwise.inference.folder import check_stream, read_folder, read_record
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
 from haltwise.inference.running import chunk_size, infer
 from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.fusion import Fused
-from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.reader import ReadRequest
 from haltwise.interfaces.samples import Sample, check_values
@@ -35,7 +35,6 @@ from haltwise.registry.registry import Plugins, Registry
 
 BATCH_SIZE = 32
 _CHUNK_BYTES = 64 << 20
-_NAMED_FILES = 20
 
 
 @final
@@ -273,21 +272,6 @@ def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
     ]
 
 
-def files_in(folder: Path, modality: Modality) -> list[Path]:
-    """The inputs that lie in a folder itself. Whatever else is there is named."""
-    visible = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
-    files = [each for each in visible if each.suffix.lower() in modality.suffixes and not each.is_dir()]
-    others = sorted((not each.is_dir(), each.name) for each in {*visible} - {*files})
-    if files and others:
-        listed = ", ".join(name + "/" * (not is_file) for is_file, name in others[:_NAMED_FILES])
-        notice(
-            f"{len(others):,} subfolder(s) or file(s) of other endings are not read: "
-            f"{listed}{', ...' * (len(others) > _NAMED_FILES)}. To read one, give its own path.",
-            where=str(folder),
-        )
-    return files
-
-
 def row_examples(model: Model, data: Any) -> Iterator[Example]:
     """One for each row, an empty one too. A table is read only as far as it is used."""
     loaded = model._loaded
@@ -320,7 +304,7 @@ def unlabelled_examples(model: Model, data: DataSource) -> list[Example]:
         return data_examples(model, data, needs_targets=False)
     except HaltwiseError:
         is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
-        if not (is_folder and (files := files_in(folder, model._loaded.modality))):
+        if not (is_folder and (files := files_in(folder, model._loaded.modality.suffixes))):
             raise
         return input_examples(model, files)
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import tarfile
 import tracemalloc
 import zipfile
 from datetime import datetime
@@ -29,6 +30,8 @@ ROWS = [('Hi, "you"', "007"), ("café\nau lait", "NA"), ("猫", "007"), ("the en
 FRAME = pd.DataFrame(ROWS, columns=["text", "label"])
 WRITERS = {
     **dict.fromkeys(("a.csv", "a.csv.gz", "a.csv.zip", "a.zip", "a.gz"), lambda frame, path: frame.to_csv(path)),
+    **dict.fromkeys(("a.csv.bz2", "a.csv.xz", "a.csv.tar", "a.csv.tar.gz"), lambda frame, path: frame.to_csv(path)),
+    "a.parquet.gzip": lambda frame, path: frame.to_parquet(path, compression="gzip"),
     **dict.fromkeys(("a.jsonl.gz", "b.zip"), lambda frame, path: frame.to_json(path, orient="records", lines=True)),
     **{
         f"{orient}.json": lambda frame, path: frame.to_json(path, orient=path.stem, indent=len(path.stem) % 2)
@@ -62,7 +65,11 @@ def test_what_pandas_writes_round_trips(tmp_path_factory, rows, name):
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(["a.xlsx", "a.parquet", "a.csv.gz", "a.csv.zip"]), st.floats(0, 1), st.binary(max_size=3))
+@given(
+    st.sampled_from(["a.xlsx", "a.parquet", "a.csv.gz", "a.csv.zip", "a.csv.bz2", "a.csv.xz", "a.csv.tar.gz"]),
+    st.floats(0, 1),
+    st.binary(max_size=3),
+)
 def test_a_damaged_container_is_read_or_named_but_never_crashes(tmp_path_factory, name, share, junk):
     WRITERS[name](FRAME, path := tmp_path_factory.mktemp("damaged") / name)
     sound = path.read_bytes()
@@ -107,6 +114,23 @@ def test_sheets_that_are_not_used_are_named_and_two_tables_are_refused(tmp_path)
     with pytest.raises(HaltwiseError, match=r"'May' and 'June'.*data\.options\.sheet"):
         read(path)
     assert read(path, reader="table", options={"sheet": "June"})[0][0].source == "changed"
+
+
+def test_sheets_that_are_called_after_splits_are_the_splits(tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        FRAME[:3].to_excel(book, sheet_name="Train", index=False)
+        FRAME[3:].to_excel(book, sheet_name="Test", index=False)
+    assert pairs(tmp_path / "a.xlsx") == ROWS
+    assert [each.split for each in read(tmp_path / "a.xlsx")[0]] == ["train"] * 3 + ["test"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet"])
+def test_a_column_of_objects_is_named_and_its_fields_can_be_chosen(tmp_path, name):
+    frame = pd.DataFrame({"question": ["why"], "answer": [{"de": "weil", "text": ["because"]}]})
+    WRITERS[name](frame, path := tmp_path / name)
+    assert ["such as answer.de" in each for each in read(path, "generation")[1]] == [True]
+    (example,), (notice,) = read(path, "generation", target_column="answer.text.0")
+    assert (example.source, example.target, "not used: 'answer.de'" in notice) == ("why", "because", True)
 
 
 def hub_file(path, columns, features):
@@ -158,11 +182,20 @@ def test_a_hugging_face_dataset_reads_like_its_table():
         assert haltwise.check_data("classify", each)["splits"] == {"train": 16, "validation": 2, "test": 2}
 
 
-@pytest.mark.parametrize("name", ["a.csv.gz", "a.zip", "a.xlsx"])
+def write_tar(path, name, content=b"", link=None):
+    member = tarfile.TarInfo(name)
+    member.size, member.type, member.linkname = len(content), tarfile.SYMTYPE if link else tarfile.REGTYPE, link or ""
+    with tarfile.open(path, "w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content))
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.zip", "a.xlsx", "a.tgz"])
 def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(archives, "_ALWAYS_ALLOWED_BYTES", 1 << 20)
     (path := tmp_path / name).write_bytes(gzip.compress(bytes(4 << 20)))
-    if path.suffix != ".gz":
+    if path.suffix == ".tgz":
+        write_tar(path, "a.csv", bytes(4 << 20))
+    elif path.suffix != ".gz":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("a.csv", bytes(4 << 20))
     with pytest.raises(HaltwiseError, match=f"{name}: this unpacks to more than 1 MB"):
@@ -231,8 +264,17 @@ def test_a_run_that_was_stored_with_a_class_labels_numbers_keeps_them(tmp_path):
 def test_an_archive_whose_names_leave_its_folder_is_refused(tmp_path, name):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr(name, "text,label\na,b\n")
-    with pytest.raises(HaltwiseError, match="leaves the archive's folder"):
-        read(tmp_path / "a.zip")
+    write_tar(tmp_path / "a.tgz", name, b"text,label\na,b\n")
+    for packed in ("a.zip", "a.tgz"):
+        with pytest.raises(HaltwiseError, match="leaves the archive's folder"):
+            read(tmp_path / packed)
+
+
+def test_a_link_in_an_archive_is_named_and_not_followed(tmp_path):
+    FRAME.to_csv(tmp_path / "outside.csv")
+    write_tar(tmp_path / "a.tgz", "a.csv", link=str(tmp_path / "outside.csv"))
+    with pytest.warns(haltwise.Notice, match="links in an archive"), pytest.raises(HaltwiseError, match="no reader"):
+        list(inputs(tmp_path / "a.tgz"))
 
 
 @pytest.mark.parametrize("task", ["classification", "tagging", "generation"])
@@ -245,6 +287,8 @@ def test_an_archive_whose_names_leave_its_folder_is_refused(tmp_path, name):
         ("a.csv", 'text\n"one, ""two"""\n""\nthree four\n\n'),
         ("a.csv", 'text\n"one, ""two"""\n\nthree four\n'),
         ("a.csv", 'id,text\n\n1,"one, ""two"""\n,\n3,three four\n,\n'),
+        ("a.jsonl", '"one, \\"two\\""\n""\n"three four"\n'),
+        ("a.json", '["one, \\"two\\"", null, "three four"]'),
         ("a.jsonl", '{"text": "one, \\"two\\""}\n{}\n\n{"text": "three four"}\n'),
     ],
 )

@@ -1,21 +1,28 @@
 """Unpacks archives, and files that a table holds, into a folder that lasts as long as the process."""
 
+import bz2
 import functools
 import gzip
 import hashlib
+import lzma
+import shutil
+import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import final
+from typing import Any, final
 
-from haltwise.errors import UNPACKED, HaltwiseError, as_known
+from haltwise.errors import UNPACKED, HaltwiseError, as_known, notice
 
-ARCHIVE_SUFFIXES = (".gz", ".zip")
+COMPRESSED: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+ARCHIVE_SUFFIXES = (*COMPRESSED, ".zip", ".tar", ".tgz")
 MAX_ARCHIVE_BYTES = 8 << 30
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _MOST_GROWTH = 100  # A gzip file does not declare its size, so a bomb is known early only by how it grows.
+_DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, tarfile.TarError, zlib.error, lzma.LZMAError)
 _DEEPEST = 3  # Archives, one inside another.
 _SMALLEST_FILE_BYTES = 4096  # On a disk, however little it holds.
 
@@ -45,17 +52,22 @@ def unpacked(path: Path) -> Path:
     try:
         status = path.stat()
         return _unpack(path.absolute(), status.st_mtime_ns, status.st_size)
-    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise HaltwiseError(f"{path}: cannot be unpacked ({error}). Copy it again, or unpack it yourself.") from error
+    except _DAMAGE as error:
+        cause = str(error).partition(":\n")[0]
+        raise HaltwiseError(f"{path}: cannot be unpacked ({cause}). Copy it again, or unpack it yourself.") from error
 
 
 def check_zip(path: Path, budget: _Budget | None = None) -> None:
+    budget = budget or replace(_enclosing(path)[0])
     with zipfile.ZipFile(path) as archive:
-        size = sum(max(each.file_size, _SMALLEST_FILE_BYTES) for each in archive.infolist())
-        (budget or replace(_enclosing(path)[0])).spend(size)
-        for name in archive.namelist():
-            if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-                raise HaltwiseError(f"{path}: the name {name!r} leaves the archive's folder. Pack it again.")
+        for each in archive.infolist():
+            _admit(path, each.filename, each.file_size, budget)
+
+
+def _admit(archive: Path, name: str, size: int, budget: _Budget) -> None:
+    budget.spend(max(size, _SMALLEST_FILE_BYTES))
+    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        raise HaltwiseError(f"{archive}: the name {name!r} leaves the archive's folder. Pack it again.")
 
 
 def as_file(content: bytes, name: str) -> Path:
@@ -87,16 +99,29 @@ def _unpack(path: Path, *version: int) -> Path:
         check_zip(path, budget)
         with zipfile.ZipFile(path) as archive:
             archive.extractall(folder, [name for name in archive.namelist() if "__MACOSX" not in name])
+    elif {".tar", ".tgz"} & {each.lower() for each in path.suffixes[-2:]}:
+        with tarfile.open(path) as tar:
+            for member in tar:
+                _admit(path, member.name, member.size, budget)
+                if member.isfile() and (packed := tar.extractfile(member)):
+                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                    with (folder / member.name).open("wb") as file:
+                        shutil.copyfileobj(packed, file)
+                elif not member.isdir():
+                    notice("links in an archive are not followed. To use them, unpack it first.", where=str(path))
     else:
-        with gzip.open(path) as packed, (folder / path.stem).open("wb") as file:
+        with COMPRESSED[path.suffix.lower()](path) as packed, (folder / path.stem).open("wb") as file:
             while piece := packed.read(1 << 20):
                 budget.spend(len(piece))
                 file.write(piece)
     inside = list(folder.iterdir())
     if len(inside) != 1 or (only := inside[0]).is_dir():
         return folder
+    # pandas names the table inside a.zip plain `a`, and that inside a.csv.tar.gz as the archive itself.
+    if only.name == path.name:
+        only = only.rename(only.with_name(only.name.partition(".tar.")[0]))
     if only.suffix:
         return only
-    with only.open("rb") as table:  # pandas names the table inside a.zip plain `a`.
+    with only.open("rb") as table:
         ending = ".json" if table.read(1) in b"[{" else ".csv"
     return only.rename(only.with_suffix(ending))

@@ -10,7 +10,7 @@ import torch
 
 from haltwise.data.datasets import check_class_names, named_labels
 from haltwise.data.formats.numpyfiles import open_npy, open_npz
-from haltwise.data.splitnames import GROUP_NAMES, SPLIT_NAMES
+from haltwise.data.splitnames import GROUP_NAMES, SPLIT_NAMES, visible
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.reader import Reader, ReadRequest
@@ -36,12 +36,12 @@ class ArrayReader(Reader):
     def recognises(self, path: Path, request: ReadRequest) -> bool:
         if path.is_file():
             return path.suffix.lower() in (".npz", ".npy")
-        roles = {_meaning(file.stem, request)[1] for file in _files(path, ".npy")}
+        roles = {_meaning(file.stem, request)[1] for file in _npy_files(path)}
         return {"input", "target" if request.needs_targets else "input"} <= roles
 
     def read(self, path: Path, request: ReadRequest) -> list[Example]:
         if path.is_dir():
-            files = {file.stem: file for file in _files(path, ".npy")}
+            files = {file.stem: file for file in _npy_files(path)}
             opened = {name: open_npy(file) if _meaning(name, request)[1] else None for name, file in files.items()}
             return array_examples(opened, request, str(path))
         return array_examples(
@@ -177,7 +177,5 @@ def _chosen(request: ReadRequest, role: str) -> str | None:
     return {"input": request.input_column, "target": request.target_column, "group": request.group_column}.get(role)
 
 
-def _files(folder: Path, suffix: str) -> list[Path]:
-    return [
-        each for each in sorted(folder.iterdir()) if each.suffix.lower() == suffix and not each.name.startswith(".")
-    ]
+def _npy_files(folder: Path) -> list[Path]:
+    return [each for each in visible(folder) if each.suffix.lower() == ".npy"]

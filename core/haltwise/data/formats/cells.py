@@ -12,9 +12,11 @@ _ITEM = re.compile(rf"\s*+(?:np\.\w+\(({_PLAIN})\)|({_PLAIN}))(?:\s*+,\s*+|\s++|
 
 
 def read_list(cell: str) -> list[Any] | None:
-    """The items of a list, tuple or set as JSON, Python or NumPy prints it; `None` for any other text."""
-    if cell == "set()":
+    """The items of a list, tuple or set as JSON, Python, NumPy or R prints it; `None` for any other text."""
+    if cell in ("set()", "character(0)"):
         return []
+    if cell.startswith('c("') and cell.endswith('")'):
+        cell = f"[{cell[2:-1]}]"
     if cell[:1] + cell[-1:] not in _BRACKETS:
         return None
     if cell[0] == "[":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, final
 
 from haltwise.data.formats.typed import Rows
-from haltwise.data.splitnames import SPLIT_NAMES
+from haltwise.data.splitnames import SPLIT_COLUMN, SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]++|//.*)*+")  # Joined files leave byte-order marks between rows.
@@ -21,12 +21,13 @@ class _Number(str):
     """As it was spelt: a float would turn the label 1.10 into 1.1."""
 
 
-def json_rows(lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]) -> Rows:
-    """Each row's place, keys and cells. JSON Lines are read as they are needed."""
+def json_rows(lines: Iterable[str], path: Path, is_expected: Callable[[str], bool], is_lazy: bool) -> Rows:
+    """Each row's place, keys and cells. JSON Lines are read as they are needed. Inputs alone may be bare strings."""
     numbered = (each for each in enumerate(lines, start=1) if not _BETWEEN_VALUES.fullmatch(each[1]))
     head = list(islice(numbered, 2))
     rows: Iterable[tuple[str, Any]]
-    if len(head) == 2 and re.fullmatch(r"\s*\{.*\}[\s,]*(//.*\s*)?", head[0][1]):
+    is_bare = False
+    if len(head) == 2 and re.fullmatch(r'\s*(\{.*\}|".*")[\s,]*(//.*\s*)?', head[0][1]):
         places = ((f"{path}:{number}", line) for number, line in chain(head, numbered))
         rows = ((where, value) for where, line in places for value in _values(line))
     else:
@@ -35,7 +36,9 @@ def json_rows(lines: Iterable[str], path: Path, is_expected: Callable[[str], boo
             raise HaltwiseError(f"{path}: {values[-1]}")
         found = _layout(values[0], path, is_expected) if len(values) == 1 else values
         rows = ((f"{path}, row {number}", row) for number, row in enumerate(found, start=1))
-    for where, row in rows:
+    for number, (where, row) in enumerate(rows):
+        is_bare = is_lazy and isinstance(row, str) if number == 0 else is_bare
+        row = {"line": row} if is_bare and isinstance(row, str | None) else row
         if not isinstance(row, dict):
             is_error = isinstance(row, HaltwiseError)
             yield where, [], str(row) if is_error else f"{_spelt(row)[:40]} is not a JSON object. {_LAYOUT}"
@@ -64,7 +67,7 @@ def _layout(whole: Any, path: Path, is_expected: Callable[[str], bool]) -> list[
         return [{name: column.get(key) for name, column in whole.items()} for key in inner]
     tables = [key for key, each in whole.items() if isinstance(each, list) and {*map(type, each)} == {dict}]
     if tables and all(key.lower() in SPLIT_NAMES for key in whole):
-        return [{**row, "split": key} for key in tables for row in whole[key]]
+        return [{**row, SPLIT_COLUMN: key} for key in tables for row in whole[key]]
     if len(tables) == 1 and not any(map(is_expected, whole)):
         if others := [key for key in whole if key not in (*tables, "schema")]:
             notice(f"only the rows under {tables[0]!r} are read, and not {', '.join(others)}.", where=str(path))

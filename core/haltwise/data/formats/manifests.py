@@ -1,9 +1,7 @@
 """Finds the inputs and the targets among a table's columns."""
 
-import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,15 +12,16 @@ from typing import Any, final
 from haltwise.data.formats.delimited import find_header
 from haltwise.data.formats.tables import (
     ID_COLUMNS,
-    TABLE_SUFFIXES,
     TEXT_SUFFIXES,
-    Row,
     Table,
+    as_table,
     column_name,
+    is_table_file,
     read_table,
 )
-from haltwise.data.formats.typed import Held
-from haltwise.data.splitnames import GROUP_NAMES, are_shards, split_of, visible
+from haltwise.data.formats.typed import Held, Rows
+from haltwise.data.formats.wordrows import in_sentences
+from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN, are_shards, split_of, visible
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.interfaces import options as base
 from haltwise.interfaces.examples import Example, Excerpt
@@ -31,13 +30,9 @@ from haltwise.textfiles import Lines
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
 _SOURCE_COLUMNS = ("source", "src", "prompt", "question", "instruction", "article", "document")  # Of a text to write.
-_WORD_COLUMNS = ("word", "words", "token", "tokens", "text")
-_SENTENCE_COLUMN = re.compile(
-    r"(sent|sentence|doc|document|utterance|seq|sequence)\W*_?(id|idx|no|num|number|index)?|s?id"
-)
-_SEVERAL = re.compile(r"\S\s+\S|^\[[\"'\d].*[\"']\]$|^\[\d+,.*\]$")  # Words or tags in one cell.
+_START_COLUMNS = ("start", "begin", "onset")
+_NESTED = re.compile(r'(?:\{"([^"]*)": |\[["{]).*[\]}]', re.DOTALL)
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
-_SPLIT_COLUMN = "split"
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
 _FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "0,0", "1,0", "true", "false", "yes", "no"})
 _PROBED_ROWS = 100
@@ -57,9 +52,7 @@ class TableReader(Reader):
 
     def __init__(self, options: Any = None) -> None:
         super().__init__(options)
-        self._earlier: dict[
-            str, bool
-        ] = {}  # Whether each column was used, which shows that a test table has no labels.
+        self._earlier: dict[str, bool] = {}  # Whether each column was used. A test table may lack the labels'.
 
     def recognises(self, path: Path, request: ReadRequest) -> bool:
         if not (path.suffix.lower() == ".txt" and path.is_file()):
@@ -74,12 +67,19 @@ class TableReader(Reader):
     def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
         for file in tables_at(path) or [path]:
             table = read_table(file, _expected(request), is_lazy=not request.needs_targets, sheet=self.options.sheet)
-            yield from self.examples(table, request, file.parent)
+            yield from self._examples(table, request, file.parent)
 
-    def examples(self, table: Table, request: ReadRequest, folder: Path) -> Iterator[Example]:
+    def read_rows(self, rows: Rows, name: str, request: ReadRequest) -> Iterator[Example]:
+        """Those of a table in memory."""
+        table = as_table(rows, name, _expected(request), is_lazy=not request.needs_targets)
+        return self._examples(table, request, Path())
+
+    def _examples(self, table: Table, request: ReadRequest, folder: Path) -> Iterator[Example]:
         """Paths count from `folder`. A row that lacks a cell comes with an `error`."""
         if request.labels_places:
-            table, request = _in_sentences(table, request)
+            table, request = in_sentences(table, request)
+        elif request.is_training:
+            _name_nested(table, request)
         flags = _flag_columns(table, request, is_first=request.is_training and not self._earlier)
         parts = {
             _named(table, replace(request, is_training=True), name, "a part") or name: name for name in request.parts
@@ -92,15 +92,16 @@ class TableReader(Reader):
         inputs = {column: request.parts[name] for column, name in parts.items()} or {source_column: request}
         paths = {column: each for column, each in inputs.items() if _holds_paths(table, column, each)}
         group_column = _group_column(table, request, bool(paths), taken=(*inputs, target_column))
-        excerpts = [name for each in paths.values() for name in each.excerpt_columns]
-        unused = _unused(table, {*inputs, *flags, *excerpts, target_column, group_column, _SPLIT_COLUMN})
+        timed = {name for each in paths.values() for name in each.excerpt_columns}
+        excerpts = {name: _joined(name) for name in table.columns if _joined(name) in timed}
+        unused = _unused(table, {*inputs, *flags, *excerpts, target_column, group_column, SPLIT_COLUMN})
         self._earlier |= {name: name not in unused for name in table.columns}
         is_settled = request.is_inline is not None or parts or not paths  # Else it is read again, for one modality.
-        if unused and request.is_training and is_settled:
-            _name_unused(table, unused, list(inputs))
+        if is_settled:
+            _name_unused(table, unused, list(inputs), request)
 
         required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
-        has_splits = _SPLIT_COLUMN in table.columns and request.needs_targets
+        has_splits = SPLIT_COLUMN in table.columns and request.needs_targets
         source: Any
         for where, cells, error in chain(table.rows, table.later_rows):
             if not (request.keeps_empty_rows or error or any(map(str.strip, cells.values()))):
@@ -114,14 +115,14 @@ class TableReader(Reader):
             elif empty := [column for column in required if not cells[column].strip()]:
                 error = error or f"the {empty[0]!r} cell is empty. Fill it in, or remove the row."
             else:
-                sources = [_source(cells, name, paths.get(name), folder) for name in inputs]
+                sources = [_source(cells, name, paths.get(name), excerpts, folder) for name in inputs]
                 source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
             target = None if target_column is None else cells[target_column].strip()
             yield Example(
                 source,
                 {table.headers[name]: cells[name].strip() for name in flags} or target,
                 where,
-                split=cells[_SPLIT_COLUMN].strip() if has_splits else None,
+                split=cells[SPLIT_COLUMN].strip() if has_splits else None,
                 group=None if group_column is None else cells[group_column].strip() or None,
                 error=error,
             )
@@ -138,72 +139,61 @@ def _unused(table: Table, used: set[str | None]) -> list[str]:
     return [name for name in rest if any(row.cells[name].strip() for row in table.rows)]
 
 
-def _name_unused(table: Table, unused: list[str], inputs: list[str]) -> None:
+def _name_unused(table: Table, unused: list[str], inputs: list[str], request: ReadRequest) -> None:
+    if not request.is_training:  # No setting would make a trained model read these.
+        usual = (*ID_COLUMNS, *GROUP_NAMES, *request.target_columns, request.target_column, request.group_column)
+        unused = [name for name in unused if name not in map(column_name, filter(None, usual))]
+    if not unused:
+        return
     listed = ", ".join(repr(table.headers[name][:40]) for name in unused[:20]) + ", ..." * (len(unused) > 20)
     other = max(unused, key=lambda name: sum(len(row.cells[name]) for row in table.rows[:_PROBED_ROWS]))
-    notice(
-        f"{len(unused):,} column(s) are not used: {listed}. To read one with the input, set "
-        f"parts=[{','.join([*inputs, other])}]; in its place, data.input_column; for the labels, data.target_column; "
-        f"and to keep groups in one split, data.group_column{'=group' * ('group' in unused)}.",
-        where=table.name,
+    takes_parts = not request.labels_places and request.target_kind != "transcript"
+    advice = (
+        f"To read one with the input, set parts=[{','.join([*inputs, other])}]. " * takes_parts
+        + "For the input, set data.input_column; for the labels, data.target_column; "
+        + f"and to keep groups in one split, data.group_column{'=group' * ('group' in unused)}."
+        if request.is_training
+        else f"The model reads {' and '.join(map(repr, inputs))}."
     )
+    if request.is_inline is False and {"start", "end"} <= {*request.excerpt_columns}:
+        advice += " A part of a file is picked by columns called start and end."
+    notice(f"{len(unused):,} column(s) are not used: {listed}. {advice}", where=table.name)
 
 
-def _in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadRequest]:
-    """A table with a word a row, as one with a sentence a row. A column numbers them, or empty rows part them."""
-    names = [column_name(request.input_column)] if request.input_column else _WORD_COLUMNS
-    word = next((name for name in names if name in table.columns), None)
-    single = [
-        name
-        for name in table.columns
-        if name in (word, *request.target_columns, column_name(request.target_column or ""))
-    ]
-    if word is None or any(_SEVERAL.search(row.cells[name]) for row in table.rows for name in single):
-        return table, request
-    keys = [name for name in table.columns if _SENTENCE_COLUMN.fullmatch(name) and name != word]
-    keys = [name for name in keys if len({row.cells[name] for row in table.rows}) < len(table.rows)]
-    if not keys and (request.keeps_empty_rows or all(any(row.cells.values()) for row in table.rows)):
-        if request.needs_targets:
-            notice("each row is one word, and so one example. Number the sentences in a column `sentence_id`.")
-        return table, request
-    sentences: list[list[Row]] = [[]]
-    numbers: dict[str, str] = {}
-    for row in chain(table.rows, table.later_rows):
-        if row.error:
-            raise HaltwiseError(f"{row.where}: {row.error}")
-        given = {name: row.cells[name] for name in keys if row.cells[name]}  # Perhaps on a sentence's first row alone.
-        is_empty = not any(row.cells.values())
-        if (is_empty and not keys) or not given.items() <= numbers.items():
-            sentences.append([])
-        numbers |= given
-        sentences[-1] += [] if is_empty else [row]
-    columns, joined = tuple(name for name in table.columns if name not in keys), []
-    for rows in filter(None, sentences):
-        cells = defaultdict(str, rows[0].cells)
-        for name in {*columns} - {_SPLIT_COLUMN, *GROUP_NAMES, column_name(request.group_column or "")}:
-            listed = [row.cells[name].strip() for row in rows]
-            cells[name] = json.dumps(listed, ensure_ascii=False) if all(listed) else ""
-        cells[word] = " ".join(row.cells[word].strip() or "_" for row in rows)
-        joined.append(Row(rows[0].where, cells))
-    return Table(table.name, columns, table.headers, joined), replace(request, input_column=word)
+def _name_nested(table: Table, request: ReadRequest) -> None:
+    """JSON may be the very text that is meant, or hold it."""
+    texts = {*request.input_columns, *_SOURCE_COLUMNS, column_name(request.input_column or "")}
+    if request.target_kind in ("text", "transcript"):
+        texts |= {*request.target_columns, column_name(request.target_column or "")}
+    for name in table.columns if len(table.columns) == 1 else sorted(texts.intersection(table.columns)):
+        found = [_NESTED.fullmatch(cell) for row in table.rows[:_PROBED_ROWS] if (cell := row.cells[name])]
+        if found and found[0] and all(found):
+            notice(
+                f"the column {name!r} holds JSON, which is read as text, brackets and all. To read one field, give "
+                f"a name such as {name}.{found[0][1] or 0} in data.input_column or data.target_column.",
+                where=table.name,
+            )
 
 
-def _source(cells: Mapping[str, str], column: str, of_file: ReadRequest | None, folder: Path) -> Any:
+def _source(
+    cells: Mapping[str, str], column: str, of_file: ReadRequest | None, excerpts: Mapping[str, str], folder: Path
+) -> Any:
+    """`excerpts` has the modality's name for each column that picks a part of a file."""
     if isinstance(cell := cells[column], Held):
         return cell.value
     if of_file is None:
         return cell
     file = _resolve(cell.strip(), folder)
-    fields = {name: cells[name].strip() for name in of_file.excerpt_columns if cells[name]}
-    starts = (cell for name, cell in fields.items() if name == of_file.excerpt_columns[0] or name.startswith("start"))
+    given = {name: cells[its].strip() for its, name in excerpts.items() if cells[its]}
+    fields = {name: given[name] for name in of_file.excerpt_columns if name in given}
+    starts = (cell for name, cell in fields.items() if name.startswith((of_file.excerpt_columns[0], *_START_COLUMNS)))
     return Excerpt(file, fields, next(starts, "")) if fields else file
 
 
 def tables_at(path: Path) -> list[Path]:
     """The file itself, or the table or the shards that describe a folder. A stray one beside class folders does not."""
     children = [path] if path.is_file() else visible(path)
-    tables = [each for each in children if Path(each.name.lower().removesuffix(".gz")).suffix in TABLE_SUFFIXES]
-    tables = [each for each in tables if each.is_file()]
+    tables = list(filter(is_table_file, children))
     plain = [each for each in tables if each.suffix.lower() in TEXT_SUFFIXES]
     has_classes = sum(child.is_dir() for child in children) > 1
     if not has_classes and are_shards(plain or tables):
@@ -248,11 +238,11 @@ def _choose_columns(table: Table, request: ReadRequest, earlier: Mapping[str, bo
     if source is None:
         known = request.input_columns if request.is_inline else (*request.input_columns, *_PATH_COLUMNS)
         source = _only(table, known, "input", but=target)
-    if source is None and request.target_kind == "text":
-        source = _only(table, _SOURCE_COLUMNS, "input", but=target)
+    if request.target_kind == "text" and not (source and any(row.cells[source] for row in table.rows)):
+        source = _only(table, _SOURCE_COLUMNS, "input", but=target) or source  # Instructions may come with no input.
 
     unused = [name for name, was_used in earlier.items() if not was_used]
-    spoken_for = (source, target, _SPLIT_COLUMN, *ID_COLUMNS, *GROUP_NAMES, *request.excerpt_columns, *unused)
+    spoken_for = (source, target, SPLIT_COLUMN, *ID_COLUMNS, *GROUP_NAMES, *request.excerpt_columns, *unused)
     rest = [name for name in table.columns if {name, _joined(name)}.isdisjoint((*spoken_for, *request.target_columns))]
     needs_target = target is None and request.needs_targets
     if len(rest) == 1 and (source is None) != needs_target:

@@ -1,16 +1,17 @@
 """Read a table of any format into rows of the user's own strings."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
-from haltwise.data.formats.archives import check_zip, unpacked
+from haltwise.data.formats.archives import COMPRESSED, check_zip, unpacked
 from haltwise.data.formats.delimited import (
     NO_DELIMITER,
     SAMPLE_ROWS,
@@ -22,13 +23,15 @@ from haltwise.data.formats.delimited import (
 )
 from haltwise.data.formats.jsonrows import json_rows
 from haltwise.data.formats.typed import Rows, as_cell, parquet_rows
+from haltwise.data.splitnames import SPLIT_COLUMN, SPLIT_NAMES
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.textfiles import Lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TEXT_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
-TABLE_SUFFIXES = (*TEXT_SUFFIXES, *_WORKBOOK_SUFFIXES, ".parquet", ".xls", ".ods")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parquet.gzip")  # The last is pandas' name for one compressed inside.
+_SUFFIXES = (*TEXT_SUFFIXES, *_WORKBOOK_SUFFIXES, *_PARQUET_SUFFIXES, ".xls", ".ods")
 ID_COLUMNS = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
 _NO_HEADER = Record(0, ["line"])
 _REPEATED = "the header is repeated, as in joined files. Its {:,} repeat(s) were passed over."
@@ -56,6 +59,11 @@ class Table:
     later_rows: Iterable[Row] = ()  # Of a lazy table, which has not read them yet.
 
 
+def is_table_file(path: Path) -> bool:
+    name = path.stem if path.suffix.lower() in COMPRESSED else path.name
+    return name.lower().endswith(_SUFFIXES) and path.is_file()
+
+
 def read_table(path: Path, expected: Collection[str] = (), *, is_lazy: bool = False, sheet: str | None = None) -> Table:
     """`expected` holds likely column names, which help to find the header.
 
@@ -65,23 +73,24 @@ def read_table(path: Path, expected: Collection[str] = (), *, is_lazy: bool = Fa
     def is_expected(cell: str) -> bool:
         return column_name(cell) in expected
 
-    file = unpacked(path) if path.suffix.lower() == ".gz" else path
+    file = unpacked(path) if path.suffix.lower() in COMPRESSED else path
     rows: Rows
     if (suffix := file.suffix.lower()) in (".xls", ".ods"):
         raise HaltwiseError(f"{path}: this kind of spreadsheet cannot be read. Save it as .xlsx or as 'CSV UTF-8'.")
-    if suffix == ".parquet":
+    if file.name.lower().endswith(_PARQUET_SUFFIXES):
         rows = parquet_rows(file, str(path))
     elif suffix in _WORKBOOK_SUFFIXES:
         rows = _sheet_rows(file, is_expected, is_lazy, sheet)
     elif suffix in _JSON_SUFFIXES:
-        rows = json_rows(_unfenced(Lines(file)), path, is_expected)
+        rows = json_rows(_unfenced(Lines(file)), path, is_expected, is_lazy)
     else:
         rows = _delimited_rows(Lines(file), path, suffix == ".txt", is_expected, is_lazy)
-    return as_table(rows, str(path), is_lazy=is_lazy)
+    return as_table(rows, str(path), expected, is_lazy=is_lazy)
 
 
-def as_table(found: Rows, name: str, *, is_lazy: bool = False) -> Table:
+def as_table(found: Rows, name: str, expected: Collection[str], *, is_lazy: bool) -> Table:
     headers: dict[str, str] = {}
+    dotted = [each for each in expected if "." in each]
 
     @lru_cache(maxsize=64)
     def columns(*given: str) -> list[str]:
@@ -94,6 +103,9 @@ def as_table(found: Rows, name: str, *, is_lazy: bool = False) -> Table:
 
     def row(where: str, keys: list[str], cells: list[str] | str) -> Row:
         if isinstance(cells, list):
+            if dotted:
+                pairs = [each for pair in zip(keys, cells, strict=False) for each in _fields(*pair, dotted)]
+                keys, cells = [key for key, _ in pairs], [cell for _, cell in pairs]
             return Row(where, defaultdict(str, zip(columns(*keys), cells, strict=False)))
         if not (is_lazy and headers):
             raise HaltwiseError(f"{where}: {cells}")
@@ -103,6 +115,16 @@ def as_table(found: Rows, name: str, *, is_lazy: bool = False) -> Table:
     if not (held := list(islice(rows, 10 * SAMPLE_ROWS if is_lazy else None))):
         raise HaltwiseError(f"{name}: the table has no rows. Add some, or export it again.")
     return Table(name, tuple(headers), headers, held, rows)
+
+
+def _fields(key: str, cell: str, dotted: Collection[str]) -> list[tuple[str, str]]:
+    """Where a name such as `translation.en` is expected, each field of the JSON in that column is a column."""
+    if cell.startswith(("{", "[")) and any(name.startswith(f"{column_name(key)}.") for name in dotted):
+        with suppress(ValueError, RecursionError):
+            whole = json.loads(cell, parse_float=str)
+            items = whole.items() if isinstance(whole, dict) else enumerate(whole)
+            return [each for inner, value in items for each in _fields(f"{key}.{inner}", as_cell(value), dotted)]
+    return [(key, cell)]
 
 
 def column_name(header: str) -> str:
@@ -166,27 +188,34 @@ def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, c
             most = max((each.known_names for each in found.values()), default=0)
             titles = [chosen] if chosen else [title for title, each in found.items() if each.known_names == most]
             setting = "Choose with data.reader=table data.options.sheet=NAME."
-            if len(titles) > 1:
+            are_splits = len(titles) > 1 and all(column_name(title) in SPLIT_NAMES for title in titles)
+            if len(titles) > 1 and not are_splits:
                 raise HaltwiseError(
                     f"{path}: the sheets {' and '.join(map(repr, titles))} each hold a table. {setting}"
                 )
             if others := [repr(title) for title in found if title not in titles and not chosen]:
                 notice(f"{len(others)} sheet(s) are not used: {', '.join(others)}. {setting}", where=str(path))
-            for header in (found[title] for title in titles):
+            for title, header in ((title, found[title]) for title in titles):
                 is_headless = is_lazy and header.record.width == 1 and _is_headless(header, path)
                 top = _NO_HEADER if is_headless else header.record
-                body = islice(records(book[titles[0]]), top.line, None)
+                body = islice(records(book[title]), top.line, None)
                 even = (
                     each._replace(cells=each.cells[: each.width] + [""] * (top.width - each.width)) for each in body
                 )
-                yield from _under(top, even, path, header.titles)
+                rows = _under(top, even, f"{path}, {title}" if are_splits else path, header.titles)
+                yield from _in_split(rows, title) if are_splits else rows
     except HaltwiseError:
         raise
     except Exception as error:  # openpyxl has no error class for bad bytes.
         raise HaltwiseError(f"{path}: cannot be read as a workbook ({error}). Save it again as .xlsx.") from error
 
 
-def _under(top: Record, body: Iterator[Record], path: Path, titles: int = 0) -> Rows:
+def _in_split(rows: Rows, split: str) -> Rows:
+    for where, names, cells in rows:
+        yield where, [SPLIT_COLUMN, *names], [split, *cells] if cells and isinstance(cells, list) else cells
+
+
+def _under(top: Record, body: Iterator[Record], path: Path | str, titles: int = 0) -> Rows:
     """The rows below a header, up to the last that holds something."""
     if titles:
         notice("this line was taken for the header, and those above it for a title.", where=f"{path}:{top.line}")

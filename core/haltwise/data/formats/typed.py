@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, final
 
+import numpy as np
 from torch import is_tensor
 
 from haltwise.data.datasets import TARGET_KEYS, check_class_names
@@ -45,6 +46,8 @@ def as_cell(value: Any, feature: Any = None, column: str = "", where: str = "") 
             return str(as_file(content, f"{Path(where).name[-40:]}, {name}{ending * (not Path(name).suffix)}"))
         case {"bytes": None, "path": path}:
             return as_cell(path)
+        case {"array": samples, "sampling_rate": rate}:  # Sound, as Hugging Face decodes it.
+            return _held("sound", (np.asarray(samples), rate))
         case str() | int() | os.PathLike():
             return str(value)
     if not (isinstance(value, list | tuple | set | dict) or hasattr(value, "__array_interface__") or is_tensor(value)):
@@ -53,8 +56,10 @@ def as_cell(value: Any, feature: Any = None, column: str = "", where: str = "") 
         return as_cell(value.item())
     is_listed = getattr(value, "ndim", 1) == 1 and isinstance(value, Iterable)
     text = json.dumps(value, ensure_ascii=False, default=_plain) if is_listed else repr(type(value))
-    if text.startswith(('["', "{")):  # Words and flags are read as they are from JSON.
-        return text
+    return text if text.startswith(('["', "{")) else _held(text, value)  # Words and flags are read as from JSON.
+
+
+def _held(text: str, value: Any) -> Held:
     cell = Held(text)
     cell.value = value
     return cell
