@@ -103,7 +103,9 @@ def as_label(target: object) -> str:
         return str(target)
     if isinstance(target, float) and target.is_integer():
         return str(int(target))
-    raise haltwise.HaltwiseError(f"a label must be one string or whole number, but one is {str(target)[:60]}.")
+    kinds = {list: "a list", dict: "an object", float: "a fraction or NaN", type(None): "empty"}
+    kind = kinds.get(type(target), f"of type {type(target).__name__}")
+    raise haltwise.HaltwiseError(f"a label must be one string or whole number, but one is {kind}.")
 
 
 def as_list(target: Any) -> list[Any] | None:

@@ -1,6 +1,7 @@
 """Any number of labels for each input, and AUROC."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
@@ -18,10 +19,8 @@ from haltwise_classification.multilabel_head import MultiLabelHead
 
 _Answers = Sequence[Mapping[str, Any]]
 _SEPARATORS = ";|,"
-_FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True),
-    **dict.fromkeys(("", "0", "0.0", "0,0", "false", "no"), False),
-}
+_ZEROS = re.compile(r"(?<=^[01])([.,]0+)?([eE]\+?0+)?$")  # NumPy saves 1 as 1.000000000000000000e+00.
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("", "0", "false", "no"), False)
 
 
 @final
@@ -173,10 +172,10 @@ class MultiLabel(haltwise.Task):
                 )
             target = dict(enumerate(listed))
         if (flags := as_mapping(target)) is not None:
-            target = {name: "" if flag is None else flag for name, flag in flags.items()}
-            if odd := [name for name, flag in target.items() if str(flag).lower() not in _FLAGS]:
+            target = {name: "" if flag is None else _ZEROS.sub("", str(flag)) for name, flag in flags.items()}
+            if odd := [name for name, flag in target.items() if flag.lower() not in _FLAGS]:
                 raise haltwise.HaltwiseError(f"the label {odd[0]!r} is marked {target[odd[0]]!r}; it must be 0 or 1.")
-            return {as_label(name): _FLAGS[str(flag).lower()] for name, flag in target.items()}
+            return {as_label(name): _FLAGS[flag.lower()] for name, flag in target.items()}
         if listed is None and self._form.get("is_enclosed") and str(target).startswith(("{", "[")):
             inside, separator = target[1:-1], self._form["separator"]  # As PostgreSQL and Spark print arrays.
             listed = (

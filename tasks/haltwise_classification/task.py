@@ -117,7 +117,8 @@ def _label(target: object) -> str:
         )
         if len(listed) != 1:
             raise haltwise.HaltwiseError(
-                "this label is an object that marks no single class. See the preset multilabel."
+                "this label is an object that marks no single class. See the preset multilabel, "
+                "or name one of its fields, as in data.target_column=label.name."
             )
     if listed is None:
         return as_label(target)
@@ -128,6 +129,6 @@ def _label(target: object) -> str:
     if isinstance(target, str) and not all(isinstance(each, str) and not each[:1].isdigit() for each in listed):
         return as_label(target)  # A bin, such as "[0, 10]".
     raise haltwise.HaltwiseError(
-        f"a label must be one string or whole number, but one is {str(target)[:60]}. "
+        "a label must be one string or whole number, but one is a list. "
         "For several labels an input use the preset multilabel, and for one a word or a place, tag."
     )

@@ -250,6 +250,12 @@ def test_a_list_comes_back_however_it_was_printed(items):
         assert haltwise.read_list(printed) == items
 
 
+def test_flags_may_be_written_as_numpy_saves_them(tmp_path):
+    rows = [(f"text {n}", f"{n % 2:.18e}", f"{n < 5:.18e}") for n in range(20)]
+    report = haltwise.check_data("multilabel", toys.write_csv(tmp_path / "a.csv", [("text", "odd", "low"), *rows]))
+    assert {label: sum(counts.values()) for label, counts in report["classes"].items()} == {"odd": 10, "low": 5}
+
+
 def test_a_vector_of_r_is_a_list():
     assert [haltwise.read_list(cell) for cell in ('c("a", "b c")', "character(0)")] == [["a", "b c"], []]
 

@@ -72,6 +72,11 @@ def test_a_word_that_is_only_space_keeps_its_tag(tmp_path, blank, gap):
     assert pairs(path, "tagging") == [("go _ 1_000", ["O", "B-X", "O"])]
 
 
+def test_a_row_may_hold_a_word_with_a_space(tmp_path):
+    (tmp_path / "a.csv").write_text("sentence_id,word,tag\n1,in,O\n1,New York,B-LOC\n2,go,O\n")
+    assert tagged(tmp_path / "a.csv") == [[("in", "O"), ("New_York", "B-LOC")], [("go", "O")]]
+
+
 def test_other_columns_are_named_and_can_be_chosen(tmp_path):
     (path := tmp_path / "a.conll").write_text("Ada NNP B-NP B-PER\nsaw VBD B-VP O\n")
     (example,), (notice,) = read(path, "tagging")

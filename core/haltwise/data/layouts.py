@@ -51,6 +51,8 @@ def read_path(path: Path, readers: _Readers, request: ReadRequest, *, has_splits
         raise HaltwiseError(f"{path}: {listed} could each be the data. Give one of them.")
     elif not request.needs_targets and (files := files_in(path, request.suffixes)):
         yield from (Example(file, None, str(file)) for file in files)
+    elif not request.needs_targets and path.is_dir() and [each.is_dir() for each in visible(path)] == [True]:
+        yield from read_path(visible(path)[0], readers, request, has_splits=has_splits)
     else:
         offers = "".join(f"\n  {name}: {summary(type(reader))}" for name, reader in readers.items())
         raise HaltwiseError(f"{path}: no reader recognises this. The readers are:{offers}")

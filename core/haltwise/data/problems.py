@@ -1,6 +1,7 @@
 """Goes through all of the data before giving up, so that one run shows everything that needs mending."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,8 @@ from haltwise.progress import tracked
 
 _Result = TypeVar("_Result")
 _SHOWN = 8
+_MANY = 20
+_OF_FILE = re.compile(r"(.+?\.\w{2,4}): (.+)")
 
 
 @final
@@ -100,11 +103,15 @@ def give_notices(problems: Iterable[Problem]) -> None:
 
 
 def by_cause(problems: Iterable[Problem], *, are_errors: bool) -> dict[str, list[str]]:
-    """The places of each error, or of each notice."""
+    """The places of each error, or of each notice. Where many files share a cause, their names join the places."""
+    chosen = [(each, _OF_FILE.fullmatch(each.cause)) for each in problems if each.is_error == are_errors]
+    counts = Counter(match[2] for _, match in chosen if match)
     places: dict[str, list[str]] = {}
-    for problem in problems:
-        if problem.is_error == are_errors:
-            places.setdefault(problem.cause, []).extend(filter(None, [problem.where]))
+    for problem, match in chosen:
+        where, cause = problem.where, problem.cause
+        if match and counts[match[2]] > _MANY:
+            where, cause = ": ".join(filter(None, [where, match[1]])), match[2]
+        places.setdefault(cause, []).extend(filter(None, [where]))
     return places
 
 

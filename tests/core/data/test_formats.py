@@ -235,6 +235,27 @@ def test_unpacked_files_are_named_by_what_they_came_from(tmp_path):
         toys.prepare({"train": tmp_path / "a.parquet", "val": tmp_path / "a.parquet"}, {"data.test_share": 0})
 
 
+def test_names_in_a_zip_read_as_windows_and_macos_meant_them(tmp_path):
+    unmarked = zipped({"set\\XXX\\1.png": b"", "set\\dog\\2.png": b""}).replace(b"XXX", "猫".encode())
+    (tmp_path / "a.zip").write_bytes(unmarked)
+    assert {target for _, target in pairs(tmp_path / "a.zip", "classification", "image")} == {"猫", "dog"}
+
+
+def test_a_zipped_folder_of_inputs_gives_its_files(tmp_path):
+    (tmp_path / "a.zip").write_bytes(zipped({"photos/1.png": b"", "photos/2.png": b""}))
+    assert [each.source.name for each in inputs(tmp_path / "a.zip", "detection", "image")] == ["1.png", "2.png"]
+
+
+def test_label_studios_export_is_read_by_the_names_of_its_fields(tmp_path):
+    row = {"data": {"text": "hello"}, "annotations": [{"result": [{"value": {"choices": ["greeting"]}}]}]}
+    (path := tmp_path / "a.json").write_text(json.dumps([row]))
+    with pytest.raises(HaltwiseError, match="named with dots"):
+        read(path)
+    assert pairs(path, input_column="data.text", target_column="annotations.0.result.0.value.choices.0") == [
+        ("hello", "greeting")
+    ]
+
+
 class HubDataset(list):
     """As much of a Hugging Face Dataset as is read, with the texts of a stored model and a ClassLabel."""
 

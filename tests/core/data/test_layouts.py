@@ -104,6 +104,17 @@ def test_columns_and_arrays_that_are_not_used_get_one_notice(tmp_path):
         assert [said in each for each in read({**arrays, **more}, "classification", "array")[1]] == [True]
 
 
+def test_a_column_of_splits_under_another_name_is_pointed_out(tmp_path):
+    (notice,) = read(tree(tmp_path, {"a.csv": "text,label,Usage\ngood,a,Training\nbad,b,test\n"}))[1]
+    assert "To split by 'usage', call it 'split'" in notice
+
+
+def test_many_missing_files_are_one_message(tmp_path):
+    table = toys.write_csv(tmp_path / "a.csv", [("path", "label"), *((f"{n}.png", n % 2) for n in range(30))])
+    with pytest.raises(HaltwiseError, match=r"^\S+a\.csv:2: \S+0\.png: no such file\. \(29 more like it[^\n]*$"):
+        toys.prepare(table)
+
+
 def test_a_source_column_is_the_input_of_a_text_to_write(tmp_path):
     table = toys.write_csv(tmp_path / "a.csv", [("source", "target", "notes"), ("in", "out", "x")])
     assert read(table, "generation")[0][0].source == "in"

@@ -5,15 +5,15 @@ import functools
 import gzip
 import hashlib
 import lzma
-import shutil
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, final
+from typing import IO, Any, final
 
 from haltwise.errors import UNPACKED, HaltwiseError, as_known, notice
 
@@ -23,6 +23,7 @@ MAX_ARCHIVE_BYTES = 8 << 30
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _MOST_GROWTH = 100  # A gzip file does not declare its size, so a bomb is known early only by how it grows.
 _DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, tarfile.TarError, zlib.error, lzma.LZMAError)
+_UTF_8_FLAG = 0x800
 _DEEPEST = 3  # Archives, one inside another.
 _SMALLEST_FILE_BYTES = 4096  # On a disk, however little it holds.
 
@@ -95,25 +96,13 @@ def _unpack(path: Path, *version: int) -> Path:
     folder = Path(tempfile.mkdtemp(dir=_scratch().name), as_known(str(path)) if depth else path.name)
     folder.mkdir(parents=True)
     _folders[folder] = budget, depth + 1
-    if path.suffix.lower() == ".zip":
-        check_zip(path, budget)
-        with zipfile.ZipFile(path) as archive:
-            archive.extractall(folder, [name for name in archive.namelist() if "__MACOSX" not in name])
-    elif {".tar", ".tgz"} & {each.lower() for each in path.suffixes[-2:]}:
-        with tarfile.open(path) as tar:
-            for member in tar:
-                _admit(path, member.name, member.size, budget)
-                if member.isfile() and (packed := tar.extractfile(member)):
-                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-                    with (folder / member.name).open("wb") as file:
-                        shutil.copyfileobj(packed, file)
-                elif not member.isdir():
-                    notice("links in an archive are not followed. To use them, unpack it first.", where=str(path))
-    else:
-        with COMPRESSED[path.suffix.lower()](path) as packed, (folder / path.stem).open("wb") as file:
-            while piece := packed.read(1 << 20):
-                budget.spend(len(piece))
-                file.write(piece)
+    for name, packed, is_declared in _members(path, budget):
+        if "__MACOSX" not in name:
+            (target := folder / name.replace("\\", "/")).parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as file:
+                while piece := packed.read(1 << 20):
+                    budget.spend(0 if is_declared else len(piece))
+                    file.write(piece)
     inside = list(folder.iterdir())
     if len(inside) != 1 or (only := inside[0]).is_dir():
         return folder
@@ -125,3 +114,27 @@ def _unpack(path: Path, *version: int) -> Path:
     with only.open("rb") as table:
         ending = ".json" if table.read(1) in b"[{" else ".csv"
     return only.rename(only.with_suffix(ending))
+
+
+def _members(path: Path, budget: _Budget) -> Iterator[tuple[str, IO[bytes], bool]]:
+    """Each file's name and content, and whether its size is declared, and so already spent."""
+    if path.suffix.lower() == ".zip":
+        check_zip(path, budget)
+        with zipfile.ZipFile(path) as archive:
+            for each in archive.infolist():
+                name = each.filename
+                with suppress(UnicodeError):  # macOS writes names in UTF-8, and does not say so.
+                    name = name if each.flag_bits & _UTF_8_FLAG else name.encode("cp437").decode()
+                if not name.endswith(("/", "\\")):
+                    yield name, archive.open(each), True
+    elif {".tar", ".tgz"} & {each.lower() for each in path.suffixes[-2:]}:
+        with tarfile.open(path) as tar:
+            for member in tar:
+                _admit(path, member.name, member.size, budget)
+                if member.isfile() and (content := tar.extractfile(member)):
+                    yield member.name, content, True
+                elif not member.isdir():
+                    notice("links in an archive are not followed. To use them, unpack it first.", where=str(path))
+    else:
+        with COMPRESSED[path.suffix.lower()](path) as content:
+            yield path.stem.replace("\\", "_"), content, False

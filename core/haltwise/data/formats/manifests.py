@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path, PurePath
 from typing import Any, final
 
@@ -21,7 +21,7 @@ from haltwise.data.formats.tables import (
 )
 from haltwise.data.formats.typed import Held, Rows
 from haltwise.data.formats.wordrows import in_sentences
-from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN, are_shards, split_of, visible
+from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN, SPLIT_NAMES, are_shards, split_of, visible
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.interfaces import options as base
 from haltwise.interfaces.examples import Example, Excerpt
@@ -34,7 +34,7 @@ _START_COLUMNS = ("start", "begin", "onset")
 _NESTED = re.compile(r'(?:\{"([^"]*)": |\[["{]).*[\]}]', re.DOTALL)
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
-_FLAGS = frozenset({"", "0", "1", "0.0", "1.0", "0,0", "1,0", "true", "false", "yes", "no"})
+_FLAG = re.compile(r"([01]([.,]0+)?(e\+?0+)?|true|false|yes|no)?")
 _PROBED_ROWS = 100
 
 
@@ -146,15 +146,19 @@ def _name_unused(table: Table, unused: list[str], inputs: list[str], request: Re
     if not unused:
         return
     listed = ", ".join(repr(table.headers[name][:40]) for name in unused[:20]) + ", ..." * (len(unused) > 20)
-    other = max(unused, key=lambda name: sum(len(row.cells[name]) for row in table.rows[:_PROBED_ROWS]))
-    takes_parts = not request.labels_places and request.target_kind != "transcript"
-    advice = (
-        f"To read one with the input, set parts=[{','.join([*inputs, other])}]. " * takes_parts
-        + "For the input, set data.input_column; for the labels, data.target_column; "
-        + f"and to keep groups in one split, data.group_column{'=group' * ('group' in unused)}."
-        if request.is_training
-        else f"The model reads {' and '.join(map(repr, inputs))}."
-    )
+    cells = {name: [row.cells[name] for row in table.rows[:_PROBED_ROWS]] for name in unused if name not in ID_COLUMNS}
+    if request.is_training:
+        advice = (
+            "For the input, set data.input_column; for the labels, data.target_column; "
+            f"and to keep groups in one split, data.group_column{'=group' * ('group' in unused)}."
+        )
+        if splits := [name for name in cells if {*map(column_name, cells[name])} <= SPLIT_NAMES.keys()]:
+            advice += f" To split by {splits[0]!r}, call it {SPLIT_COLUMN!r}."
+        elif cells and not request.labels_places and request.target_kind != "transcript":
+            longest = max(cells, key=lambda name: sum(map(len, cells[name])))
+            advice = f"To read one with the input, set parts=[{','.join([*inputs, longest])}]. {advice}"
+    else:
+        advice = f"The model reads {' and '.join(map(repr, inputs))}."
     if request.is_inline is False and {"start", "end"} <= {*request.excerpt_columns}:
         advice += " A part of a file is picked by columns called start and end."
     notice(f"{len(unused):,} column(s) are not used: {listed}. {advice}", where=table.name)
@@ -211,17 +215,19 @@ def _flag_columns(table: Table, request: ReadRequest, *, is_first: bool) -> list
     if not {column_name(request.target_column or ""), *request.target_columns}.isdisjoint(table.columns):
         return []
     spoken_for = (*ID_COLUMNS, *GROUP_NAMES, column_name(request.group_column or ""))
-    values = {name: {row.cells[name].strip().lower() for row in table.rows} for name in table.columns}
-    flags = [name for name, seen in values.items() if seen <= _FLAGS and seen != {""} and name not in spoken_for]
-    if len(flags) < 2 or (request.target_column and request.is_training):
+    if request.target_column and request.is_training:
         return []
-    if request.is_training:
+    flags = []
+    for name in (each for each in table.columns if each not in spoken_for):
+        seen = {row.cells[name].strip().lower() for row in table.rows} - {""}
+        if seen and not (odd := [*filterfalse(_FLAG.fullmatch, seen)]):
+            flags.append(name)
+        elif len(seen) > 1 and len(odd) == 1 and request.is_training:
+            notice(f"the column {table.headers[name]!r} is not taken for a label, as it holds {odd[0][:20]!r}.")
+    if len(flags) > 1 and request.is_training:
         listed = ", ".join(table.headers[name] for name in flags)
         notice(f"these columns were each taken for a label: {listed}. To choose, list them in data.target_column.")
-        for name, seen in values.items():
-            if name not in spoken_for and len(odd := seen - _FLAGS) == 1 and (seen - odd - {""}):
-                notice(f"the column {table.headers[name]!r} is not taken for a label, as it holds {odd.pop()[:20]!r}.")
-    return flags
+    return flags if len(flags) > 1 else []
 
 
 def _choose_columns(table: Table, request: ReadRequest, earlier: Mapping[str, bool]) -> tuple[str, str | None]:
@@ -279,11 +285,13 @@ def _only(table: Table, names: Iterable[str], role: str, *, but: str | None) -> 
 
 
 def _ambiguous(table: Table, roles: list[str], candidates: Iterable[str]) -> HaltwiseError:
-    listed = ", ".join(repr(name[:40]) for name in candidates)
+    listed = ", ".join(repr(name[:40]) for name in candidates) or ", ".join(map(repr, table.headers))
     options = " and ".join(f"data.{role}_column=NAME" for role in roles)
     return HaltwiseError(
         f"{table.name}: cannot tell which column holds the {' and which the '.join(roles)}, among {listed}. "
         f"The first row must name the columns; choose with {options} when you train, or rename the column."
+        + " A field inside JSON is named with dots, as in data.text or answers.0."
+        * any(map(_NESTED.fullmatch, table.rows[0].cells.values()))
     )
 
 

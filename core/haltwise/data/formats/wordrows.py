@@ -17,7 +17,6 @@ _NUMBER = r"\W*_?(id|idx|no|num|number|index)"
 _SENTENCE_COLUMN = re.compile(rf"(sent|sentence|doc|document|utterance|seq|sequence)({_NUMBER}|\W*)|s?id")
 _POSITION_COLUMN = re.compile(rf"(word|token)?{_NUMBER}|position")
 _SEVERAL = re.compile(r"\S\s+\S|^\[[\"'\d].*[\"']\]$|^\[\d+,.*\]$")  # Words or tags in one cell.
-_MOST_PHRASES = 0.1  # A few words may have a space in them, as "New York" has.
 
 
 def in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadRequest]:
@@ -27,7 +26,7 @@ def in_sentences(table: Table, request: ReadRequest) -> tuple[Table, ReadRequest
     tags = {*request.target_columns, column_name(request.target_column or "")}.intersection(table.columns)
     if word is None or any(_share_of_several(table, name) for name in tags):
         return table, request
-    if _share_of_several(table, word) > _MOST_PHRASES:
+    if _share_of_several(table, word) > (0.5 if tags else 0.1):  # A few words have a space, as "New York" has.
         return table, request
     positions = [name for name in table.columns if _POSITION_COLUMN.fullmatch(name) and _restarts(table, name)]
     keys = [name for name in table.columns if _SENTENCE_COLUMN.fullmatch(name) and name not in (word, *positions)]
