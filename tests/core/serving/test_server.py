@@ -148,17 +148,20 @@ def test_what_a_browser_records_is_taken_under_any_name(tmp_path):
             assert [answer | {"input": str(path)}] == predicted(client.model, [path])
 
 
-@pytest.mark.parametrize("name", ["generation", "fused"])
-def test_a_model_without_stages_is_served_in_whole_batches(name):
+def test_a_model_that_writes_is_served_in_whole_batches():
+    with pytest.warns(haltwise.Notice, match="whole batches"), served("generation") as client:
+        reply = client.post("/predict", json={"text": "the spy"})
+        assert reply.json()["predictions"] == predicted(client.model, ["the spy"])
+
+
+def test_a_fused_input_comes_as_a_form_and_is_batched_by_depth():
     picture = STORED / "inputs/1.png"
-    with pytest.warns(haltwise.Notice, match="whole batches"), served(name) as client:
-        if name == "fused":
-            files, source = {"picture": (str(picture), picture.read_bytes())}, {"picture": picture, "question": "left"}
-            reply = client.post("/predict", files=files, data={"question": "left"})
-            assert client.post("/predict", json={"picture": str(picture), "question": "left"}).status_code == 422
-        else:
-            reply = client.post("/predict", json={"text": (source := "the spy")})
-        assert reply.json()["predictions"] == predicted(client.model, [source])
+    with served("fused") as client:
+        files = {"picture": (str(picture), picture.read_bytes())}
+        reply = client.post("/predict", files=files, data={"question": "left"})
+        assert reply.json()["predictions"] == predicted(client.model, [{"picture": picture, "question": "left"}])
+        assert client.post("/predict", json={"picture": str(picture), "question": "left"}).status_code == 422
+        assert client.get("/health").json()["batching"] == "depth"
 
 
 @pytest.mark.parametrize(
