@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint format docs
+.PHONY: install demo quick test lint format docs
 
 install: $(INSTALLED)
 
@@ -14,8 +15,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/haltwise demo
 
+quick: install
+	$(PYTEST) -m "not slow"
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

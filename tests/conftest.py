@@ -21,6 +21,14 @@ jaxtyping.config.update("jaxtyping_disable", True)
 gc.set_threshold(50_000, 20, 100)  # The libraries' millions of objects make each full collection slow.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that asks for a trained model or for real data is slow without saying so."""
+    for item in items:
+        if {"trained", "real_data"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def shapes_enforced(request):
     """The core's annotated shapes are enforced in its own tests. Elsewhere that would slow training too much."""
