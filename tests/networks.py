@@ -19,6 +19,11 @@ def make_tokens():
     return haltwise.Tokens.from_sequences(torch.randn(4, 5, 16), torch.tensor([5, 3, 1, 4]), segment_size=2)
 
 
+def stopping_at(depths):
+    """A rule that halts each segment of each input at the depth given for it."""
+    return lambda running: depths[running.inputs, running.segments] <= running.step
+
+
 def loss_at(network, tokens, steps):
     logits = network.head(network.core(tokens, max_steps=steps))
     return torch.nn.functional.cross_entropy(logits, torch.tensor(TARGETS))

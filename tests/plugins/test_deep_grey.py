@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import haltwise
-from haltwise_image.modality import Image
+from components import built_in
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 
+Image = built_in("modalities", "image")
 RAMP = np.arange(1024).reshape(32, 32)
 
 

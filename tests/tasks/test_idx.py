@@ -9,8 +9,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import haltwise
 import toys
-from haltwise_classification.idx import IdxFiles
+from components import built_in
 
+IdxFiles = built_in("readers", "idx")
 REQUEST = haltwise.ReadRequest(
     suffixes=frozenset(), is_inline=None, input_columns=(), target_columns=(), excerpt_columns=()
 )

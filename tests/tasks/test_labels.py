@@ -13,11 +13,10 @@ from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
 
 import haltwise
 import toys
+from components import built_in
 from haltwise import HaltwiseError
-from haltwise_classification.multilabel import MultiLabel
-from haltwise_classification.tagging import Tagging, spans
-from haltwise_classification.task import Classification
 
+Classification, MultiLabel, Tagging = (built_in("tasks", name) for name in ("classification", "multilabel", "tagging"))
 TOPICS = {"Salt": "sodium", "007": "martini", "猫": "kitten"}
 HELD = [[label for bit, label in enumerate(TOPICS) if number >> bit & 1] for number in range(160)]
 TEXTS = [" ".join([f"note {number}", *map(TOPICS.get, held)]) for number, held in enumerate(HELD)]
@@ -138,16 +137,11 @@ def test_class_weights_by_hand_and_only_in_training():
 
 
 def test_spans_and_f1_by_hand():
-    tags = ["B-PER", "I-PER", "B-PER", "O", "I-LOC", "I-PER", "S-LOC", "B-X", "E-X", "I-X"]
-    assert spans(tags) == {
-        ("PER", 0, 2),
-        ("PER", 2, 3),
-        ("LOC", 4, 5),
-        ("PER", 5, 6),
-        ("LOC", 6, 7),
-        ("X", 7, 9),
-        ("X", 9, 10),
-    }
+    loose = ["B-PER", "I-PER", "B-PER", "O", "I-LOC", "I-PER", "S-LOC", "B-X", "E-X", "I-X"]
+    strict = ["B-PER", "I-PER", "B-PER", "O", "B-LOC", "B-PER", "B-LOC", "B-X", "I-X", "B-X"]
+    task = fitted(Tagging, [strict])
+    assert task.metrics([{"labels": loose}], [strict])["f1"] == 1
+    assert task.metrics([{"labels": loose}], [[*strict[:2], *["O"] * 8]])["f1"] == pytest.approx(2 / (7 + 1))
     true, given = ["B-PER", "I-PER", "O", "B-LOC"], ["B-PER", "O", "O", "B-LOC"]
     assert fitted(Tagging, [true]).metrics([{"labels": given}], [true]) == {
         "f1": 0.5,

@@ -4,13 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from annotated import REQUEST, read_with, splits, write
-from haltwise_asr.librispeech import LibriSpeech
+from components import built_in
 
 WORDS = st.lists(st.sampled_from(["UP", "DON'T", "007", "猫", "#"]), max_size=3).map(" ".join)
 
 
 def read(path):
-    return read_with(LibriSpeech(), path, replace(REQUEST, suffixes=frozenset({".flac", ".m4a", ".txt"})))
+    return read_with(
+        built_in("readers", "librispeech")(), path, replace(REQUEST, suffixes=frozenset({".flac", ".m4a", ".txt"}))
+    )
 
 
 @settings(max_examples=25)

@@ -9,41 +9,41 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import shortest_path
 
+from components import built_in
 from haltwise import HaltwiseError
-from haltwise_probes.forms import NAMES
-from haltwise_probes.lookups import Connectivity, Pointers, Recall
-from haltwise_probes.sequences import S5, Addition, Copy, Parity, Reverse
 
+NAMES = [letter for letter in map(chr, range(600)) if letter.isalpha()]
 draws = given(length=st.integers(4, 30), seed=st.integers(0, 10**6))
 
 
-def drawn(problem, length, seed, **options):
+def drawn(name, length, seed, **options):
+    problem = built_in("problems", name)
     case = problem(problem.Options(**options)).case(length, random.Random(seed))
     return case, [symbol.split(":") for symbol in case.input.split()]
 
 
 @draws
 def test_parity(length, seed):
-    case, symbols = drawn(Parity, length, seed)
+    case, symbols = drawn("parity", length, seed)
     ones = np.cumsum([int(each[0]) for each in symbols])
     assert (case.target, case.difficulty) == (list(map(str, ones % 2)), ones[-1])
 
 
 @draws
 def test_addition(length, seed):
-    case, _ = drawn(Addition, length, seed)
+    case, _ = drawn("addition", length, seed)
     first, second = map(int, case.input.replace(" ", "").split("+"))
     assert int(case.target) == first + second
     carries = "".join(str((first % 10**n + second % 10**n) // 10**n) for n in range(1, length + 1))
     assert case.difficulty == max(map(len, carries.split("0")))
-    assert drawn(Addition, length, seed, form="tags")[0].target == list(case.target)
-    assert drawn(Addition, length, seed, form="steps")[0].target == f"{case.target[::-1]}={case.target}"
+    assert drawn("addition", length, seed, form="tags")[0].target == list(case.target)
+    assert drawn("addition", length, seed, form="steps")[0].target == f"{case.target[::-1]}={case.target}"
 
 
 @draws
 def test_copy_and_reverse(length, seed):
-    case, symbols = drawn(Copy, length, seed)
-    assert case.target == "".join(each[0] for each in symbols) == drawn(Reverse, length, seed)[0].target[::-1]
+    case, symbols = drawn("copy", length, seed)
+    assert case.target == "".join(each[0] for each in symbols) == drawn("reverse", length, seed)[0].target[::-1]
     assert len(case.target) == length
 
 
@@ -51,19 +51,19 @@ def test_copy_and_reverse(length, seed):
 @pytest.mark.parametrize("letters", ["generators", "all"])
 def test_s5_against_products_of_matrices(letters, length, seed):
     matrices = dict(zip(NAMES, (np.eye(5)[list(each)] for each in permutations(range(5))), strict=False))
-    (case, symbols), product = drawn(S5, length, seed, letters=letters), np.eye(5)
+    (case, symbols), product = drawn("s5", length, seed, letters=letters), np.eye(5)
     for symbol, tag in zip(symbols, case.target, strict=True):
         assert np.array_equal(product := product @ matrices[symbol[0]], matrices[tag])
 
 
 def test_the_generators_reach_all_of_s5():
-    assert len(set(drawn(S5, 5000, 0)[0].target)) == 120
+    assert len(set(drawn("s5", 5000, 0)[0].target)) == 120
 
 
 @draws
 @pytest.mark.parametrize("form", ["tags", "label"])
 def test_recall(form, length, seed):
-    case, symbols = drawn(Recall, length, seed, form=form)
+    case, symbols = drawn("recall", length, seed, form=form)
     values, asked = (
         {key: value for key, value in symbols if value != "?"},
         [key for key, value in symbols if value == "?"],
@@ -79,12 +79,12 @@ def test_pointers(length, seed):
         rest = f"={following}" if following.isdigit() else path(following, symbols)
         return f"{node}{rest[:-1]}{int(rest[-1]) ^ (sign == '-')}"
 
-    case, symbols = drawn(Pointers, length, seed)
+    case, symbols = drawn("pointers", length, seed)
     paths = [path(each[0], symbols) for each in symbols]
     assert (len(symbols), case.target) == (length, [each[-1] for each in paths])
     assert max(map(len, paths)) - 3 == case.difficulty
     assert len({each[-3] for each in paths if len(each) - 3 == case.difficulty}) == 2
-    case, symbols = drawn(Pointers, length, seed, form="steps")
+    case, symbols = drawn("pointers", length, seed, form="steps")
     walked, (steps, answer) = (
         path(next(each[0] for each in symbols if each[-1] == "?"), symbols),
         case.target.split("="),
@@ -96,7 +96,7 @@ def test_pointers(length, seed):
 
 @draws
 def test_connectivity_against_scipy(length, seed):
-    (case, symbols), graph = drawn(Connectivity, length, seed), np.zeros((48, 48))
+    (case, symbols), graph = drawn("connectivity", length, seed), np.zeros((48, 48))
     edges = [(NAMES.index(each[0]), NAMES.index(each[1])) for each in symbols]
     graph[tuple(zip(*edges, strict=True))] = 1
     source = next(edge[0] for edge, symbol in zip(edges, symbols, strict=True) if symbol[-1] == "^")
@@ -106,7 +106,8 @@ def test_connectivity_against_scipy(length, seed):
 
 
 def test_only_what_follows_written_steps_is_judged():
-    problem = Parity(Parity.Options(form="steps"))
+    parity = built_in("problems", "parity")
+    problem = parity(parity.Options(form="steps"))
     case = problem.case(4, random.Random(0))
     right = case.target[-1]
     verdicts = [problem.is_solved({"text": text}, case) for text in (f"xx={right}", right, f"{case.target[:-1]}2")]
@@ -115,4 +116,4 @@ def test_only_what_follows_written_steps_is_judged():
 
 def test_too_few_names_are_refused():
     with pytest.raises(HaltwiseError, match="needs 49 names"):
-        drawn(Pointers, 49, 0)
+        drawn("pointers", 49, 0)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from haltwise import HaltwiseError, Notice
 from haltwise.data.formats.tables import column_name, read_table
-from haltwise.errors import HaltwiseError, Notice
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 

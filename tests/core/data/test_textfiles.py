@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise import textfiles
-from haltwise.errors import HaltwiseError, Notice
-from haltwise.textfiles import Lines, read_text
+from haltwise import HaltwiseError, Notice, read_text, textfiles
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 
@@ -71,7 +69,7 @@ def test_the_lines_of_a_long_file_are_those_of_its_text(tmp_path, monkeypatch, e
     text = "some plain words to begin with\r\n" * 300 + "and then a café, near the end\r\n" * 300
     (path := tmp_path / "long.txt").write_bytes(text.encode(encoding))
     with warnings.catch_warnings(action="ignore", category=Notice):
-        assert "".join(Lines(path)) == text.replace("\r", "")
+        assert "".join(textfiles.Lines(path)) == text.replace("\r", "")
 
 
 def test_missing_and_unreadable_files_are_named(tmp_path):

@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,14 +11,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise
 import toys
+from components import built_in
 from haltwise.benchmark.bench import verdict
 from haltwise.evaluation.scoring import paired_interval, score
 from haltwise.evaluation.selection import pick_steps, pick_threshold
 from haltwise.evaluation.timing import LiveTensors, Times
 from haltwise.inference.predictor import split_store
 from haltwise.interfaces.policy import Outcome, shuffle_depths
-from haltwise_classification.task import Classification
 
+Classification = built_in("tasks", "classification")
 TASK = Classification(Classification.Options())
 
 
@@ -87,9 +90,9 @@ def test_verdicts(adaptive, fixed, advice):
 
 
 @pytest.mark.parametrize("modality", ["text", "image", "audio"])
-def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality, monkeypatch, hasty):
-    model, data = trained(modality).model, trained(modality).data
-    monkeypatch.setattr(model._loaded, "threshold", 0.9)
+def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality, tmp_path, hasty):
+    model, data = haltwise.load(shutil.copytree(trained(modality).folder, tmp_path / "model")), trained(modality).data
+    threshold = haltwise.calibrate(model, data, mean_steps=2)["threshold"]
     report = haltwise.bench(model, data, batch_size=[1, 4])
     assert [(row["name"], row["batch_size"]) for row in report["rows"]] == [
         (name, size) for size in (1, 4) for name in ("adaptive", "full", "fixed", "shuffled", "confidence")
@@ -105,7 +108,8 @@ def test_rows_agree_with_eval_and_with_torchs_own_flop_counter(trained, modality
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             for sample in samples:
                 tokens = network.encoder(haltwise.Batch.of([sample]))
-                network.head(network.core(tokens, None if steps else network.rule, threshold=0.9, max_steps=steps))
+                rule = None if steps else network.rule
+                network.head(network.core(tokens, rule, threshold=threshold, max_steps=steps))
         # The steps' embeddings are made once a batch, so they are no input's cost.
         per_batch = 2 * network.core.step_embedding.project.weight.numel() * (steps or 3)
         assert rows[name]["flops"] == pytest.approx(counter.get_total_flops() - len(samples) * per_batch, rel=0.02)
@@ -135,9 +139,9 @@ def test_times_and_memory_by_hand():
     assert live.peak == 8000
 
 
-def test_trained_baselines_and_the_plot(trained, tmp_path, monkeypatch, hasty):
-    model, data = trained("text").model, trained("text").data
-    monkeypatch.setattr(model._loaded, "threshold", 1.0)
+def test_trained_baselines_and_the_plot(trained, tmp_path, hasty):
+    model, data = haltwise.load(shutil.copytree(trained("text").folder, tmp_path / "model")), trained("text").data
+    haltwise.calibrate(model, data, mean_steps=3)
     report = haltwise.bench(model, data, plot=tmp_path / "plot.png", trained=tmp_path)
     rows = {row["name"]: row for row in report["rows"]}
     assert rows["unshared"]["flops"] == rows["trained fixed"]["flops"] == rows["full"]["flops"]
@@ -146,7 +150,7 @@ def test_trained_baselines_and_the_plot(trained, tmp_path, monkeypatch, hasty):
         assert row["interval"]["low"] <= row["metrics"]["accuracy"] <= row["interval"]["high"]
         assert row["p50_ms"] <= row["p95_ms"]
         assert row["throughput"] * row["seconds"] == pytest.approx(report["examples"])
-    assert haltwise.load(tmp_path / "unshared-3")._loaded.config.core.schedule == "ABC"
+    assert json.loads((tmp_path / "unshared-3/model.json").read_text())["config"]["core"]["schedule"] == "ABC"
     assert len(Image.open(tmp_path / "plot.png").getcolors(99_999)) > 50
     with pytest.raises(haltwise.HaltwiseError, match="the data that the model was trained on"):
         haltwise.bench(model, toys.texts(20, seed=5), trained=tmp_path / "other")

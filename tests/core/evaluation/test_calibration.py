@@ -29,7 +29,7 @@ def test_a_depth_is_met_saved_and_used(copied, capsys):
     assert (report["examples"], report["guaranteed"], report["mean_steps"]) == (40, False, pytest.approx(2.5, rel=0.02))
     evaluated = haltwise.evaluate(folder, data)
     assert (evaluated["threshold"], evaluated["mean_steps"]) == (report["threshold"], pytest.approx(2.5, rel=0.1))
-    assert haltwise.load(folder)._loaded.task.options.word_bonus == 1
+    assert json.loads((folder / "model.json").read_text())["config"]["task"]["word_bonus"] == 1
 
 
 def test_a_drop_holds_on_validation_and_changes_a_loaded_model_too(copied):

@@ -92,7 +92,7 @@ def test_mistakes_are_named(trained, modality, inputs, options, message):
         ("model.safetensors", "cut", "model.safetensors is missing, damaged"),
         ("model.json", "{", "model.json is missing or damaged"),
         ("model.json", "[]", "model.json is damaged"),
-        ("model.json", '{"format": 2}', "format 2.*Upgrade"),
+        ("model.json", '{"format": 99}', "format 99.*Upgrade"),
         ("splits.json", "{}", "splits.json is damaged"),
     ],
 )

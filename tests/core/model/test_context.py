@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import haltwise
-from haltwise.model.stopping import forced_depths
+from networks import stopping_at
 
 DIM = 4
 
@@ -57,7 +57,7 @@ def test_sequences_are_in_order_and_hold_the_last_kv_of_halted_tokens(sizes, exe
     torch.manual_seed(seed)
     images, depths = [torch.randn(*size, DIM) for size in sizes], torch.randint(1, 4, (len(sizes), 9))
     core = core_of(lambda context: context.rows(context.sequences()[0].cumsum(dim=1).sin()), 3)
-    readout = core(tokens := tokens_of(images), forced_depths(depths), execution=execution)
+    readout = core(tokens := tokens_of(images), stopping_at(depths), execution=execution)
     for index, image in enumerate(images):
         is_real, states = ~tokens.is_padding[index], image.flatten(0, 1)
         kv = states

@@ -9,7 +9,7 @@ import haltwise
 import toys
 from haltwise import HaltwiseError
 from haltwise.cli import main
-from haltwise.model.stopping import forced_depths
+from networks import stopping_at
 
 PARTS = {
     "picture": {"modality": {"shift": 0, "segment_px": 8}, "encoder": "image_patches"},
@@ -26,7 +26,7 @@ def make_tokens():
 
 def test_positions_count_within_a_part_and_not_between_parts():
     tokens, core = make_tokens(), haltwise.Core(haltwise.CoreOptions(dim=16, heads=2))
-    rule = forced_depths(torch.tensor([[1, 4, 2, 3], [3, 0, 1, 0]]))
+    rule = stopping_at(torch.tensor([[1, 4, 2, 3], [3, 0, 1, 0]]))
     expected = core(tokens, rule).values
     moved, stretched = (
         replace(tokens, positions=each)

@@ -85,9 +85,7 @@ def test_the_manuals_task_objective_block_and_stop_rule_train_together(manual, t
     adaptive, full = report["rows"][:2]
     assert adaptive["metrics"]["error"] < 0.15  # Guessing the mean gives 0.5.
     assert 1 <= adaptive["mean_steps"] < 3
-    tokens = sum(
-        map(len, (each.source for each in haltwise.inference.predictor.split_store(model, (x, y), None).examples))
-    )
+    tokens = haltwise.trace(model, (x, y), details=False)["tokens"].sum()
     assert full["flops"] == pytest.approx(tokens * (3 * 2 * 3 * 32 * 32 + 2 * 5 * 2 * 32), rel=0.01)
     saved = json.loads((tmp_path / "model.json").read_text())
     assert (saved["stop_rule"]["name"], saved["config"]["block"]) == ("stillness", {"name": "convolution", "reach": 1})

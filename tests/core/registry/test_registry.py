@@ -13,7 +13,6 @@ import haltwise
 import toys
 from haltwise import HaltwiseError, Notice
 from haltwise.cli import main
-from haltwise.registry.listing import list_plugins
 from haltwise.registry.registry import Registry
 
 OBJECTIVE = """
@@ -75,10 +74,12 @@ def test_the_manuals_lone_file_adds_a_modality_and_an_objective(tmp_path):
         ("exits", "raise SystemExit(3)", "SystemExit"),
     ],
 )
-def test_a_broken_plugin_is_listed_and_harms_no_other(install, name, source, reason):
+def test_a_broken_plugin_is_listed_and_harms_no_other(install, capsys, name, source, reason):
     install(name, source)
-    with pytest.warns(Notice, match=f"{name}.*broken"):
-        listing = list_plugins([], with_options=False)
+    assert main(["plugins", "list", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert re.search(f"notice: .*{name}.*broken", printed.err)
+    listing = json.loads(printed.out)
     (broken,) = listing["broken"]
     assert (broken["package"], reason in broken["reason"]) == (name, True)
     assert {each["package"] for each in listing["components"]} == {"haltwise"}
@@ -223,8 +224,9 @@ def test_an_encoder_of_another_modality_is_refused():
         toys.prepare(toys.texts(), {"encoder": "image_conv"})
 
 
-def test_every_built_in_loads_and_describes_its_options():
-    listing = list_plugins([], with_options=True)
+def test_every_built_in_loads_and_describes_its_options(capsys):
+    assert main(["plugins", "list", "--options", "--json"]) == 0
+    listing = json.loads(capsys.readouterr().out)
     assert listing["broken"] == []
     assert {"text", "image", "audio", "classification", "supervised", "fixed"} <= {
         each["name"] for each in listing["components"]
@@ -242,7 +244,8 @@ def test_built_ins_use_only_the_public_api():
 
 def test_every_public_name_resolves():
     assert all(getattr(haltwise, name) is not None for name in haltwise.__all__)
-    assert sorted(" ".join(haltwise._HOMES.values()).split()) == sorted(haltwise.__all__)
+    for_type_checkers = ast.parse((toys.ROOT / "core/haltwise/__init__.pyi").read_text()).body[-1].value
+    assert sorted(ast.literal_eval(for_type_checkers)) == sorted(haltwise.__all__)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["plugins", "list"]])

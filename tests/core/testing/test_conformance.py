@@ -12,7 +12,6 @@ from haltwise.cli import main
 from haltwise.demo import files
 from haltwise.registry.registry import Registry
 from haltwise.testing import conformance
-from haltwise.testing.conformance import run_checks
 
 MODALITY, TASK, BLOCK = toys.blocks("docs/plugins.md", "python")
 IMPORTS = "import torch\nimport haltwise\n"
@@ -94,21 +93,26 @@ PLANTED = [(MODALITY, None, *fault) for fault in FAULTS] + [
 ]
 
 
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """Leaves out the check that reads each input in another process, which takes seconds to start."""
+    monkeypatch.delitem(conformance._OF_MODALITIES, "another process")
+
+
 @pytest.mark.parametrize(
     ("source", "name", "check", "advice", "old", "new"), PLANTED, ids=[f"{each[2]}: {each[3]}" for each in PLANTED]
 )
-def test_a_planted_fault_is_caught_with_advice(tmp_path, monkeypatch, source, name, check, advice, old, new):
+def test_a_planted_fault_is_caught_with_advice(request, tmp_path, monkeypatch, source, name, check, advice, old, new):
     assert source.count(old) == 1
     monkeypatch.setattr("haltwise.testing.learning._MOST_UPDATES", 90 if check == "overfit" else 15)
-    if check != "another process":  # It takes seconds.
-        monkeypatch.delitem(conformance._OF_MODALITIES, "another process")
+    if check != "another process":
+        request.getfixturevalue("in_one_process")
     if name:
         exec(source.replace(old, new), names := {})
     else:
         (tmp_path / "faulty.py").write_text(source.replace(old, new))
-    results = run_checks(names[name] if name else tmp_path / "faulty.py", None, (), None, (), "cpu", ())
-    failed = {each["check"]: each["message"] for each in reversed(results) if each["status"] == "failed"}
-    assert re.search(advice, failed.get(check, "")), failed
+    with pytest.raises(haltwise.HaltwiseError, match=rf", {check}: .*{advice}"):
+        haltwise.check_plugin(names[name] if name else tmp_path / "faulty.py")
 
 
 def test_the_same_file_passes_without_a_fault_and_without_data(tmp_path):
@@ -118,7 +122,7 @@ def test_the_same_file_passes_without_a_fault_and_without_data(tmp_path):
     assert {each["check"] for each in results} >= {fault[0] for fault in FAULTS}
 
 
-def test_a_failure_raises_and_exits_non_zero(tmp_path, capsys):
+def test_a_failure_raises_and_exits_non_zero(tmp_path, capsys, in_one_process):
     (tmp_path / "faulty.py").write_text(MODALITY.replace("options.channels, dim", "options.channels, 7"))
     with pytest.raises(haltwise.HaltwiseError, match=r"fails 1 check:\n  encoder series_linear, shapes: "):
         haltwise.check_plugin(tmp_path / "faulty.py")
@@ -128,7 +132,7 @@ def test_a_failure_raises_and_exits_non_zero(tmp_path, capsys):
         haltwise.check_plugin("audo")
 
 
-def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path):
+def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path, in_one_process):
     (plugin := tmp_path / "odd.py").write_text(MODALITY.replace('(".npy",)', '(".odd",)'))
     with pytest.raises(haltwise.HaltwiseError, match="--data PATH"):
         haltwise.check_plugin(plugin)
@@ -138,7 +142,7 @@ def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path
     } == {"passed"}
 
 
-def test_a_modality_of_strings_is_checked_on_a_table_and_told_to_say_what_it_reads(tmp_path):
+def test_a_modality_of_strings_is_checked_on_a_table_and_told_to_say_what_it_reads(tmp_path, in_one_process):
     encoder = MODALITY[MODALITY.index("class SeriesLinear") : MODALITY.index("@haltwise")]
     encoder = encoder.replace("Linear(options.channels,", "Embedding(5,")
     source = f"{IMPORTS}{toys.blocks('docs/plugins.md', 'py')[0]}\n{encoder}"
