@@ -57,6 +57,17 @@ class Layers:
         """Whether some modality brings a task of its own."""
         return any(self.given("by_modality", name, "task", "name") for name in self.given("by_modality") or ())
 
+    @property
+    def overrides(self) -> _Settings:
+        """The topmost layer, which is the user's own."""
+        return self.layers[-1]
+
+    def over(self, *lower: _Settings) -> "Layers":
+        return Layers((*lower, *self.layers))
+
+    def under(self, *upper: _Settings) -> "Layers":
+        return Layers((*self.layers, *upper))
+
     def without(self, *keys: str) -> "Layers":
         return Layers(tuple(_without(layer, keys) for layer in self.layers))
 

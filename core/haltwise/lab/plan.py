@@ -95,7 +95,7 @@ def plan(layers: Layers, registry: Registry) -> list[Cell]:
         point = {axis: axes[axis][label].get(axis, label) for axis, label in chosen}
         own = [parse_overrides(axes[axis][label]) for axis, label in chosen]
         with located(" ".join(labels) or "the probe"):
-            cells.append(_cell(labels, point, seed, Layers((*layers.layers, *own, {"seed": seed})), registry))
+            cells.append(_cell(labels, point, seed, layers.under(*own, {"seed": seed}), registry))
     return cells
 
 
@@ -137,6 +137,6 @@ def _cell(labels: tuple[str, ...], point: Mapping[str, Any], seed: int, layers: 
     if problem.shortest > min(probe.train_length, *probe.lengths):
         raise HaltwiseError(f"the shortest {named.name} case has length {problem.shortest}. Raise the probe's lengths.")
     below = parse_overrides(problem.settings(max(probe.train_length, *probe.lengths)))
-    layers = Layers(({"data": {"test_share": 0}}, below, *layers.without(*_SECTIONS).layers))
+    layers = layers.without(*_SECTIONS).over({"data": {"test_share": 0}}, below)
     build(registry, "task", choose_objective(layers.resolve(), registry)[0].task)
     return Cell(labels, point, seed, probe, named.name, problem, layers)

@@ -17,7 +17,7 @@ from haltwise.lab.plan import Cell, plan
 from haltwise.outputs import check_writable, write_outputs
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
-from haltwise.report.plots import draw
+from haltwise.report.plots import probe_png
 from haltwise.report.tracefile import defused
 
 _FILES = ("results.json", "results.csv", "results.png")
@@ -50,13 +50,11 @@ def probe(
 
     records = []
     for number, (cell, its_folder, record) in enumerate(zip(cells, folders, earlier, strict=True), start=1):
-        is_done = record is not None and "tested" in record
+        is_begun, is_done = record is not None, record is not None and "tested" in record
         say(f"Cell {number} of {len(cells)}: {cell.name}, seed {cell.seed}" + (", is done." if is_done else "."))
-        records.append(
-            record if record and is_done else run_cell(cell, its_folder, registry, place, is_begun=record is not None)
-        )
+        records.append(record if record and is_done else run_cell(cell, its_folder, registry, place, is_begun=is_begun))
     summary = summarise(cells, records)
-    contents = (json.dumps(summary, indent=1).encode(), table(cells, records), draw(summary))
+    contents = (json.dumps(summary, indent=1).encode(), table(cells, records), probe_png(summary))
     write_outputs({folder / name: content for name, content in zip(_FILES, contents, strict=True)})
 
     from haltwise.tracking.tracker import Tracker
@@ -119,9 +117,8 @@ def table(cells: Sequence[Cell], records: Sequence[Record]) -> bytes:
     frames = []
     means = {"accuracy": ("solved", "mean"), "steps": ("steps", "mean"), "written": ("written", "mean")}
     for cell, record in zip(cells, records, strict=True):
-        rows = (
-            pd.DataFrame(record["tested"]).groupby(["length", "difficulty"]).agg(examples=("solved", "size"), **means)
-        )
+        groups = pd.DataFrame(record["tested"]).groupby(["length", "difficulty"])
+        rows = groups.agg(examples=("solved", "size"), **means)
         own = {"name": defused(cell.name), "problem": defused(cell.problem_name), "seed": cell.seed}
         frames.append(pd.DataFrame(own | {"weights": record["weights"], **rows.reset_index().to_dict("list")}))
     text: str = pd.concat(frames).to_csv(index=False, lineterminator="\n", float_format="%.6g")

@@ -112,8 +112,8 @@ def run_checks(
 def _layers(target: Target, config: ConfigSource | None, overrides: Overrides) -> Layers:
     if config is None and target.folder and (target.folder / "config.yaml").is_file():
         config = target.folder / "config.yaml"
-    given = (parse_overrides(overrides),) if config is None else read_layers(config, overrides).layers
-    layers = Layers(({"core": {"dim": 48}}, *given))  # A width that nobody would write into a layer.
+    given = Layers((parse_overrides(overrides),)) if config is None else read_layers(config, overrides)
+    layers = given.over({"core": {"dim": 48}})  # A width that nobody would write into a layer.
     layers.resolve()
     return layers
 
@@ -165,8 +165,6 @@ def _attempt(name: str, work: Callable[[], object]) -> tuple[str, str]:
     except (Fault, HaltwiseError) as error:
         return "failed", " ".join([str(error), *(f"This was {note}" for note in getattr(error, "__notes__", ()))])
     except Exception as error:
-        return (
-            "failed",
-            f"{describe(error)}. {_ON_ERROR.get(name, 'Mend that line, or the options that it was given.')}",
-        )
+        advice = _ON_ERROR.get(name, "Mend that line, or the options that it was given.")
+        return "failed", f"{describe(error)}. {advice}"
     return "passed", ""

@@ -57,9 +57,9 @@ def guessed_sources(modality: Modality, numbers: Sequence[int], scratch: Path) -
     generator, lengths = np.random.default_rng(0), range(21, 61, 5)
     if modality.is_inline:
         yield ["".join(generator.choice(list("ACGT"), length)) for length in lengths]
-    for channels in (
-        [*([each] for each in dict.fromkeys([*numbers, 3, 1, 2])), []] if ".npy" in modality.suffixes else ()
-    ):
+    if ".npy" not in modality.suffixes:
+        return
+    for channels in [*([each] for each in dict.fromkeys([*numbers, 3, 1, 2])), []]:
         files = [scratch / f"guess-{'x'.join(map(str, [length, *channels]))}.npy" for length in lengths]
         for file, length in zip(files, lengths, strict=True):
             np.save(file, generator.standard_normal((length, *channels), np.float32))

@@ -67,7 +67,7 @@ def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     if tied := modality.only_task or getattr(cls, "only_modality", None):
         raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
-        layers = replace(fixtures.layers, layers=(*fixtures.layers.layers, {"task": {"name": entry.name}}))
+        layers = fixtures.layers.under({"task": {"name": entry.name}})
         found, examples = recognise(layers, fixtures.data, fixtures.registry)
         config = config.model_copy(update={"modality": found.modality, "encoder": found.encoder})
         chosen = some(examples, MOST_SOURCES)
@@ -85,11 +85,10 @@ def _from_guesses(entry: Entry, fixtures: Fixtures, config: Config, modality: An
     name = config.encoder.name or getattr(modality, "default_encoder", None)
     declared = options_of(fixtures.registry.find("encoder", name).load()).model_fields if name else {}
     settings = [*config.encoder.options.values(), *(field.default for field in declared.values())]
-    numbers = [each for each in [*settings, *dict(modality.options).values()] if type(each) is int]
+    settings += dict(modality.options).values()
+    numbers = [each for each in settings if type(each) is int and 0 < each <= _MOST_CHANNELS]
     readable, failure = [], None
-    for sources in guessed_sources(
-        modality, [each for each in numbers if 0 < each <= _MOST_CHANNELS], fixtures.scratch
-    ):
+    for sources in guessed_sources(modality, numbers, fixtures.scratch):
         try:
             readable.append(harness := _assemble(entry, fixtures, config, sources))
         except Exception as error:

@@ -14,11 +14,12 @@ from haltwise.inference.folder import read_folder, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.options import Execution
-from haltwise.model.stopping import Running, Scores
+from haltwise.model.stopping import Running, Scores, as_scores
 from haltwise.testing.harness import STEPS, Fault, Harness, Skip, demand
 
 _ROWS_ALONE = "Treat each row alone, and reach other tokens only through the context."
 _NO_STATE = "Score each segment from its own rows, and keep what you need from earlier steps in Scores.memory."
+_NO_CHANCE = "Draw nothing at random, and keep nothing, unless self.training."
 _NEIGHBOURS = {
     "block": _ROWS_ALONE,
     "stop_rule": _NO_STATE,
@@ -40,8 +41,7 @@ def observe(
     network, noted = loaded.network.eval(), []
 
     def rule(running: Running) -> Scores:
-        scores = network.rule(running)
-        scores = scores if isinstance(scores, Scores) else Scores(scores)
+        scores = as_scores(network.rule(running))
         noted.append((running.inputs, scores.values.float()))
         return Scores((STEPS - running.segments % STEPS <= running.step).float(), scores.memory)
 
@@ -73,23 +73,18 @@ def neighbours(harness: Harness) -> None:
     advice = _NEIGHBOURS.get(harness.entry.kind, _NEIGHBOURS[""])
     for sample, target, other in zip(harness.samples[:3], harness.encoded(), harness.samples[::-1], strict=False):
         alone, again = (observe(harness.loaded, [sample], [target])[0] for _ in range(2))
-        _compare(
-            alone, again, "from one call to the next", "Draw nothing at random, and keep nothing, unless self.training."
-        )
+        _compare(alone, again, "from one call to the next", _NO_CHANCE)
         filling = other.values.flatten().repeat(sample.values.numel() // other.values.numel() + 1)
         twin = replace(sample, values=filling[: sample.values.numel()].view(sample.values.shape))  # So no padding.
-        _compare(
-            alone, observe(harness.loaded, [twin, sample, twin], [target] * 3)[1], "with its batch neighbours", advice
-        )
+        _, between, _ = observe(harness.loaded, [twin, sample, twin], [target] * 3)
+        _compare(alone, between, "with its batch neighbours", advice)
 
 
 def padding(harness: Harness) -> None:
     samples, targets = harness.samples, harness.encoded()
     if len({sample.values.shape for sample in samples}) == 1:
-        samples = [
-            _crop(harness, samples[0], [max(1, 2 * side // 3) for side in samples[0].segments.ids.shape]),
-            *samples[1:],
-        ]
+        sides = [max(1, 2 * side // 3) for side in samples[0].segments.ids.shape]
+        samples = [_crop(harness, samples[0], sides), *samples[1:]]
     for sample, target, together in zip(samples, targets, observe(harness.loaded, samples, targets), strict=True):
         advice = _PADDING.get(harness.entry.kind, _PADDING[""])
         _compare(observe(harness.loaded, [sample], [target])[0], together, "when it is padded", advice)
@@ -148,7 +143,6 @@ def save_and_load(harness: Harness) -> None:
         "Hold every tensor in a parameter or register_buffer, and layers in an nn.ModuleList. "
         "What is learned from data must be returned by fit and taken up in restore."
     )
-    for pair in zip(
-        observe(harness.loaded, harness.samples, harness.encoded()), observe(again, samples, targets), strict=True
-    ):
+    before, after = observe(harness.loaded, harness.samples, harness.encoded()), observe(again, samples, targets)
+    for pair in zip(before, after, strict=True):
         _compare(*pair, "when the model is saved and loaded", advice)

@@ -24,6 +24,7 @@ from haltwise.registry.plugins import Entry
 from haltwise.testing.fixtures import Fixtures
 from haltwise.testing.harness import Harness, Skip, demand
 
+_NO_DATA = "pass --data PATH with something that it reads."
 _READ = """
 import pickle, sys
 out, sys.stdout = sys.stdout.buffer, sys.stderr
@@ -99,9 +100,8 @@ def augmentation(harness: Harness) -> None:
     for source in harness.sources:
         sample = modality.read(source)
         sample = replace(sample, values=sample.values.clone())
-        before = replace(
-            sample, values=sample.values.clone(), segments=replace(sample.segments, ids=sample.segments.ids.clone())
-        )
+        ids = sample.segments.ids.clone()
+        before = Sample(sample.values.clone(), replace(sample.segments, ids=ids))
         varied = modality.augment(sample)
         demand(isinstance(varied, Sample), "augment must return a haltwise.Sample.")
         demand(is_same(sample, before), "augment changes the sample that it is given, which is cached. Change a copy.")
@@ -133,13 +133,12 @@ def examples(entry: Entry, fixtures: Fixtures) -> None:
     reader, request = _reader(entry, fixtures)
     data = fixtures.packaged_data if fixtures.data is None else fixtures.data
     if not isinstance(data, str | Path):
-        raise Skip("pass --data PATH with something that it reads.")
+        raise Skip(_NO_DATA)
     path = Path(data)
-    claimed = [
-        each for each in (path, *(sorted(path.iterdir()) if path.is_dir() else ())) if reader.recognises(each, request)
-    ]
+    inside = sorted(path.iterdir()) if path.is_dir() else []
+    claimed = [each for each in (path, *inside) if reader.recognises(each, request)]
     if not claimed and fixtures.data is None:
-        raise Skip("pass --data PATH with something that it reads.")
+        raise Skip(_NO_DATA)
     demand(claimed, f"it does not recognise {path}. Mend recognises, or pass other --data.")
     first, second = (list(reader.read(claimed[0], request)) for _ in range(2))
     demand(first and all(isinstance(each, Example) for each in first), "read must yield haltwise.Example objects.")
@@ -157,12 +156,9 @@ def examples(entry: Entry, fixtures: Fixtures) -> None:
 
 def _reader(entry: Entry, fixtures: Fixtures) -> tuple[Reader, ReadRequest]:
     cls, registry, options = entry.load(), fixtures.registry, fixtures.layers.resolve().data
-    reader = cls(
-        parse_options(cls.Options, options.options if options.reader in (None, entry.name) else {}, "data.options")
-    )
-    task = next(
-        (each for each in registry.load_all("task").values() if each.target_kind == (cls.target_kind or "label")), Task
-    )
+    given, kind = options.options if options.reader in (None, entry.name) else {}, cls.target_kind or "label"
+    reader = cls(parse_options(cls.Options, given, "data.options"))
+    task = next((each for each in registry.load_all("task").values() if each.target_kind == kind), Task)
     return reader, read_request(options, task, registry.load_all("modality").values())
 
 

@@ -5,7 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, final
 
@@ -31,9 +31,6 @@ class RunFingerprint:
     data: str  # A digest of the examples, in order.
     states: Mapping[str, Any]  # They are passed on, since a plugin's `fit` need not give the same twice.
     is_stored: bool = False  # Whether it is a checkpoint's, rather than the first process's.
-
-    def stored(self) -> "RunFingerprint":
-        return replace(self, is_stored=True)
 
     def check_data(self, data: str, config: Config) -> None:
         if data != self.data:
@@ -128,7 +125,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 raise ValueError("a checksum is wrong")
         stored = torch.load(path, map_location="cpu", weights_only=True)
         if stored["format"] <= FORMAT:
-            fingerprints = {name: RunFingerprint(*each).stored() for name, each in json.loads(stored["bases"]).items()}
+            fingerprints = {
+                name: RunFingerprint(settings, data, states, is_stored=True)
+                for name, (settings, data, states) in json.loads(stored["bases"]).items()
+            }
             return Checkpoint(stored["run"], fingerprints, Position(**stored["position"]), dict(stored["parts"]))
     except PermissionError as error:
         raise HaltwiseError(f"{path} cannot be read: {error.strerror}.") from error

@@ -94,37 +94,32 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
         if steps > len(core["schedule"]):
             raise HaltwiseError(f"core.max_steps is {steps}, but {init.name} has {len(core['schedule'])} layers.")
         core["schedule"] = core["schedule"][:steps]
-    for key, value in layers.layers[-1].get("core", {}).items():
+    for key, value in layers.overrides.get("core", {}).items():
         if key in SHAPE and value != core[key]:
             way_out = "To share blocks, set fold.blocks." if key == "schedule" else "Leave it out."
             raise HaltwiseError(f"core.{key} is {value}, but the core of {init.name} has {core[key]}. {way_out}")
     block = {"name": "transformer", **init.config.block.model_dump(exclude_none=True)}
-    if layers.layers[-1].get("block", {}).get("name") not in (None, block["name"]):
+    if layers.overrides.get("block", {}).get("name") not in (None, block["name"]):
         raise HaltwiseError(f"the core of {init.name} has the block {block['name']!r}. Leave `block` out.")
     if core["exits"] != "none":
         core["exits"] = "token" if layers.given("streams") else "auto"
     base = {"core": core, "optimizer": {"pretrained_lr": theirs["optimizer"]["pretrained_lr"]}}
-    return Layers(
-        (base, *layers.layers, {"core": {key: core[key] for key in SHAPE} | {"locality": 0.0}, "block": block})
-    )
+    return layers.over(base).under({"core": {key: core[key] for key in SHAPE} | {"locality": 0.0}, "block": block})
 
 
 def with_task_of(init: InitCheckpoint, layers: Layers) -> Layers:
     """One stream's layers, over the init checkpoint's task if it is pretrained, or if they name none."""
     if init.source is None and layers.given("task", "name"):
         return layers
-    base = {"task": init.config.task.model_dump(), "data": {"batch_tokens": init.config.data.batch_tokens}}
-    return Layers((base, *layers.layers))
+    return layers.over({"task": init.config.task.model_dump(), "data": {"batch_tokens": init.config.data.batch_tokens}})
 
 
 def init_for_encoder(inits: Sequence[InitCheckpoint], config: Config, stream: str) -> InitCheckpoint | None:
     """A pretrained one of this modality, or one whose modality and encoder agree with every setting of the config."""
 
     def agrees(ours: Component, theirs: Component) -> bool:
-        given = ours.model_dump(mode="json", exclude_unset=True)
-        return all(
-            theirs.model_dump().get(key) == value for key, value in given.items() if (key, value) != ("name", None)
-        )
+        given, found = ours.model_dump(mode="json", exclude_unset=True), theirs.model_dump()
+        return all(found.get(key) == value for key, value in given.items() if (key, value) != ("name", None))
 
     def fits(init: InitCheckpoint) -> bool:
         theirs = init.config

@@ -19,12 +19,13 @@ from haltwise.halting.rollouts import at_depths
 from haltwise.inference.running import chunks, infer
 from haltwise.interfaces.policy import Outcome, mean_steps
 from haltwise.training.checkpoint import Position
-from haltwise.training.divergence import check_gradients, check_loss
+from haltwise.training.divergence import DivergenceCheck
 from haltwise.training.optimizer import learning_rate_factor, make_optimizer, training_progress
 from haltwise.training.preparation import Prepared
 from haltwise.training.process_group import ProcessGroup
 
 _UPDATES_A_LOOK, _EXAMPLES_A_LOOK = 5, 32  # At the executed depth, where there is a target for it.
+_CONTROLLERS = "steering"  # Their key in a checkpoint.
 
 
 @final
@@ -84,8 +85,9 @@ class HaltingModule(LightningModule):
             torch.manual_seed(derive_seed(*place))
 
     def training_step(self, rank_batch: RankBatch) -> dict[str, Tensor]:
-        self._rank_batch, figures = rank_batch, self._losses(rank_batch)
-        check_loss(figures["loss"], self.streams[rank_batch.stream], rank_batch, self.group, self.position)
+        stream, figures = self.streams[rank_batch.stream], self._losses(rank_batch)
+        self._check = DivergenceCheck(stream, rank_batch, self.group, self.position.updates + 1)
+        self._check.loss(figures["loss"])
         loss = figures["loss"] * rank_batch.weight
         if not loss.requires_grad:  # Only the gate may be unfrozen. Without a gradient, the others would wait forever.
             loss = loss + 0 * next(each for each in self.parameters() if each.requires_grad).sum()
@@ -116,7 +118,7 @@ class HaltingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.trainer.precision != "16-mixed":  # There, overflow is how the loss scale is found.
-            check_gradients(self, self.streams[self._rank_batch.stream], self._rank_batch, self.group, self.position)
+            self._check.gradients(self)
 
     def _executed_steps(self, stream: Prepared) -> float:
         """On a few validation examples, as prediction would run them."""
@@ -169,7 +171,7 @@ class HaltingModule(LightningModule):
             "weights": dict(self.state_dict()),
             "optimizer": {name: state[weight] for name, weight in self.named_parameters() if state.get(weight)},
             "precision": self.trainer.precision_plugin.state_dict(),
-            "steering": {index: each.state for index, each in self._controllers.items()},
+            _CONTROLLERS: {index: each.state for index, each in self._controllers.items()},
         }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
@@ -180,5 +182,5 @@ class HaltingModule(LightningModule):
                 "the checkpoint's weights do not fit this model. Use the plugins' versions that the run began with."
             ) from error
         for index, controller in self._controllers.items():
-            controller.state = snapshot["steering"][index]
+            controller.state = snapshot[_CONTROLLERS][index]
         self._restored = snapshot

@@ -49,9 +49,8 @@ class MuonAdamW(torch.optim.AdamW):
         momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
         update = orthogonalise(gradient.lerp(momentum, _MOMENTUM).flatten(1))
         scale = 0.2 * max(update.shape) ** 0.5  # The typical size of an AdamW update, so that rates carry over.
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-            update.reshape(weight.shape), alpha=group["lr"] * scale
-        )
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * scale)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -81,15 +80,15 @@ def make_optimizer(
         weight: (each, name) for each in networks for name, weight in each.named_parameters() if weight.requires_grad
     }
     for weight, (network, name) in named.items():  # Once each, though streams share some.
-        layer, part = network.get_submodule(name.rpartition(".")[0]), name.partition(".")[0]
+        layer = network.get_submodule(name.rpartition(".")[0])
         is_last = name.startswith(("head.", "core.exits."))
         is_hidden = not is_last and isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
         if weight in pretrained:
             kind = "pretrained"
-        elif weight.dim() < 2:
-            kind = "plain" if part != "gate" else "gate"
-        elif part == "gate":
+        elif name.startswith("gate."):
             kind = "gate"
+        elif weight.dim() < 2:
+            kind = "plain"
         elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             kind = "embedding"
         elif options.matrix_lr and is_hidden and min(weight.flatten(1).shape) > _SMALLEST_MATRIX:

@@ -54,7 +54,7 @@ def train(
     place = named_device(device)
     layers = read_layers(config, overrides)
     if init is not None:
-        layers = Layers((*layers.layers[:-1], {**layers.layers[-1], "init": os.fspath(init)}))
+        layers = Layers((*layers.layers[:-1], {**layers.overrides, "init": os.fspath(init)}))
     folder = Path(out).expanduser()
     run = TrainingRun(layers, data, folder, Registry(plugins), place, resume=resume, overwrite=overwrite)
     return launch(run.execute, layers.trainer(), place)

@@ -64,12 +64,9 @@ def start(
             raise HaltwiseError("fold.blocks needs --init, with a model of this modality whose stack is to be folded.")
         config, folding = start_folding(config, init.load(registry), _some_samples(modality, examples, _FOLD_SAMPLES))
     torch.manual_seed(config.seed)
-    loaded = assemble(
-        config, registry, {"modality": as_saved(learned, "modality"), "task": states["task"] if states else task_state}
-    )
-    inherited = (
-        () if core_source is None else _parts_to_take(loaded, core_source, has_encoder=bool(init), has_head=keeps_head)
-    )
+    task_state = states["task"] if states else task_state
+    loaded = assemble(config, registry, {"modality": as_saved(learned, "modality"), "task": task_state})
+    inherited = _parts_to_take(loaded, core_source, has_encoder=bool(init), has_head=keeps_head) if core_source else ()
     if fresh := [part for part in config.freeze if part not in inherited and loaded.network.part(part)]:
         why = (
             f"that of {core_source.name} does not fit this modality, task or settings"
@@ -94,11 +91,8 @@ def start(
 
 def _check_init(config: Config, core_source: InitCheckpoint, *, has_encoder: bool) -> None:
     theirs = core_source.config
-    if (
-        {"core", "head"} <= set(config.freeze)
-        and theirs.core.schedule
-        and config.core.max_steps < theirs.core.max_steps
-    ):
+    is_cut_short = theirs.core.schedule and config.core.max_steps < theirs.core.max_steps
+    if is_cut_short and {"core", "head"} <= set(config.freeze):
         raise HaltwiseError(
             f"the frozen head reads step {theirs.core.max_steps}, so core.max_steps cannot be lower. "
             f"Leave it out, and afterwards run --steps {config.core.max_steps}."

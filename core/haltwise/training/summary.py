@@ -48,14 +48,9 @@ def warn_about_choice(stream: str, loaded: LoadedModel) -> None:
     validation, core = loaded.calibration.validation, loaded.config.core
     warnings = [loaded.task.diagnose(validation["chosen"]["metrics"])]
     if loaded.calibration.threshold is not None:
-        if (
-            validation["examples"] < FEW_EXAMPLES
-            and loaded.config.halting.threshold is None
-            and core.min_steps < core.max_steps
-        ):
-            warnings.append(
-                f"the threshold rests on few validation examples ({validation['examples']}), so it may not hold."
-            )
+        was_chosen = loaded.config.halting.threshold is None and core.min_steps < core.max_steps
+        if was_chosen and (count := validation["examples"]) < FEW_EXAMPLES:
+            warnings.append(f"the threshold rests on few validation examples ({count}), so it may not hold.")
         warnings.append(depth_collapse(validation["chosen"]["depth_shares"], core.min_steps, core.max_steps))
     for warning in filter(None, warnings):
         notice(warning, where=stream or None)
