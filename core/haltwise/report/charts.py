@@ -12,12 +12,13 @@ from matplotlib.figure import Figure
 
 from haltwise.report.findings import Contrast
 from haltwise.report.profiles import Profile
-from haltwise.report.statistics import Estimate
+from haltwise.report.statistics import Estimate, Numbers, mean
 from haltwise.report.style import (
     BLUE,
     DEPTH_MAP,
     GREY,
     ORANGE,
+    as_image,
     depth_colour,
     depth_histogram,
     ink_on,
@@ -48,7 +49,7 @@ def quality(profile: Profile) -> Figure | None:
         axes.plot(
             [each.mean_steps for each in points], [each.quality for each in points], style, color=colour, label=name
         )
-    for own in (each for each in details.adaptive if abs(each.setting - profile.settings.get("threshold", -1)) < 1e-6):
+    for own in filter(profile.uses, details.adaptive):
         axes.plot(own.mean_steps, own.quality, "o", markersize=13, fillstyle="none", color=BLUE, label="in use")
     _at_least(axes, 0.04)
     figure.legend(
@@ -61,7 +62,7 @@ def errors(profile: Profile) -> Figure | None:
     if not profile.by_outcome:
         return None
     names = [f"{name} ({count:,})" for name, (count, _) in profile.by_outcome.items()]
-    return _rows(profile.name, _STEPS, names, [each for _, each in profile.by_outcome.values()], (1, profile.cap))
+    return _rows(profile.name, names, [each for _, each in profile.by_outcome.values()], profile.cap)
 
 
 def shown_classes(profile: Profile) -> list[tuple[str, int, Estimate]]:
@@ -73,7 +74,7 @@ def shown_classes(profile: Profile) -> list[tuple[str, int, Estimate]]:
 def classes(profile: Profile) -> Figure | None:
     shown = shown_classes(profile)
     names = [shortened(label, 22) for label, _, _ in shown]
-    return _rows(profile.name, _STEPS, names, [each for _, _, each in shown], (1, profile.cap)) if shown else None
+    return _rows(profile.name, names, [each for _, _, each in shown], profile.cap) if shown else None
 
 
 def length(profile: Profile) -> Figure | None:
@@ -81,7 +82,7 @@ def length(profile: Profile) -> Figure | None:
         return None
     figure, axes = new_chart(profile.name, "tokens in the input", _STEPS)
     sizes, means = zip(*profile.by_length, strict=True)
-    lows, highs = (np.clip([getattr(each, end) for each in means], 1, profile.cap) for end in ("low", "high"))
+    lows, highs = _bounds(means).clip(1, profile.cap)
     axes.fill_between(sizes, lows, highs, color=BLUE, alpha=0.2, linewidth=0)
     axes.plot(sizes, [each.value for each in means], "o-", color=BLUE)
     _at_least(axes, 0.5)
@@ -122,46 +123,42 @@ OF_PROFILES: dict[str, Callable[[Profile], Figure | None]] = {
 }
 
 
-def means(profiles: Sequence[Profile], mean: Callable[[Profile], Estimate]) -> Figure:
+def means(profiles: Sequence[Profile]) -> Figure:
     names, cap = [shortened(each.name, 22) for each in profiles], max(each.cap for each in profiles)
-    return _rows("Depth of an example", _STEPS, names, list(map(mean, profiles)), (1, cap))
+    return _rows("Depth of an example", names, [mean(each.depths) for each in profiles], cap)
 
 
 def differences(found: Sequence[Contrast]) -> Figure:
     names = [f"{shortened(each.deeper.name, 22)}\nless {shortened(each.shallower.name, 18)}" for each in found]
-    figure = _rows("Differences", "steps", names, [each.steps for each in found], None)
+    figure = _rows("Differences", names, [each.steps for each in found], None)
     figure.axes[0].axvline(0, color=GREY, linewidth=1)
     return figure
 
 
-def _rows(
-    title: str, label: str, names: Sequence[str], values: Sequence[Estimate], limits: tuple[int, int] | None
-) -> Figure:
+def _rows(title: str, names: Sequence[str], values: Sequence[Estimate], cap: int | None) -> Figure:
+    """Depths, from 1 to `cap`; or without a cap, differences between them."""
     lines = 1 + max(name.count("\n") for name in names)
-    figure, axes = new_chart("", label, "", height=1.0 + len(names) * (0.1 + 0.17 * lines))
+    figure, axes = new_chart("", _STEPS if cap else "steps", "", height=1.0 + len(names) * (0.1 + 0.17 * lines))
     figure.suptitle(shortened(title, 38), x=0.02, ha="left", fontsize=11, fontweight="bold", parse_math=False)
-    lows, highs = (
-        np.clip([getattr(each, end) for each in values], *(limits or (-np.inf, np.inf))) for end in ("low", "high")
-    )
+    lows, highs = _bounds(values).clip(1, cap) if cap else _bounds(values)
     axes.hlines(range(len(names)), lows, highs, color=BLUE, linewidth=2)
     axes.plot([each.value for each in values], range(len(names)), "o", color=BLUE)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(axis="x", alpha=0.3)
-    if limits:
-        axes.set_xlim(0.95, min(limits[1], max(highs.max() + 0.1, 1.5)) + 0.05)
+    if cap:
+        axes.set_xlim(0.95, min(cap, max(highs.max() + 0.1, 1.5)) + 0.05)
     return figure
+
+
+def _bounds(estimates: Sequence[Estimate]) -> Numbers:
+    return np.array([(each.low, each.high) for each in estimates]).T
 
 
 def _at_least(axes: Axes, span: float) -> None:
     """A scale that is not fitted to a tiny range, where it would make noise look like a trend."""
     low, high = axes.get_ylim()
     axes.set_ylim(min(low, (low + high - span) / 2), max(high, (low + high + span) / 2))
-
-
-def as_png(figure: Figure) -> bytes:
-    figure.savefig(buffer := io.BytesIO(), format="png")
-    return buffer.getvalue()
 
 
 def panel_png(panel: Panel, cap: int) -> bytes:
@@ -191,4 +188,4 @@ def panel_png(panel: Panel, cap: int) -> bytes:
             bbox=plate,
             parse_math=False,
         )
-    return as_png(figure)
+    return as_image(figure)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,10 +11,9 @@ from haltwise.config.schema import Tracking
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.report import charts, findings
-from haltwise.report.profiles import Profile
+from haltwise.report.profiles import SETTINGS, Profile
 from haltwise.report.sources import Sources, read_profiles
-from haltwise.report.statistics import mean
-from haltwise.report.style import render
+from haltwise.report.style import as_image, render
 
 _CHARTED_CONTRASTS = 10
 
@@ -36,30 +34,21 @@ def compare(
     path = check_output(out, ".html")
     profiles = read_profiles(sources, tracking_uri)
     contrasts = findings.contrasts(profiles)
-    told: dict[str, Any] = {
-        "findings": findings.across(profiles, contrasts),
-        "warnings": findings.warnings(profiles),
-        "within": [findings.within(each) for each in profiles],
-    }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
-        drawn = _draw(profiles, contrasts)
-        pngs = _named_pngs(profiles, drawn) if track or figures is not None else {}
-    shown = {
-        "classes": charts.shown_classes,
-        "setting": findings.setting,
-        "share": findings.share,
-        "settings": findings.SETTINGS,
-    }
-    write_outputs({path: render("report.html", profiles=profiles, contrasts=contrasts, charts=drawn, **told, **shown)})
+    across, warnings = findings.across(profiles, contrasts), findings.warnings(profiles)
+    within, drawn = list(map(findings.within, profiles)), _draw(profiles, contrasts)
+    pngs = _named_pngs(profiles, drawn) if track or figures is not None else {}
+    told = {"findings": across, "warnings": warnings, "within": within, "settings": SETTINGS}
+    helpers = {"classes": charts.shown_classes, "setting": findings.setting, "share": findings.share}
+    page = render("report.html", profiles=profiles, contrasts=contrasts, charts=drawn, **told, **helpers)
+    write_outputs({path: page})
     if figures is not None:
         write_outputs({Path(figures).expanduser() / name: png for name, png in pngs.items()})
     return {
         "out": str(path),
         "run_id": _track(path, pngs, tracking_uri) if track else None,
-        "findings": told["findings"],
-        "warnings": told["warnings"],
-        "sources": [{**_summary(each), "findings": said} for each, said in zip(profiles, told["within"], strict=True)],
+        "findings": across,
+        "warnings": warnings,
+        "sources": [{**_summary(each), "findings": said} for each, said in zip(profiles, within, strict=True)],
         "differences": [
             {
                 "deeper": each.deeper.name,
@@ -76,11 +65,11 @@ def compare(
 def _draw(profiles: Sequence[Profile], contrasts: Sequence[findings.Contrast]) -> dict[str, dict[str, bytes]]:
     """Each kind of chart, by the name of its profile."""
     drawn = {
-        kind: {each.name: charts.as_png(figure) for each in profiles if (figure := draw(each))}
+        kind: {each.name: as_image(figure) for each in profiles if (figure := draw(each))}
         for kind, draw in tracked(list(charts.OF_PROFILES.items()), "Drawing")
     }
-    drawn["means"] = {"": charts.as_png(charts.means(profiles, lambda each: mean(each.depths)))}
-    drawn["differences"] = {"": charts.as_png(charts.differences(contrasts[:_CHARTED_CONTRASTS]))} if contrasts else {}
+    drawn["means"] = {"": as_image(charts.means(profiles))}
+    drawn["differences"] = {"": as_image(charts.differences(contrasts[:_CHARTED_CONTRASTS]))} if contrasts else {}
     return drawn
 
 

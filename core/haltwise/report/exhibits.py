@@ -1,9 +1,7 @@
 """Gives each depth back to its segment, and shows it over the input: as tinted words, a heat map or a band."""
 
 import base64
-import io
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -26,7 +24,7 @@ from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Segments
 from haltwise.interfaces.task import Task
-from haltwise.report.style import depth_colour, ink_on
+from haltwise.report.style import as_image, depth_colour, ink_on
 from haltwise.report.tracefile import Exhibit, Panel
 
 _SHOWN_CHARACTERS = 1500
@@ -105,14 +103,12 @@ def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | No
     places, depths = places[depths > 0], depths[depths > 0].astype(int)
     if (text := first.text) is not None:
         return Panel(part=first.part, words=_words(text, places.astype(int).tolist(), depths.tolist()))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
-        try:
-            with diverted_notices():
-                return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, task, answer))
-        except Exception as error:
-            notice(f"the {first.kind} plugin's drawing failed, so a plain strip is shown: {describe(error)}")
-            return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, None, None))
+    try:
+        with diverted_notices():
+            return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, task, answer))
+    except Exception as error:
+        notice(f"the {first.kind} plugin's drawing failed, so a plain strip is shown: {describe(error)}")
+        return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, None, None))
 
 
 def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[str, int]]:
@@ -132,9 +128,8 @@ def _picture(
 ) -> str:
     """Without a task, the input itself is not drawn."""
     is_flat = places.shape[1] == 2
-    figure = Figure(
-        figsize=(4.4, 1.1 if is_flat and not task else 2.5 if is_flat else 3.3), dpi=130, layout="constrained"
-    )
+    height = (2.5 if task else 1.1) if is_flat else 3.3
+    figure = Figure(figsize=(4.4, height), dpi=130, layout="constrained")
     if is_flat and task:
         axes, band = figure.subplots(2, height_ratios=[6, 1])
     else:
@@ -146,9 +141,7 @@ def _picture(
         left, right = axes.get_xlim()
         is_aligned = task and abs(left - start) <= 0.1 * (end - start) and left < right <= end + 0.1 * (end - start)
         band.set(xlim=(left, right) if is_aligned else (start, end), ylim=(0, 1), yticks=[])
-        band.set_xlabel(
-            axes.get_xlabel() if is_aligned and axes.get_xlabel() else piece.segments.unit, parse_math=False
-        )
+        band.set_xlabel((axes.get_xlabel() if is_aligned else "") or piece.segments.unit, parse_math=False)
         if is_aligned:
             axes.set(xlabel="", xticks=[])
         places = np.stack([places[:, 0], 0 * depths, places[:, 1], 0 * depths + 1], axis=1)
@@ -158,10 +151,8 @@ def _picture(
     if task and answer:
         task.draw(encodable(answer), axes)
         axes.set_title("")  # The page gives the answer as text.
-    figure.savefig(
-        buffer := io.BytesIO(), format="jpeg", bbox_inches="tight", pad_inches=0.03, pil_kwargs={"quality": 88}
-    )
-    return base64.b64encode(buffer.getvalue()).decode()
+    jpeg = as_image(figure, "jpeg", bbox_inches="tight", pad_inches=0.03, pil_kwargs={"quality": 88})
+    return base64.b64encode(jpeg).decode()
 
 
 def _tint(axes: Axes, boxes: Any, depths: Any, cap: int, *, alpha: float) -> None:

@@ -6,18 +6,9 @@ from itertools import combinations
 from typing import Any, final
 
 from haltwise.halting.depth import depth_collapse
-from haltwise.report.profiles import Profile
+from haltwise.report.profiles import SETTINGS, Profile
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, difference
 
-SETTINGS = {
-    "max_steps": "cap on steps",
-    "min_steps": "least depth",
-    "threshold": "threshold",
-    "penalty": "penalty",
-    "objective": "objective",
-    "stop_rule": "stop rule",
-    "segment_tokens": "segment size in tokens",
-}
 _LEAST_STEPS, _LEAST_CORRELATION, _LEAST_SHARE = 0.05, 0.1, 0.02  # Smaller effects are not worth a sentence.
 _SIZES = ((0.147, "negligible"), (0.33, "small"), (0.474, "medium"), (2, "large"))  # Of Cliff's delta, as is usual.
 _TOLD_CONTRASTS = 3
@@ -78,10 +69,10 @@ def within(profile: Profile) -> list[str]:
 
 
 def _against_baselines(profile: Profile) -> Iterator[str]:
-    details = profile.details
-    pairs = zip(details.adaptive, details.shuffled, strict=False) if details else ()
-    for own, dealt in pairs:
-        if details and details.fixed and abs(own.setting - profile.settings.get("threshold", -1)) < 1e-6:
+    if not (details := profile.details) or not details.fixed:
+        return
+    for own, dealt in zip(details.adaptive, details.shuffled, strict=False):
+        if profile.uses(own):
             nearest = min(details.fixed, key=lambda each: abs(each.mean_steps - own.mean_steps))
             yield (
                 f"Its {details.metric} is {own.quality:.3f}, against {dealt.quality:.3f} with shuffled depths, "

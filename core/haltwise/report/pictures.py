@@ -1,9 +1,7 @@
 """Inputs with their targets, answers or depths: as pictures, and as a page that explains them."""
 
-import io
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from haltwise.interfaces.examples import Example
 from haltwise.interfaces.policy import Outcome
 from haltwise.outputs import check_output, write_outputs
 from haltwise.report.exhibits import exhibit
-from haltwise.report.style import render
+from haltwise.report.style import as_image, render
 
 _COLUMNS = 3
 _SHEET_INCHES = (4.2, 3.2)
@@ -31,16 +29,14 @@ def save_picture(loaded: LoadedModel, shown: Sequence[tuple[Example, Mapping[str
     columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
     width, height = _SINGLE_INCHES if len(shown) == 1 else _SHEET_INCHES
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
-    with diverted_notices(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
+    with diverted_notices():
         for number, (example, answer) in enumerate(shown, start=1):
             axes = figure.add_subplot(rows, columns, number)
             loaded.modality.draw(source_of(example), axes)
             loaded.task.draw(encodable(answer), axes)
             name = encodable(Path(example.source).name if isinstance(example.source, os.PathLike) else example.where)
             axes.text(1.01, 0, name[-45:], transform=axes.transAxes, rotation=90, fontsize=7, parse_math=False)
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=110, bbox_inches="tight")
-    write_outputs({path: picture.getvalue()})
+    write_outputs({path: as_image(figure, dpi=110, bbox_inches="tight")})
 
 
 def draw_answer(loaded: LoadedModel, example: Example, answer: Mapping[str, Any], folder: Path, number: int) -> Path:
@@ -63,10 +59,8 @@ def check_explainable(path: Path, count: int) -> None:
 
 
 def explain(loaded: LoadedModel, answered: Sequence[tuple[Example, Outcome]], cap: int, path: Path) -> None:
-    exhibits = [
-        exhibit(
-            loaded, example, read_input(loaded.modality, loaded.task, source_of(example)), outcome, cap, kind="given"
-        )
-        for example, outcome in answered
-    ]
+    exhibits = []
+    for example, outcome in answered:
+        item = read_input(loaded.modality, loaded.task, source_of(example))
+        exhibits.append(exhibit(loaded, example, item, outcome, cap, kind="given"))
     write_outputs({path.expanduser(): render("explanation.html", exhibits=exhibits, cap=cap)})

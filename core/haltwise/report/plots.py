@@ -1,6 +1,5 @@
 """The pictures of `bench` and of `probe`."""
 
-import io
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from haltwise.outputs import write_outputs
-from haltwise.report.style import BLUE, GREY, ORANGE, shortened
+from haltwise.report.style import BLUE, GREY, ORANGE, as_image, shortened
 
 _MARKS = {
     "adaptive": ("D", BLUE),
@@ -32,18 +31,17 @@ def save_plot(reports: Mapping[str, Mapping[str, Any]], path: Path) -> None:
     panels = figure.subplots(len(reports), len(sizes), squeeze=False, sharey="row")
     for line, (stream, report) in zip(panels, reports.items(), strict=True):
         for axes, size in zip(line, sizes, strict=True):
-            _draw(axes, report, size)
+            _bench_panel(axes, report, size)
             axes.set_title(f"{stream}, batch {size}" if stream else f"Batch {size}", loc="left", fontweight="bold")
         line[0].set_ylabel(f"{report['metric']}, with its 95% interval", parse_math=False)
     legend = {
         label: handle for axes in panels.flat for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     figure.legend(legend.values(), legend, loc="outside right upper", frameon=False)
-    figure.savefig(picture := io.BytesIO(), format="png")
-    write_outputs({path: picture.getvalue()})
+    write_outputs({path: as_image(figure)})
 
 
-def _draw(axes: Axes, report: Mapping[str, Any], size: str) -> None:
+def _bench_panel(axes: Axes, report: Mapping[str, Any], size: str) -> None:
     scale, fixed = 1000 / report["examples"], report["by_steps"]
     times = [scale * each["seconds"][size] for each in fixed]
     values, lows, highs = ([each["interval"][key] for each in fixed] for key in ("value", "low", "high"))
@@ -51,9 +49,8 @@ def _draw(axes: Axes, report: Mapping[str, Any], size: str) -> None:
     axes.plot(times, values, "o-", color=GREY, label="fixed steps")
     for steps, place in enumerate(zip(times, values, strict=True), start=1):
         axes.annotate(str(steps), place, (4, 5), textcoords="offset points", color=GREY)
-    for row in (
-        row for row in report["rows"] if str(row["batch_size"]) == size and row["name"] in _MARKS and row["metrics"]
-    ):
+    scored = (row for row in report["rows"] if row["metrics"] and row["name"] in _MARKS)
+    for row in (row for row in scored if str(row["batch_size"]) == size):
         (mark, colour), time, quality = _MARKS[row["name"]], scale * row["seconds"], row["interval"]
         axes.vlines(time, quality["low"], quality["high"], colour, linewidth=1)
         axes.plot(time, quality["value"], mark, color=colour, markersize=8, label=row["name"])
@@ -61,28 +58,24 @@ def _draw(axes: Axes, report: Mapping[str, Any], size: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw(summary: Mapping[str, Any]) -> bytes:
+def probe_png(summary: Mapping[str, Any]) -> bytes:
     problems = list(dict.fromkeys(each["problem"] for each in summary["points"]))
     figure = Figure(figsize=(14, 3.1 * len(problems)), dpi=110, layout="constrained")
     for row, problem in zip(figure.subplots(len(problems), len(_PANELS), squeeze=False), problems, strict=True):
         points = [each for each in summary["points"] if each["problem"] == problem]
         for axes, (by, shown) in zip(row, _PANELS, strict=True):
-            _panel(axes, points, by, shown)
+            _probe_panel(axes, points, by, shown)
         row[0].set_title(f"{problem} (grey: trained lengths)", loc="left", fontweight="bold", parse_math=False)
         names = [shortened(each["name"], 40) for each in points]
         legend = row[-1].legend(row[-1].lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         legend.set_in_layout(len(points) <= 12)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    figure.savefig(picture := io.BytesIO(), format="png", bbox_inches="tight", bbox_extra_artists=_legends(figure))
-    return picture.getvalue()
+    legends = filter(None, (each.get_legend() for each in figure.axes))
+    return as_image(figure, bbox_inches="tight", bbox_extra_artists=[*figure.axes, *legends])
 
 
-def _legends(figure: Figure) -> list[Any]:
-    return [*figure.axes, *filter(None, (each.get_legend() for each in figure.axes))]
-
-
-def _panel(axes: Axes, points: Sequence[Mapping[str, Any]], by: str, shown: str) -> None:
+def _probe_panel(axes: Axes, points: Sequence[Mapping[str, Any]], by: str, shown: str) -> None:
     """The band spans the seeds."""
     for point, colour, mark in zip(points, cycle(_COLOURS), cycle("osD^vP"), strict=False):
         rows = point[f"by_{by}"]

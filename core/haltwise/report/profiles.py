@@ -9,12 +9,20 @@ import pandas as pd
 
 from haltwise.errors import HaltwiseError, notice
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, Numbers, correlation, difference, explained, mean
-from haltwise.report.tracefile import Details, StreamDetails
+from haltwise.report.tracefile import Details, Point, StreamDetails
 
 CONFIDENCE = 0.99  # Each profile is asked several questions, so 95% would often find something by chance.
-_SETTINGS = ("max_steps", "min_steps", "threshold", "penalty", "objective", "stop_rule")
+SETTINGS = {
+    "max_steps": "cap on steps",
+    "min_steps": "least depth",
+    "threshold": "threshold",
+    "penalty": "penalty",
+    "objective": "objective",
+    "stop_rule": "stop rule",
+    "segment_tokens": "segment size in tokens",
+}
 _PLACES, _TILES, _FIRST_SEGMENTS, _LENGTHS = 10, 8, 32, 8
-_FEWEST_IN_CLASS = 3
+_FEWEST_IN_CLASS, _MOST_CLASSES = 3, 1000
 
 
 @final
@@ -53,6 +61,10 @@ class Profile:
     def halts(self) -> bool:
         return self.settings.get("stop_rule") != "none"
 
+    def uses(self, point: Point) -> bool:
+        """Whether a point of its adaptive curve is at its own threshold."""
+        return bool(abs(point.setting - self.settings.get("threshold", -1)) < 1e-6)
+
 
 def profiles(name: str, frame: pd.DataFrame, details: Details, *, is_only: bool) -> Iterator[Profile]:
     """One for each stream, and for each part of fused inputs. The streams of the only source need no prefix."""
@@ -61,21 +73,17 @@ def profiles(name: str, frame: pd.DataFrame, details: Details, *, is_only: bool)
     frame = frame.assign(**{key: "" for key in ("stream", "part") if key not in frame})
     if frame.duplicated(["stream", "modality", "example", "segment"]).any():
         raise HaltwiseError(f"the trace {name} has a segment twice. Give traces one by one, rather than joined.")
-    ends = frame.groupby(["stream", "example", *([] if frame["part"].ne("").any() else ["modality"])], sort=False)[
-        "steps"
-    ]
-    groups = frame.assign(input_end=ends.transform("max")).groupby(["stream", "part", "modality"], sort=False)
+    one_input = ["stream", "example"] if _is_filled(frame, "part") else ["stream", "example", "modality"]
+    ends = frame.groupby(one_input, sort=False)["steps"].transform("max")
+    groups = frame.assign(input_end=ends).groupby(["stream", "part", "modality"], sort=False)
     unused = dict(details.streams)
     for (stream, part, modality), rows in groups:
         own = unused.pop(str(stream), None)
         if own and own.examples != rows["example"].nunique():
             notice(f"the curves and pictures of {name} are for other examples than its rows, and are left out.")
             own = None
-        words = [
-            *([] if is_only and stream else [name]),
-            stream,
-            part or (modality if not stream and len(groups) > 1 else ""),
-        ]
+        needs_modality = not stream and len(groups) > 1
+        words = "" if is_only and stream else name, stream, part or (modality if needs_modality else "")
         yield _profile(" / ".join(str(word) for word in words if word), str(modality), rows, own)
 
 
@@ -89,14 +97,14 @@ def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetail
     )
     right, wrong, has_loss = depths[correct == 1], depths[correct == 0], np.isfinite(loss)
     sizes = np.searchsorted(np.unique(np.quantile(lengths, np.linspace(0, 1, _LENGTHS + 1)[1:])), lengths)
-    settings = {key: rows[key].iloc[0] for key in _SETTINGS if key in rows and pd.notna(rows[key].iloc[0])}
+    settings = {key: rows[key].iloc[0] for key in SETTINGS if key in rows and pd.notna(rows[key].iloc[0])}
     return Profile(
         name=name,
         modality=modality,
         settings={**settings, "segment_tokens": float(np.median(tokens))},
         details=details,
         is_part=bool(rows["part"].iloc[0]),
-        has_segment_labels="segment_label" in rows and bool(rows["segment_label"].ne("").any()),
+        has_segment_labels=_is_filled(rows, "segment_label"),
         segments=len(rows),
         shares=(np.bincount(steps.astype(int), tokens, cap + 1)[1:] / tokens.sum()).tolist(),
         saved_by_inputs=float(1 - to_end / (cap * tokens.sum())),
@@ -114,26 +122,23 @@ def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetail
     )
 
 
+def _is_filled(rows: pd.DataFrame, column: str) -> bool:
+    return column in rows and bool(rows[column].ne("").any())
+
+
 def _classes(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Numbers) -> dict[str, Any]:
     """By what lies in each segment, or else by the example's label, unless labels seldom repeat."""
-    column = next((rows[key] for key in ("segment_label", "label") if key in rows and rows[key].ne("").any()), None)
-    classes, names = pd.factorize(column) if column is not None else (examples, None)
-    if (
-        names is None
-        or len(names) < 2
-        or (column is not None and column.name == "label" and 2 * len(names) > examples.max())
-    ):
+    key = "segment_label" if _is_filled(rows, "segment_label") else "label"
+    classes, names = pd.factorize(rows[key]) if key in rows else (examples, [])
+    if len(names) < 2 or (key == "label" and 2 * len(names) > examples.max()):
         return {"by_class": [], "from_class": None}
     pairs, members = np.unique(classes * (examples.max() + 1) + examples, return_inverse=True)
     depths = np.bincount(members, tokens * steps) / np.bincount(members, tokens)  # Of one class in one example.
     counts = np.bincount(pairs // (examples.max() + 1))
-    listed = [
-        (str(label), len(each), each)
-        for label, each in zip(names, np.split(depths, counts.cumsum()[:-1]), strict=True)
-        if len(each) >= _FEWEST_IN_CLASS
-    ]
-    listed = sorted(listed, key=lambda each: -each[1])[:1000]
-    by_class = sorted(((label, count, mean(each)) for label, count, each in listed), key=lambda each: each[2].value)
+    groups = zip(names, np.split(depths, counts.cumsum()[:-1]), strict=True)
+    commonest = sorted(groups, key=lambda group: -len(group[1]))[:_MOST_CLASSES]
+    listed = [(str(label), len(each), mean(each)) for label, each in commonest if len(each) >= _FEWEST_IN_CLASS]
+    by_class = sorted(listed, key=lambda each: each[2].value)
     return {"by_class": by_class, "from_class": explained(examples, classes, steps, tokens, CONFIDENCE)}
 
 
@@ -157,9 +162,8 @@ def _positions(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Nu
         (down, height), (across, width) = cells(rows["y0"], rows["y1"], _TILES), cells(rows["x0"], rows["x1"], _TILES)
         places, shape = down * width + across, [height, width]
     else:
-        places, count = (
-            cells(rows["start"], rows["end"], _PLACES) if has("start", "end") else cells(ranks, ranks + 1, _PLACES)
-        )
+        starts, ends = (rows["start"], rows["end"]) if has("start", "end") else (ranks, ranks + 1)
+        places, count = cells(starts, ends, _PLACES)
         shape = [count]
     totals, sums = (np.bincount(places, each, np.prod(shape)) for each in (tokens, tokens * steps))
     found = (explained(examples, each, steps, tokens, CONFIDENCE) for each in (places, ranks.clip(max=_FIRST_SEGMENTS)))

@@ -1,6 +1,8 @@
 """How every page and chart looks. Colour-blind readers can tell the colours apart, and pages escape all text."""
 
 import base64
+import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,6 +37,13 @@ def new_chart(title: str, xlabel: str, ylabel: str, *, height: float = 2.9) -> t
     return figure, axes
 
 
+def as_image(figure: Figure, format: str = "png", **options: Any) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A script that no installed font has.
+        figure.savefig(image := io.BytesIO(), format=format, **options)
+    return image.getvalue()
+
+
 def shortened(text: str, length: int) -> str:
     text = "".join(char if char.isprintable() else " " for char in text[: length + 1])
     return text if len(text) <= length else f"{text[: length - 1]}…"
@@ -43,7 +52,7 @@ def shortened(text: str, length: int) -> str:
 def depth_histogram(shares: Sequence[float], cap: int, title: str = "Depth on validation") -> Figure:
     """The share of tokens that stopped at each step, and the share that took it."""
     figure, axes = new_chart(title, "step", "share of tokens")
-    steps, stopped = range(1, cap + 1), [*shares, *[0.0] * (cap - len(shares))]
+    steps, stopped = range(1, cap + 1), _up_to(cap, shares)
     axes.bar(steps, stopped, color=[depth_colour(step, cap) for step in steps], edgecolor=GREY, label="stopped there")
     axes.plot(steps, [sum(stopped[step - 1 :]) for step in steps], "o-", color=ORANGE, label="still running")
     axes.set(ylim=(0, 1.22), yticks=[0, 0.25, 0.5, 0.75, 1], yticklabels=["0", "25%", "50%", "75%", "100%"])
@@ -54,18 +63,15 @@ def depth_histogram(shares: Sequence[float], cap: int, title: str = "Depth on va
 
 def depths_in_training(history: Mapping[int, Sequence[float]], cap: int) -> Figure:
     figure, axes = new_chart("Depth on validation", "update", "share of tokens")
-    updates = [0, *history]
-    bands = [[[*shares, *[0.0] * cap][depth] for shares in history.values()] for depth in range(cap)]
-    colours = [depth_colour(depth, cap) for depth in range(1, cap + 1)]
-    axes.stackplot(
-        updates,
-        [[band[0], *band] for band in bands],
-        colors=colours,
-        labels=list(map(str, range(1, cap + 1))),
-        step="pre",
-    )
+    depths, rows = range(1, cap + 1), [_up_to(cap, shares) for shares in history.values()]
+    bands, colours = zip(rows[0], *rows, strict=True), [depth_colour(depth, cap) for depth in depths]
+    axes.stackplot([0, *history], *bands, colors=colours, labels=list(map(str, depths)), step="pre")
     figure.legend(title="steps", loc="outside right upper", frameon=False, ncols=1 + cap // 11)
     return figure
+
+
+def _up_to(cap: int, shares: Sequence[float]) -> list[float]:
+    return [*shares, *[0.0] * (cap - len(shares))]
 
 
 def render(template: str, **values: Any) -> bytes:
