@@ -3,17 +3,9 @@
 import gc
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 
 import haltwise
-from haltwise.cli.common import (
-    add_json,
-    add_model,
-    add_stream,
-    load_model,
-    passed,
-    tell,
-)
+from haltwise.cli.common import add_json, add_model, add_stream, load_model, passed, tell
 from haltwise.serving.settings import Settings
 
 
@@ -55,7 +47,7 @@ def add_serve(parser: ArgumentParser) -> None:
 
 def serve(arguments: Namespace) -> None:
     """Answer over HTTP, batching inputs by the block that they need next."""
-    settings = Settings(**{each.name: getattr(arguments, each.name) for each in fields(Settings)})
+    settings = Settings(**passed(arguments, *vars(Settings())))
     from haltwise.serving.run import listen, make_server
 
     with listen(settings) as listener:

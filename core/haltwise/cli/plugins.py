@@ -34,11 +34,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if (arguments.target is None) != (arguments.action == "list") or (
-        arguments.overrides and arguments.action != "check"
-    ):
+    action, has_target = arguments.action, arguments.target is not None
+    if has_target == (action == "list") or (arguments.overrides and action != "check"):
         raise HaltwiseError("write `plugins list`, `plugins new NAME` or `plugins check TARGET [key=value ...]`.")
-    {"list": _list, "new": _new, "check": _check}[arguments.action](arguments)
+    {"list": _list, "new": _new, "check": _check}[action](arguments)
 
 
 def _list(arguments: Namespace) -> None:

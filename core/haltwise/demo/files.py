@@ -16,16 +16,7 @@ from sklearn.datasets import load_digits
 JUMPS = ("one", "two", "three")
 THROWS = ("ONE", "TWO", "THREE")
 COLOURS = ("red", "green", "blue", "gold")
-SAMPLE_RATE_HZ = 8000
-
-_SQUARES = 16
-_SHARE_BY_JUMPS = (0.55, 0.1, 0.07, 0.07, 0.07, 0.07, 0.07)
-_BEEP_SAMPLES = 320  # 40 ms, which is one token.
-_PITCH_HZ = {word: 300 * 2 ** (rank / 3) for rank, word in enumerate((*JUMPS, *THROWS, *COLOURS))}
 SHAPES = ("disc", "square", "triangle")
-_WIDTH, _HEIGHT = 128, 96
-
-Corners = tuple[int, int, int, int]
 TUNES = {
     "up": (0, 1, 2),
     "down": (2, 1, 0),
@@ -34,6 +25,14 @@ TUNES = {
     "jump": (0, 0, 2),
     "drop": (2, 2, 0),
 }
+SAMPLE_RATE_HZ = 8000
+Corners = tuple[int, int, int, int]
+
+_SQUARES = 16
+_SHARE_BY_JUMPS = (0.55, 0.1, 0.07, 0.07, 0.07, 0.07, 0.07)
+_BEEP_SAMPLES = 320  # 40 ms, which is one token.
+_PITCH_HZ = {word: 300 * 2 ** (rank / 3) for rank, word in enumerate((*JUMPS, *THROWS, *COLOURS))}
+_WIDTH, _HEIGHT = 128, 96
 
 
 def write_digits(folder: Path) -> None:
@@ -98,7 +97,11 @@ def _write_table(folder: Path, column: str, rows: Iterable[tuple[str, str]]) -> 
 
 
 def make_board(generator: random.Random) -> tuple[list[str], str]:
-    """The squares, and the answer."""
+    """The squares of a game whose difficulty is a number of serial steps, and its answer.
+
+    Each square holds a colour, or how far to jump; the first holds the opening throw. The answer is the colour on which
+    the jumps end: in "TWO red one gold blue" the throw lands on "one", which jumps to "gold".
+    """
     squares = [generator.choice(generator.choice((JUMPS, COLOURS))) for _ in range(_SQUARES)]
     (count,) = generator.choices(range(len(_SHARE_BY_JUMPS)), _SHARE_BY_JUMPS)
     while sum(moves := [generator.randint(1, len(JUMPS)) for _ in range(1 + count)]) >= _SQUARES:
@@ -140,7 +143,7 @@ def make_scene(generator: np.random.Generator) -> tuple[Image.Image, list[tuple[
 
 
 def make_utterance(generator: np.random.Generator, word_count: int) -> tuple[NDArray[np.float64], str]:
-    """The samples and their transcript. Each utterance has a voice of its own, and pauses of uneven length."""
+    """The samples and their transcript. A word is a tune of three notes; voices, pauses and loudness vary."""
     words, voice_hz = generator.choice(list(TUNES), word_count), generator.uniform(280, 420)
 
     def pause() -> NDArray[np.float64]:

@@ -53,7 +53,8 @@ class Batcher(ABC):
         """The oldest, in order of length."""
         requests = list[QueuedRequest]()
         while self.waiting and len(requests) < count:
-            requests += [] if (request := self.waiting.popleft()).is_dropped else [request]
+            if not (request := self.waiting.popleft()).is_dropped:
+                requests.append(request)
         return sorted(requests, key=lambda each: each.sample.values.shape)
 
     def _to_end(self, requests: Sequence[QueuedRequest]) -> Results:

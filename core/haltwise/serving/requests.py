@@ -54,6 +54,13 @@ class Given:
     name: Any
     source: Any
 
+    @property
+    def uploads(self) -> dict[Path, str]:
+        """The name that the sender gave each of its files."""
+        is_fused = isinstance(self.source, dict)
+        pairs = zip(self.source.values(), self.name.values(), strict=True) if is_fused else [(self.source, self.name)]
+        return {source: name for source, name in pairs if isinstance(source, Path)}
+
 
 @final
 class Reader:
@@ -90,9 +97,8 @@ class Reader:
                 422, f"a request holds one fused input, but this has {', '.join(keys[:9])}. {self._usage}"
             )
         found = {key: await self._given(value, parts[key], stack) for key, value in inputs}
-        return [
-            Given(*({key: getattr(each, field) for key, each in found.items()} for field in ("name", "source")))
-        ], budget
+        names = {key: each.name for key, each in found.items()}
+        return [Given(names, {key: each.source for key, each in found.items()})], budget
 
     @property
     def _usage(self) -> str:

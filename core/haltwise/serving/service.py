@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, final
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -124,10 +123,8 @@ class Service:
     async def _outcomes(
         self, inputs: Sequence[Given], policy: HaltingPolicy, notices: dict[str, None]
     ) -> list[Outcome]:
-        if (
-            all(isinstance(each.source, str) for each in inputs)
-            and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS
-        ):
+        is_text = all(isinstance(each.source, str) for each in inputs)
+        if is_text and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS:
             items = self._read(inputs, notices)
         else:
             items = await asyncio.get_running_loop().run_in_executor(self.threads, self._read, inputs, notices)
@@ -165,11 +162,7 @@ def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]
     """Messages name an upload as its sender did, and never by where the server put it."""
 
     def plain(message: str) -> str:
-        is_fused = isinstance(given.source, dict)
-        pairs = (
-            zip(given.name.values(), given.source.values(), strict=True) if is_fused else [(given.name, given.source)]
-        )
-        names = {each: name for name, path in pairs if isinstance(path, Path) for each in (str(path), path.name)}
+        names = {each: name for path, name in given.uploads.items() for each in (str(path), path.name)}
         return re.sub("|".join(map(re.escape, names)), lambda found: names[found[0]], message) if names else message
 
     try:
