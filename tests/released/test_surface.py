@@ -154,9 +154,7 @@ def presets():
 
 
 def plugin_hooks():
-    return {
-        name: {"parameters": parameters(each)} for name, each in vars(hooks).items() if hasattr(each, "haltwise_spec")
-    }
+    return {name: {"parameters": parameters(each)} for name, each in vars(hooks.SPECIFICATIONS).items()}
 
 
 def routes():

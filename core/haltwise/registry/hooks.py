@@ -5,6 +5,7 @@ A target is a class, or the string "module:Class", which is imported only when a
 
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import pluggy
@@ -30,48 +31,11 @@ HOOKS: dict[Kind, str] = {
 
 
 @hookspec
-def register_modalities(register: Register) -> None:
-    """Name subclasses of `haltwise.Modality`."""
+def _specification(register: Register) -> None:
+    """Name subclasses of the hook's interface, such as `haltwise.Modality`."""
 
 
-@hookspec
-def register_encoders(register: Register) -> None:
-    """Name subclasses of `haltwise.Encoder`."""
-
-
-@hookspec
-def register_tasks(register: Register) -> None:
-    """Name subclasses of `haltwise.Task`."""
-
-
-@hookspec
-def register_objectives(register: Register) -> None:
-    """Name subclasses of `haltwise.Objective`."""
-
-
-@hookspec
-def register_stop_rules(register: Register) -> None:
-    """Name subclasses of `haltwise.StopRule`."""
-
-
-@hookspec
-def register_blocks(register: Register) -> None:
-    """Name subclasses of `haltwise.Block`."""
-
-
-@hookspec
-def register_readers(register: Register) -> None:
-    """Name subclasses of `haltwise.Reader`."""
-
-
-@hookspec
-def register_families(register: Register) -> None:
-    """Name subclasses of `haltwise.Family`."""
-
-
-@hookspec
-def register_problems(register: Register) -> None:
-    """Name subclasses of `haltwise.Problem`."""
+SPECIFICATIONS: Any = SimpleNamespace(**dict.fromkeys(HOOKS.values(), _specification))
 
 
 def interface_name(kind: Kind) -> str:

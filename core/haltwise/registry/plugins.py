@@ -80,7 +80,7 @@ def plain_name(name: str) -> str:
 def registrations(plugin: Plugin, load: Callable[[], object]) -> list[Entry]:
     """Call one plugin's hooks in a manager of its own, so that its failure touches no other."""
     manager, module = pluggy.PluginManager(hooks.PROJECT), load()
-    manager.add_hookspecs(hooks)
+    manager.add_hookspecs(hooks.SPECIFICATIONS)
     manager.register(module, plugin.name)
     manager.check_pending()  # Without this, a misspelt hook would silently never run.
     entries: list[Entry] = []
