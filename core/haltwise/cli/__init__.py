@@ -67,6 +67,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run)
         add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         shared = command.add_argument_group("for every command")
         shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
         shared.add_argument(

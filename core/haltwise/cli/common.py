@@ -23,7 +23,6 @@ def add_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
     )
-    add_json(parser)
 
 
 def load_model(arguments: Namespace) -> "haltwise.Model":
@@ -34,10 +33,6 @@ def load_model(arguments: Namespace) -> "haltwise.Model":
 def passed(arguments: Namespace, *names: str) -> dict[str, Any]:
     """Those options that the command's Python function takes under the same name."""
     return {name: getattr(arguments, "plugin" if name == "plugins" else name) for name in names}
-
-
-def add_json(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
 
 
 def add_data(parser: ArgumentParser) -> None:
@@ -63,6 +58,17 @@ def given_data(arguments: Namespace) -> str | dict[str, str]:
     return named or str(arguments.data[0])
 
 
+def add_split(parser: ArgumentParser) -> None:
+    parser.add_argument("--split", metavar="NAME", help="default: test, or all of new data that has no splits")
+
+
+def add_depth(parser: ArgumentParser) -> None:
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--threshold", type=float, metavar="T", help="0 to 1, higher is deeper; default: the model's")
+    depth.add_argument("--steps", type=int, metavar="K", help="run exactly K steps, with no gate")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+
+
 def show(arguments: Namespace, report: Mapping[str, Any], plainly: Callable[[Mapping[str, Any]], None]) -> None:
     """Print a report, which for a joint model may hold one for each stream."""
     if arguments.json:
@@ -78,17 +84,6 @@ def show(arguments: Namespace, report: Mapping[str, Any], plainly: Callable[[Map
 def tell(arguments: Namespace, report: Mapping[str, Any], *lines: str) -> None:
     """Print a report as JSON, or these lines for it."""
     print(json.dumps(report) if arguments.json else "\n".join(lines))
-
-
-def add_split(parser: ArgumentParser) -> None:
-    parser.add_argument("--split", metavar="NAME", help="default: test, or all of new data that has no splits")
-
-
-def add_depth(parser: ArgumentParser) -> None:
-    depth = parser.add_mutually_exclusive_group()
-    depth.add_argument("--threshold", type=float, metavar="T", help="0 to 1, higher is deeper; default: the model's")
-    depth.add_argument("--steps", type=int, metavar="K", help="run exactly K steps, with no gate")
-    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
 
 
 def print_json(value: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.common import add_config, add_data, add_json, add_stream, given_data, one_line, print_table, show
+from haltwise.cli.common import add_config, add_data, add_stream, given_data, one_line, print_table, show
 from haltwise.errors import HaltwiseError
 
 _SHOWN_CLASSES = 40
@@ -19,7 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser)
     parser.add_argument("--picture", default="data-check.png", metavar="FILE.png", help="default: data-check.png")
     add_stream(parser)
-    add_json(parser)
 
 
 def run(arguments: Namespace) -> None:

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 import haltwise
-from haltwise.cli.common import add_json, add_model, add_stream, load_model, passed, tell
+from haltwise.cli.common import add_model, add_stream, load_model, passed, tell
 from haltwise.serving.settings import Settings
 
 
@@ -15,7 +15,6 @@ def add_export(parser: ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="also check the graphs on some of these inputs")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
     add_stream(parser)
-    add_json(parser)
 
 
 def export(arguments: Namespace) -> None:
@@ -63,7 +62,6 @@ def add_log_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="DIR", help="a model folder")
     parser.add_argument("--name", help="also register it under this name")
     parser.add_argument("--tracking-uri", metavar="URI", help="default: the store that training uses")
-    add_json(parser)
 
 
 def log_model(arguments: Namespace) -> None:

@@ -8,7 +8,6 @@ import haltwise
 from haltwise.cli.common import (
     add_data,
     add_depth,
-    add_json,
     add_model,
     add_split,
     given_data,
@@ -42,9 +41,8 @@ def _print_scores(report: Mapping[str, Any]) -> None:
         "steps": f"{report['mean_steps']:.2f} a token and {report['mean_segment_steps']:.2f} a segment, "
         f"of at most {report['max_steps']}",
         "tokens": ", ".join(f"{share:.0%} at {depth}" for depth, share in enumerate(report["depth_shares"], start=1)),
-        "saved": "{saved_by_inputs:.0%} of the steps by whole inputs, and {saved_by_segments:.0%} by segments".format(
-            **report
-        ),
+        "saved": f"{report['saved_by_inputs']:.0%} of the steps by whole inputs, "
+        f"and {report['saved_by_segments']:.0%} by segments",
     }
     print_table([], ([one_line(name), value] for name, value in lines.items()), text_columns=2)
 
@@ -178,7 +176,6 @@ def add_compare(parser: ArgumentParser) -> None:
     parser.add_argument("--figures", metavar="DIR", help="also save each figure there, as a PNG")
     parser.add_argument("--tracking-uri", metavar="URI", help="the MLflow store; default: the one that training uses")
     parser.add_argument("--no-track", action="store_true", help="do not log the report to MLflow")
-    add_json(parser)
 
 
 def compare(arguments: Namespace) -> None:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from pathlib import Path
 
-from haltwise.cli.common import add_json, one_line, print_json, print_table, tell
+from haltwise.cli.common import one_line, print_json, print_table, tell
 from haltwise.errors import HaltwiseError
 from haltwise.registry.hooks import HOOKS, spoken
 
@@ -30,7 +30,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     checking.add_argument(
         "--config", metavar="CONFIG", help="take options from this; default: the folder's config.yaml"
     )
-    add_json(parser)
 
 
 def run(arguments: Namespace) -> None:

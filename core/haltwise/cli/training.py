@@ -11,7 +11,6 @@ import haltwise
 from haltwise.cli.common import (
     add_config,
     add_data,
-    add_json,
     given_data,
     one_line,
     passed,
@@ -24,7 +23,6 @@ from haltwise.cli.common import (
 
 def add_demo(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="default: runs/demo, or runs/demo-2 and so on if that is taken")
-    add_json(parser)
 
 
 def demo(arguments: Namespace) -> None:
@@ -60,7 +58,6 @@ def add_convert(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub or in timm, or a folder")
     parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
-    add_json(parser)
 
 
 def convert(arguments: Namespace) -> None:
@@ -92,7 +89,6 @@ def add_train(parser: ArgumentParser) -> None:
         help="start from this model's core, and its encoder and head if they fit; or from a pretrained model",
     )
     parser.add_argument("--freeze", action="store_true", help="leave that core, and a pretrained encoder, as they are")
-    add_json(parser)
 
 
 def train(arguments: Namespace) -> None:
@@ -111,7 +107,6 @@ def train(arguments: Namespace) -> None:
 def add_sync(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the --out of the run")
     parser.add_argument("--tracking-uri", metavar="URI", help="the MLflow store; default: the run's own")
-    add_json(parser)
 
 
 def sync(arguments: Namespace) -> None:
@@ -131,7 +126,6 @@ def add_probe(parser: ArgumentParser) -> None:
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument("--resume", action="store_true", help="keep the cells that are already there (the default)")
     earlier.add_argument("--overwrite", action="store_true", help="run them again")
-    add_json(parser)
 
 
 def probe(arguments: Namespace) -> None:
