@@ -80,9 +80,8 @@ class _Graph:
     def __call__(self, feed: object, variant: int = 0) -> dict[str, Array]:
         given = {name: getattr(feed, name) for name in self._inputs}
         if given.get("memory", ()) is None:  # A graph needs every input, also one that this variant does not read.
-            given["memory"] = np.zeros(
-                [side if isinstance(side, int) else 0 for side in self.shapes["memory"]], np.float32
-            )
+            shape = [side if isinstance(side, int) else 0 for side in self.shapes["memory"]]
+            given["memory"] = np.zeros(shape, np.float32)
         if VARIANT in self.shapes:
             given[VARIANT] = np.array(variant)
         return dict(zip(self._outputs, self._session.run(self._outputs, given), strict=True))
@@ -149,10 +148,10 @@ def with_tensors(output: Any, change: Callable[[Tensor], Any]) -> Any:
     """A head's output, with each of its tensors changed in turn. To pytree, a plugin's own classes are leaves."""
 
     def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
         if is_dataclass(leaf) and not isinstance(leaf, type):
             return replace(leaf, **{each.name: with_tensors(getattr(leaf, each.name), change) for each in fields(leaf)})
         return with_tensors(dict(leaf), change) if isinstance(leaf, dict) else leaf
 
-    if isinstance(output, Tensor):
-        return change(output)
-    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else visit(leaf), output)
+    return change(output) if isinstance(output, Tensor) else tree_map(visit, output)

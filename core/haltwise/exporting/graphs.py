@@ -20,7 +20,7 @@ from torch.export import Dim
 
 from haltwise.engine.sessions import VARIANT
 from haltwise.errors import HaltwiseError
-from haltwise.exporting.stages import Gate, Head, Stage, Step, numbered
+from haltwise.exporting.stages import GateStage, HeadStage, Stage, StepStage, as_outputs
 from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.progress import tracked
@@ -57,22 +57,17 @@ class _Flat(nn.Module):
         self.inner, self._note = inner, names.extend
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        found = numbered(self.inner(*inputs)) if isinstance(self.inner, Head) else self.inner(*inputs)
+        found = as_outputs(self.inner(*inputs)) if isinstance(self.inner, HeadStage) else self.inner(*inputs)
         self._note(list(found))
         return tuple(each.clone() for each in found.values())
 
 
 def model_graphs(
-    encoder: Encoder,
-    stages: Mapping[str, Sequence[Stage]],
-    example: Sample,
-    fixed: Mapping[str, int],
-    *,
-    is_fixed: bool,
+    encoder: onnx.ModelProto, stages: Mapping[str, Sequence[Stage]], fixed: Mapping[str, int]
 ) -> dict[str, bytes]:
-    graphs = {"encoder": encoder_graph(encoder, example, is_fixed=is_fixed)}
+    graphs = {"encoder": encoder}
     for name in tracked([each for each in ("step", "read", "head", "gate") if each in stages], "Tracing"):
-        for gate in (each for each in stages[name] if isinstance(each, Gate)):
+        for gate in (each for each in stages[name] if isinstance(each, GateStage)):
             gate.answers = {each.name for each in graphs["head"].graph.input} <= _POOLING
         graphs[name] = stage_graph(name, stages[name], fixed)
     return {name: each.SerializeToString() for name, each in graphs.items()}
@@ -106,7 +101,7 @@ def stage_graph(name: str, variants: Sequence[Stage], fixed: Mapping[str, int]) 
 def _examples(stage: Stage, fixed: Mapping[str, int]) -> Iterator[tuple[str, tuple[Tensor, list[int]]]]:
     """For each parameter, from its annotation: a tensor, and which of its axes vary."""
     sizes = {**_SIZES, **fixed, "1": 1}
-    if isinstance(stage, Step) and stage.options.block_count == 1:  # No key is ever renewed.
+    if isinstance(stage, StepStage) and stage.options.block_count == 1:  # No key is ever renewed.
         sizes["running"] = sizes["row"]
     for name, parameter in inspect.signature(stage.forward).parameters.items():
         axes, kind = parameter.annotation.dim_str.split(), parameter.annotation.dtype.__name__

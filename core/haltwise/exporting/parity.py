@@ -1,6 +1,7 @@
 """Holds the graphs against the core in torch, on inputs that they were not traced with."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -23,22 +24,18 @@ _NEAR_THRESHOLD = 1e-4
 _LONGER = 5
 
 
-def made_up(loaded: LoadedModel) -> list[Sample]:
+def toy_samples(loaded: LoadedModel) -> list[Sample]:
     """The modality's own toy inputs, as far as this model can read them."""
     samples = []
     for source in loaded.modality.toy_sources():
-        try:
-            with diverted_notices():
-                check_values(
-                    sample := next(iter(windows_of(read_input(loaded.modality, loaded.task, source)))), loaded.channels
-                )
+        with suppress(HaltwiseError), diverted_notices():
+            sample = next(iter(windows_of(read_input(loaded.modality, loaded.task, source))))
+            check_values(sample, loaded.channels)
             samples.append(sample)
-        except HaltwiseError:
-            continue
     return samples
 
 
-def harder(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: bool) -> list[Sample]:
+def stress_samples(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: bool) -> list[Sample]:
     """Two under heavy noise, and one far longer."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -88,9 +85,8 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
     cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
     yield loaded.halting.fixed(cap)
     yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
-    yield loaded.halting.forcing(
-        [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
-    )
+    drawn = [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
+    yield loaded.halting.forcing(drawn)
     if loaded.calibration.threshold is not None and cap > loaded.config.core.min_steps:
         yield loaded.halting
         scores = np.concatenate([_scores(loaded, Request(each, loaded.halting.at(1))) for each in samples[:4]])
@@ -99,10 +95,8 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
 
 def _in_torch(loaded: LoadedModel, request: Request) -> tuple[list[Tensor], list[int]]:
     batch, tokens = loaded.runner.encode([request])  # Even alone, an input may be given padding.
-    real = {
-        name: getattr(tokens, name)[~tokens.is_padding][None]
-        for name in ("values", "is_padding", "segment", "positions")
-    }
+    by_token = ("values", "is_padding", "segment", "positions")
+    real = {name: getattr(tokens, name)[~tokens.is_padding][None] for name in by_token}
     finished = loaded.runner.run_tokens([request], batch, replace(tokens, **real))
     return tensors_in(finished.output), finished.depths[0]
 

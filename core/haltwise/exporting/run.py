@@ -17,7 +17,7 @@ from haltwise.data.store import SampleStore, windows_of
 from haltwise.engine.driver import Driver
 from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
-from haltwise.exporting.parity import check_parity, harder, made_up
+from haltwise.exporting.parity import check_parity, stress_samples, toy_samples
 from haltwise.exporting.stages import stages_of
 from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel
@@ -88,10 +88,10 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
 
 
 def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
-    from haltwise.exporting.graphs import model_graphs
+    from haltwise.exporting.graphs import encoder_graph, model_graphs
 
     _check_exportable(loaded)
-    network, toys = loaded.network, made_up(loaded)
+    network, toys = loaded.network, toy_samples(loaded)
     if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
         raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
     if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
@@ -103,7 +103,7 @@ def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, b
         channels = network.core.block.project(tokens.values[0], None)[1].shape[1]
     stages, routes = stages_of(network, tokens.stride, is_gated=loaded.calibration.threshold is not None)
     fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": channels}
-    graphs = model_graphs(network.encoder, stages, example, fixed, is_fixed=is_fixed)
+    graphs = model_graphs(encoder_graph(network.encoder, example, is_fixed=is_fixed), stages, fixed)
     sums = {name: zlib.crc32(content) for name, content in graphs.items()}
     manifest = Manifest(
         crc32=sums,
@@ -117,7 +117,7 @@ def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, b
         driver = Driver(Sessions(graphs, manifest, network), network.core)
     except Exception as error:
         raise HaltwiseError(f"ONNX Runtime cannot load its graphs: {str(error)[:300]}") from error
-    return graphs, driver, check_parity(loaded, driver, [*samples, *harder(loaded, samples, is_fixed=is_fixed)])
+    return graphs, driver, check_parity(loaded, driver, [*samples, *stress_samples(loaded, samples, is_fixed=is_fixed)])
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from haltwise.model.attention import onnx_attention
 from haltwise.model.block import Context, Weigh
 from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotation
-from haltwise.model.stopping import Running, Scores, as_scores
+from haltwise.model.stopping import Running, as_scores
 from haltwise.model.tokens import Readout
 
 
@@ -35,7 +35,7 @@ class Stage(nn.Module):
 
 
 @final
-class Step(Stage):
+class StepStage(Stage):
     """One pass through a block. `rows` are the running tokens, and then halted ones whose keys must be renewed."""
 
     def forward(
@@ -84,7 +84,7 @@ class _Attention(Context):
 
 
 @final
-class Read(Stage):
+class ReadStage(Stage):
     """From states to read-outs."""
 
     def forward(self, states: Float[Tensor, "row dim"]) -> dict[str, Tensor]:
@@ -92,7 +92,7 @@ class Read(Stage):
 
 
 @final
-class Gate(Stage):
+class GateStage(Stage):
     """The stop rule. `reads` has the latest read-out of every token, and `order` the running ones, by segment."""
 
     answers = False  # Whether it also gives the head's tensors, which its rule may have worked out anyway.
@@ -121,18 +121,17 @@ class Gate(Stage):
 
         tokens, pooled = F.embedding(order, reads), self.own(_pooled(self.options, reads, grid, grid_weights))
         given = (inputs, segments, average(tokens), pooled, self.step, tokens, average, running_sizes)
-        scores = self.network.rule(Running(*given, None if self.memory_shape is None else memory, steps))
-        scores = as_scores(scores)
+        scores = as_scores(self.network.rule(Running(*given, None if self.memory_shape is None else memory, steps)))
         found = {"scores": scores.values.float(), "remembered": scores.memory, "shares": scores.shares}
         if self.answers and scores.shares is None:
-            ids, values = grid[:, :1], F.embedding(grid[:, :1], reads)  # Stand-ins: such a head reads only `pooled`.
+            ids, values = grid[:, :1], F.embedding(grid[:, :1], reads)  # Placeholders: such a head reads only `pooled`.
             readout = Readout(values, ids < 0, ids, steps[..., None], ids + 1, ids, 1, lambda *_: pooled)
-            found |= numbered(self.network.head(readout))
+            found |= as_outputs(self.network.head(readout))
         return {name: each for name, each in found.items() if each is not None}
 
 
 @final
-class Head(Stage):
+class HeadStage(Stage):
     """The task's head, on the inputs that `grid` picks out of `reads`."""
 
     def __init__(self, network: Network, own: Any, stride: int) -> None:
@@ -183,14 +182,13 @@ def stages_of(network: Network, stride: int, *, is_gated: bool) -> tuple[dict[st
         of_token, of_input = (core.exits.at(step if options.exits == kind else 0) for kind in ("token", "pooled"))
         block, gate = core.blocks[options.block_at(step)], NONE
         if is_gated and options.min_steps <= step < options.max_steps:
-            gate = variant(
-                "gate", of_input, Gate(network, of_input, step, memory if step > options.min_steps else None)
-            )
+            remembered = memory if step > options.min_steps else None
+            gate = variant("gate", of_input, GateStage(network, of_input, step, remembered))
         elif routes and step == options.max_steps and options.exits == "none":
             gate = routes[-1].gate  # Its answer is ignored, and inputs at the cap need not be set apart.
-        read = variant("read", of_token, Read(network, of_token)) if is_read else NONE
-        head = variant("head", of_input, Head(network, of_input, stride))
-        routes.append(Route(variant("step", block, Step(network, block)), read, gate, head))
+        read = variant("read", of_token, ReadStage(network, of_token)) if is_read else NONE
+        head = variant("head", of_input, HeadStage(network, of_input, stride))
+        routes.append(Route(variant("step", block, StepStage(network, block)), read, gate, head))
     return {name: list(variants.values()) for name, variants in found.items()}, routes
 
 
@@ -198,8 +196,8 @@ def stages_of(network: Network, stride: int, *, is_gated: bool) -> tuple[dict[st
 def _memory(network: Network) -> Tensor | None:
     options, zeros = network.core.options, network.core.zeros
     ids, rows = zeros(1).long(), zeros(1, options.dim)
-    scores = network.rule(Running(ids, ids, rows, zeros(1, options.pooled_dim), 1, rows, torch.clone, ids + 1))
-    return scores.memory if isinstance(scores, Scores) else None
+    running = Running(ids, ids, rows, zeros(1, options.pooled_dim), 1, rows, torch.clone, ids + 1)
+    return as_scores(network.rule(running)).memory
 
 
 def tensors_in(output: Any) -> list[Tensor]:
@@ -208,6 +206,6 @@ def tensors_in(output: Any) -> list[Tensor]:
     return found
 
 
-def numbered(output: Any) -> dict[str, Tensor]:
+def as_outputs(output: Any) -> dict[str, Tensor]:
     """By their names in a graph."""
     return {f"{OUTPUT}{index}": each for index, each in enumerate(tensors_in(output))}

@@ -48,7 +48,7 @@ class Budget(BaseModel):
 
 @final
 @dataclass(frozen=True)
-class Given:
+class NamedInput:
     """One input: the name that the reply gives it, and what its modality reads."""
 
     name: Any
@@ -63,11 +63,11 @@ class Given:
 
 
 @final
-class Reader:
+class RequestParser:
     def __init__(self, modality: Modality, *, most_bytes: int, most_inputs: int) -> None:
         self._modality, self._most_bytes, self._most_inputs = modality, most_bytes, most_inputs
 
-    async def read(self, request: Request, stack: AsyncExitStack) -> tuple[list[Given], Budget]:
+    async def parse(self, request: Request, stack: AsyncExitStack) -> tuple[list[NamedInput], Budget]:
         """Uploads are files of the server's own naming, which go when `stack` closes."""
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
@@ -91,14 +91,14 @@ class Reader:
         if len(inputs) > self._most_inputs:
             raise HTTPException(413, f"a request may hold at most {self._most_inputs} inputs. Send fewer at a time.")
         if parts is None:
-            return [await self._given(value, self._modality, stack) for _, value in inputs], budget
+            return [await self._input(value, self._modality, stack) for _, value in inputs], budget
         if (keys := sorted(key[:60] for key, _ in inputs)) != sorted(parts):
             raise HTTPException(
                 422, f"a request holds one fused input, but this has {', '.join(keys[:9])}. {self._usage}"
             )
-        found = {key: await self._given(value, parts[key], stack) for key, value in inputs}
+        found = {key: await self._input(value, parts[key], stack) for key, value in inputs}
         names = {key: each.name for key, each in found.items()}
-        return [Given(names, {key: each.source for key, each in found.items()})], budget
+        return [NamedInput(names, {key: each.source for key, each in found.items()})], budget
 
     @property
     def _usage(self) -> str:
@@ -152,7 +152,7 @@ class Reader:
             raise HTTPException(422, f"the body is no JSON object. {self._usage}")
         return body.items()
 
-    async def _given(self, value: Any, modality: Modality, stack: AsyncExitStack) -> Given:
+    async def _input(self, value: Any, modality: Modality, stack: AsyncExitStack) -> NamedInput:
         if isinstance(value, UploadFile):
             suffix = PurePath(value.filename or "").suffix.lower()
             if suffix in _TABLES and suffix not in modality.suffixes:
@@ -161,12 +161,12 @@ class Reader:
             path = Path(stack.enter_context(TemporaryDirectory(prefix="haltwise-")), f"upload{suffix}")
             with path.open("wb") as file:
                 shutil.copyfileobj(value.file, file)
-            return Given(value.filename or "upload", path)
+            return NamedInput(value.filename or "upload", path)
         if not (isinstance(value, str) and modality.is_inline):
             raise HTTPException(
                 422, f"an input must be {'a string' if modality.is_inline else 'a file'}. {self._usage}"
             )
-        return Given(value, value)
+        return NamedInput(value, value)
 
 
 def _budget(settings: Mapping[str, Any]) -> Budget:

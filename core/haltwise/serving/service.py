@@ -23,8 +23,8 @@ from haltwise.inference.running import joined, span_of
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample, check_values
 from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
-from haltwise.serving.pacing import pacer_for
-from haltwise.serving.requests import Budget, Given, Reader
+from haltwise.serving.latency import controller_for
+from haltwise.serving.requests import Budget, NamedInput, RequestParser
 from haltwise.serving.settings import Settings
 from haltwise.serving.worker import Worker
 
@@ -59,8 +59,10 @@ class Service:
     def __init__(self, loaded: LoadedModel, settings: Settings) -> None:
         self.loaded, self.settings, self.held = loaded, settings, 0
         self.batcher, self._usual = _batcher(loaded, settings), loaded.policy
-        self._pacer = pacer_for(self._usual.threshold, settings)
-        self._reader = Reader(loaded.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
+        self._controller = controller_for(self._usual.threshold, settings)
+        self._parser = RequestParser(
+            loaded.modality, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue
+        )
         self.threads = ThreadPoolExecutor(_READING_THREADS, "haltwise-reading")
         self.metrics = Metrics(loaded.config.core.max_steps)
         self.metrics.queue.set_function(lambda: self.held)
@@ -68,14 +70,14 @@ class Service:
 
     def policy(self, *, own: int = 0) -> HaltingPolicy:
         """For a request that asks for none. `own` of the inputs that are held are its own."""
-        if self._pacer is None:
+        if self._controller is None:
             return self._usual
-        return self._usual.at(self._pacer.threshold(time.monotonic(), is_busy=self.held > own))
+        return self._usual.at(self._controller.threshold(time.monotonic(), is_busy=self.held > own))
 
     async def answer(self, request: Request) -> dict[str, Any]:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._holding(1))
-            inputs, budget = await self._reader.read(request, stack)
+            inputs, budget = await self._parser.parse(request, stack)
             stack.enter_context(self._holding(len(inputs) - 1))
             arrived, policy, notices = time.monotonic(), self._policy_for(budget, len(inputs)), dict[str, None]()
             work = asyncio.ensure_future(self._outcomes(inputs, policy, notices))
@@ -88,8 +90,8 @@ class Service:
             finally:
                 work.cancel()
                 leaving.cancel()
-        if self._pacer is not None:  # Without the upload, which no threshold would shorten.
-            self._pacer.note((now := time.monotonic()) - arrived, now)
+        if self._controller is not None:  # Without the upload, which no threshold would shorten.
+            self._controller.note((now := time.monotonic()) - arrived, now)
         for each in outcomes:
             self.metrics.steps.observe(each.mean_steps)
         predictions = [vars(prediction_of(given.name, each)) for given, each in zip(inputs, outcomes, strict=True)]
@@ -121,7 +123,7 @@ class Service:
         return replace(policy, max_steps=min(policy.max_steps, budget.max_steps or cap))
 
     async def _outcomes(
-        self, inputs: Sequence[Given], policy: HaltingPolicy, notices: dict[str, None]
+        self, inputs: Sequence[NamedInput], policy: HaltingPolicy, notices: dict[str, None]
     ) -> list[Outcome]:
         is_text = all(isinstance(each.source, str) for each in inputs)
         if is_text and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS:
@@ -134,7 +136,7 @@ class Service:
             for index, (given, item) in enumerate(zip(inputs, items, strict=True))
         ]
 
-    def _read(self, inputs: Sequence[Given], notices: dict[str, None]) -> list[Input]:
+    def _read(self, inputs: Sequence[NamedInput], notices: dict[str, None]) -> list[Input]:
         loaded, items = self.loaded, list[Input]()
         for index, given in enumerate(inputs):
             with _named(given, index, notices):
@@ -143,7 +145,7 @@ class Service:
                     check_values(item, loaded.channels)
         return items
 
-    async def _windows(self, given: Given, index: int, windows: Windows, policy: HaltingPolicy) -> Outcome:
+    async def _windows(self, given: NamedInput, index: int, windows: Windows, policy: HaltingPolicy) -> Outcome:
         """A few at a time, so that a long recording shares the model with other requests."""
         parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
 
@@ -158,7 +160,7 @@ class Service:
 
 
 @contextmanager
-def _named(given: Given, index: int, notices: dict[str, None]) -> Iterator[None]:
+def _named(given: NamedInput, index: int, notices: dict[str, None]) -> Iterator[None]:
     """Messages name an upload as its sender did, and never by where the server put it."""
 
     def plain(message: str) -> str:

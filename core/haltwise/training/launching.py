@@ -31,9 +31,9 @@ from haltwise.progress import say, silence
 from haltwise.training.process_group import ProcessGroup
 
 _Result = TypeVar("_Result")
-_MEETING = timedelta(minutes=15)
+_JOIN_WITHIN = timedelta(minutes=15)
 # The others wait while rank 0 checks the data or chooses the threshold. One that dies is noticed at once.
-_WAITING = timedelta(hours=24)
+_TIMEOUT = timedelta(hours=24)
 _PROCESSES_A_CORE = 4
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
 
@@ -50,20 +50,20 @@ def launch(work: Callable[[ProcessGroup], _Result], options: Trainer, device: to
     node = _node_rank(options.num_nodes)
     group = ProcessGroup(node * count, options.num_nodes * count, count)
     with tempfile.TemporaryDirectory(prefix="haltwise-") as scratch, _share_of_cores(count):
-        meeting = None if options.num_nodes > 1 else str(Path(scratch, "meeting"))
-        with _workers(work, group, backend, meeting, Path(scratch)) as workers:
-            return take_part(work, group, backend, meeting, workers)
+        rendezvous = None if options.num_nodes > 1 else str(Path(scratch, "rendezvous"))
+        with _workers(work, group, backend, rendezvous, Path(scratch)) as workers:
+            return join_group(work, group, backend, rendezvous, workers)
 
 
-def take_part(
+def join_group(
     work: Callable[[ProcessGroup], _Result],
     group: ProcessGroup,
     backend: str,
-    meeting: str | None,
+    rendezvous: str | None,
     workers: Sequence[subprocess.Popen[bytes]] = (),
 ) -> _Result:
     """The processes of one machine meet through a file, and so open no port to the network."""
-    _connect(group, backend, meeting, workers)
+    _connect(group, backend, rendezvous, workers)
     try:
         return _work_in(group, work)
     finally:
@@ -125,7 +125,7 @@ def _join_torchrun(work: Callable[[ProcessGroup], _Result], backend: str, count:
     if not dist.is_initialized():  # The group outlives the run, since torchrun's store serves only one.
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             with _interface(is_local=group.size == node_size):
-                dist.init_process_group(backend, timeout=_WAITING)
+                dist.init_process_group(backend, timeout=_TIMEOUT)
         else:
             _connect(group, backend, None, ())
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
@@ -133,23 +133,23 @@ def _join_torchrun(work: Callable[[ProcessGroup], _Result], backend: str, count:
 
 
 def _connect(
-    group: ProcessGroup, backend: str, meeting: str | None, workers: Sequence[subprocess.Popen[bytes]]
+    group: ProcessGroup, backend: str, rendezvous: str | None, workers: Sequence[subprocess.Popen[bytes]]
 ) -> None:
-    address = None if meeting else (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
-    is_local, deadline = address is None or _is_loopback(address[0]), time.monotonic() + _MEETING.total_seconds()
+    address = None if rendezvous else (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+    is_local, deadline = address is None or _is_loopback(address[0]), time.monotonic() + _JOIN_WITHIN.total_seconds()
     if address is not None:
         say(f"Waiting for {group.size} processes at {address[0]}:{address[1]}.")
     try:
-        store = FileStore(meeting or "", group.size) if address is None else _tcp_store(group, address, is_local)
+        store = FileStore(rendezvous or "", group.size) if address is None else _tcp_store(group, address, is_local)
         store.set(f"here/{group.rank}", "")
         while not store.check([f"here/{rank}" for rank in range(group.size)]):
             if any(each.poll() is not None for each in workers):
                 raise HaltwiseError("a process of this run ended before it began to work.")
             if time.monotonic() > deadline:
-                raise HaltwiseError(f"not all {group.size} processes came within {_MEETING}. Check each NODE_RANK.")
+                raise HaltwiseError(f"not all {group.size} processes came within {_JOIN_WITHIN}. Check each NODE_RANK.")
             time.sleep(0.05)
         with _interface(is_local=is_local):
-            dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_WAITING)
+            dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_TIMEOUT)
     except (OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise HaltwiseError(f"the processes cannot meet: {cause}. Check MASTER_ADDR and MASTER_PORT.") from error
@@ -159,7 +159,7 @@ def _tcp_store(group: ProcessGroup, address: tuple[str, int], is_local: bool) ->
     """Left to itself, torch listens on every interface."""
     listener = socket.create_server(address).detach() if group.is_rank_zero and is_local else None
     return TCPStore(
-        *address, group.size, group.is_rank_zero, _MEETING, wait_for_workers=False, master_listen_fd=listener
+        *address, group.size, group.is_rank_zero, _JOIN_WITHIN, wait_for_workers=False, master_listen_fd=listener
     )
 
 
@@ -194,13 +194,13 @@ def _share_of_cores(count: int) -> Iterator[None]:
 
 @contextmanager
 def _workers(
-    work: Callable[[ProcessGroup], object], group: ProcessGroup, backend: str, meeting: str | None, scratch: Path
+    work: Callable[[ProcessGroup], object], group: ProcessGroup, backend: str, rendezvous: str | None, scratch: Path
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     """The other processes of this node. Each ends when its standard input closes, so none outlives this one."""
     workers: list[subprocess.Popen[bytes]] = []
     if group.node_size > 1:
         try:
-            (scratch / "work").write_bytes(cloudpickle.dumps((work, group, backend, meeting)))
+            (scratch / "work").write_bytes(cloudpickle.dumps((work, group, backend, rendezvous)))
         except Exception as error:
             raise HaltwiseError(
                 f"the data or a plugin cannot be sent to other processes: {describe(error)}. "

@@ -24,7 +24,7 @@ from haltwise.training.optimizer import learning_rate_factor, make_optimizer, tr
 from haltwise.training.preparation import Prepared
 from haltwise.training.process_group import ProcessGroup
 
-_UPDATES_A_LOOK, _EXAMPLES_A_LOOK = 5, 32  # At the executed depth, where there is a target for it.
+_CONTROL_INTERVAL, _CONTROL_EXAMPLES = 5, 32  # Updates between measurements of depth, and examples in each.
 _CONTROLLERS = "steering"  # Their key in a checkpoint.
 
 
@@ -65,18 +65,18 @@ class HaltingModule(LightningModule):
 
     def val_dataloader(self) -> Any:
         """Ranges of indices, the same in every process."""
-        stretches = [
+        ranges = [
             (index, indices)
             for index, each in enumerate(self.streams)
             for indices in chunks(range(len(each.validation)), each.loaded.config.data.batch_size * self.group.size)
         ]
-        return dict.fromkeys(stretches).keys()  # Lightning would take a sequence for several loaders.
+        return dict.fromkeys(ranges).keys()  # Lightning would take a sequence for several loaders.
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         config, position, progress = self.config, self.position, self.progress
         for rates in self.trainer.optimizers[0].param_groups:
             rates["lr"] = rates["peak_lr"] * learning_rate_factor(progress, config.optimizer.warmup)
-        for index, controller in self._controllers.items() if position.updates % _UPDATES_A_LOOK == 0 else ():
+        for index, controller in self._controllers.items() if position.updates % _CONTROL_INTERVAL == 0 else ():
             stream = self.streams[index]
             controller.observe(self.group.broadcast(self._executed_steps(stream)), progress, stream.loaded.network.gate)
         # So there is no random state to save.
@@ -123,21 +123,22 @@ class HaltingModule(LightningModule):
     def _executed_steps(self, stream: Prepared) -> float:
         """On a few validation examples, as prediction would run them."""
         store, generator = stream.validation, random.Random(self.position.updates)
-        samples = [store[index] for index in generator.sample(range(len(store)), min(len(store), _EXAMPLES_A_LOOK))]
+        samples = [store[index] for index in generator.sample(range(len(store)), min(len(store), _CONTROL_EXAMPLES))]
         stream.loaded.network.eval()
-        outcomes = infer(stream.loaded, samples, stream.watched_policy, _EXAMPLES_A_LOOK)
+        outcomes = infer(stream.loaded, samples, stream.watched_policy, _CONTROL_EXAMPLES)
         stream.loaded.network.train()
         return mean_steps(outcomes)
 
-    def validation_step(self, stretch: tuple[int, Sequence[int]]) -> None:
+    def validation_step(self, part: tuple[int, Sequence[int]]) -> None:
         """Validation halts, on the same path as prediction. Each example goes to one process."""
-        stream, indices = self.streams[stretch[0]], stretch[1][self.group.rank :: self.group.size]
+        number, everyones = part
+        stream, indices = self.streams[number], everyones[self.group.rank :: self.group.size]
         if self.is_stopping:
             return
         config, store = stream.loaded.config, stream.validation
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
         outcomes = infer(stream.loaded, samples, stream.watched_policy, config.data.batch_size, targets)
-        self._outcomes[stretch[0]].update(zip(indices, outcomes, strict=True))
+        self._outcomes[number].update(zip(indices, outcomes, strict=True))
 
     def take_validation_outcomes(self) -> dict[int, dict[int, Outcome]]:
         """Of all processes, by the index of their stream and of their example. None if a signal cut it short."""

@@ -18,12 +18,12 @@ def _end_with_parent() -> None:
 def main(file: Path, rank: int) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
-    from haltwise.training.launching import take_part
+    from haltwise.training.launching import join_group
     from haltwise.training.process_group import SharedError
 
     try:
-        work, group, backend, meeting = pickle.loads(file.read_bytes())
-        take_part(work, replace(group, rank=rank), backend, meeting)
+        work, group, backend, rendezvous = pickle.loads(file.read_bytes())
+        join_group(work, replace(group, rank=rank), backend, rendezvous)
     except (SharedError, KeyboardInterrupt):
         return 1
     except Exception as error:

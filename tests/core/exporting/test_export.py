@@ -16,9 +16,9 @@ from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.engine.sessions import Sessions
 from haltwise.exporting import graphs
-from haltwise.exporting.parity import made_up
+from haltwise.exporting.parity import toy_samples
 from haltwise.exporting.run import _share_beside_step
-from haltwise.exporting.stages import Step
+from haltwise.exporting.stages import StepStage
 
 STORED = toys.ROOT / "tests/released/format-1"
 INPUTS = {
@@ -85,7 +85,7 @@ def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for task, is_heavy in (("classification", True), ("detection", False)):
         loaded = haltwise.load(STORED / task, device="cpu")._loaded
-        assert (_share_beside_step(loaded.network, made_up(loaded)[3]) < 0.1) == is_heavy
+        assert (_share_beside_step(loaded.network, toy_samples(loaded)[3]) < 0.1) == is_heavy
     assert set(threads(STORED / "export").values()) == {(3, False)}
     description = json.loads((shutil.copytree(STORED / "export", tmp_path / "heavy") / "model.json").read_text())
     description["onnx"]["is_step_heavy"] = True
@@ -130,9 +130,9 @@ def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeyp
         if name != "step":
             return stored(name)
         with monkeypatch.context() as patch:
-            right = Step.forward
+            right = StepStage.forward
             patch.setattr(
-                Step, "forward", functools.wraps(right)(lambda self, a, b, c, *d: right(self, a, b, 0 * c, *d))
+                StepStage, "forward", functools.wraps(right)(lambda self, a, b, c, *d: right(self, a, b, 0 * c, *d))
             )
             return trace(name, variants, fixed)
 

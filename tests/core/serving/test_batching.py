@@ -6,7 +6,7 @@ import toys
 from approximate import approximately
 from haltwise.inference.predictor import prediction_of
 from haltwise.serving.batching import DepthWise, QueuedRequest, WholeBatches
-from haltwise.serving.pacing import Pacer
+from haltwise.serving.latency import LatencyController
 
 STORED = toys.ROOT / "tests/released/format-1"
 
@@ -90,14 +90,14 @@ def test_requests_that_arrive_at_any_step_get_what_predict_gives(name):
 
 
 def test_the_pacer_moves_in_logits_holds_near_the_target_and_recovers():
-    pacer = Pacer(0.9, 0.1, target_s=0.5)
+    controller = LatencyController(0.9, 0.1, target_s=0.5)
 
     def after(now, latency):
-        pacer.note(latency, now - 0.5)
-        return pacer.threshold(now, is_busy=True)
+        controller.note(latency, now - 0.5)
+        return controller.threshold(now, is_busy=True)
 
-    assert pacer.threshold(100, is_busy=False) == 0.9
+    assert controller.threshold(100, is_busy=False) == 0.9
     assert [after(now, 2) for now in range(101, 106)] == [0.75, 0.5, 0.25, 0.1, 0.1]
-    assert after(106, 0.45) == pacer.threshold(150, is_busy=True) == 0.1
+    assert after(106, 0.45) == controller.threshold(150, is_busy=True) == 0.1
     assert [after(now, 0.1) for now in range(151, 156)][-1] == 0.25
-    assert pacer.threshold(200, is_busy=False) == 0.9
+    assert controller.threshold(200, is_busy=False) == 0.9

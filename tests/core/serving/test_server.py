@@ -233,7 +233,7 @@ def test_a_request_that_never_ends_times_out(text_server, monkeypatch):
 
 
 def test_the_threshold_gives_way_to_its_floor_and_comes_back(monkeypatch):
-    monkeypatch.setattr("haltwise.serving.pacing._SHORTEST_PERIOD_S", 0.02)
+    monkeypatch.setattr("haltwise.serving.latency._SHORTEST_PERIOD_S", 0.02)
     with served("classification", latency_ms=1e-6, min_threshold=0.01) as client:  # No answer is ever that quick.
         wait_for(lambda: client.post("/predict", json={"text": "spy"}).json()["threshold"] == 0.01)
         reply = client.post("/predict", json={"inputs": TEXTS}).json()
