@@ -5,9 +5,9 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+import pandas as pd
 import torch
 
 from haltwise.config.schema import flatten
@@ -125,7 +125,5 @@ def _track(cell: Cell, folder: Path, run: str, tested: Mapping[str, list[Any]]) 
     with tracker.running():
         tracker.log_params({"problem": cell.settings["problem"], "probe": cell.settings["probe"]})
         for by in ("length", "difficulty"):
-            for value in sorted(set(tested[by])):
-                own = [index for index, each in enumerate(tested[by]) if each == value]
-                accuracy, steps = (fmean(tested[name][index] for index in own) for name in ("solved", "steps"))
+            for value, accuracy, steps in pd.DataFrame(tested).groupby(by)[["solved", "steps"]].mean().itertuples():
                 tracker.log_metrics({f"by_{by}/accuracy": accuracy, f"by_{by}/steps": steps}, value)

@@ -43,6 +43,10 @@ class Probe(Options):
         """Those that are tested."""
         return sorted(set(self.test_lengths or (self.train_length, self.train_length * 3 // 2, self.train_length * 2)))
 
+    @property
+    def longest(self) -> int:
+        return max(self.train_length, *self.lengths)
+
 
 @final
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ def _cell(labels: tuple[str, ...], point: Mapping[str, Any], seed: int, layers: 
         raise HaltwiseError(f"probe.shortest is {probe.shortest}, above probe.train_length.")
     if problem.shortest > min(probe.train_length, *probe.lengths):
         raise HaltwiseError(f"the shortest {named.name} case has length {problem.shortest}. Raise the probe's lengths.")
-    below = parse_overrides(problem.settings(max(probe.train_length, *probe.lengths)))
+    below = parse_overrides(problem.settings(probe.longest))
     layers = layers.without(*_SECTIONS).over({"data": {"test_share": 0}}, below)
     build(registry, "task", choose_objective(layers.resolve(), registry)[0].task)
     return Cell(labels, point, seed, probe, named.name, problem, layers)

@@ -45,7 +45,7 @@ def probe(
         for taken in filter(Path.exists, [*folders, *(folder / name for name in _FILES)]):
             raise HaltwiseError(f"{taken} would be overwritten. Choose another --out, or pass --overwrite.")
     for cell in cells:  # A length that cannot be made should not wait for the cells before it.
-        cell.problem.case(max(cell.probe.train_length, *cell.probe.lengths), random.Random(0))
+        cell.problem.case(cell.probe.longest, random.Random(0))
     earlier = [None if overwrite else read_record(*each) for each in zip(cells, folders, strict=True)]
 
     records = []

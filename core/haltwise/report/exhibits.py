@@ -168,13 +168,5 @@ def _tint(axes: Axes, boxes: Any, depths: Any, cap: int, *, alpha: float) -> Non
         if x1 - x0 > (right - left) / 45:
             plate = {"facecolor": palette[depth], "linewidth": 0, "pad": 1}
             middle = (x0 + x1) / 2, (y0 + y1) / 2
-            axes.text(
-                *middle,
-                str(depth),
-                ha="center",
-                va="center",
-                color=ink_on(palette[depth]),
-                fontsize=9,
-                bbox=plate,
-                clip_on=True,
-            )
+            ink = ink_on(palette[depth])
+            axes.text(*middle, str(depth), ha="center", va="center", color=ink, fontsize=9, bbox=plate, clip_on=True)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from haltwise.inference.running import infer
 from haltwise.testing.harness import STEPS, Fault, Harness, demand
 
-_MOST_UPDATES, _UPDATES_A_LOOK = 300, 15
+_MOST_UPDATES, _CHECK_INTERVAL = 300, 15
 _FITTED_SHARE = 0.3  # Of the loss at the start.
 
 
@@ -54,7 +54,7 @@ def overfit(harness: Harness) -> None:
         _loss(harness, update / _MOST_UPDATES).backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
-        if update % _UPDATES_A_LOOK == 0:
+        if update % _CHECK_INTERVAL == 0:
             loss, metric = _quality(harness)
             if first_loss - loss >= (1 - _FITTED_SHARE) * abs(first_loss):
                 break
@@ -78,10 +78,8 @@ def _loss(harness: Harness, progress: float) -> Tensor:
 
 
 def _quality(harness: Harness) -> tuple[float, float]:
-    task = harness.loaded.task
-    harness.loaded.network.eval()
-    outcomes = infer(
-        harness.loaded, harness.samples, harness.loaded.halting.fixed(STEPS), len(harness.samples), harness.targets
-    )
+    loaded, task = harness.loaded, harness.loaded.task
+    loaded.network.eval()
+    outcomes = infer(loaded, harness.samples, loaded.halting.fixed(STEPS), len(harness.samples), harness.targets)
     loss = sum(outcome.loss or 0 for outcome in outcomes) / len(outcomes)
     return loss, task.metrics([outcome.answer for outcome in outcomes], harness.targets)[task.metric]

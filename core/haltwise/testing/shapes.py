@@ -9,7 +9,7 @@ from torch import Tensor
 
 from haltwise.interfaces.head import Adequacy
 from haltwise.interfaces.objective import Losses
-from haltwise.model.stopping import Running, Scores
+from haltwise.model.stopping import Running, Scores, as_scores
 from haltwise.model.tokens import Readout, Tokens
 from haltwise.testing.harness import Fault, Harness, demand
 
@@ -39,20 +39,14 @@ def _is_share(values: Tensor) -> bool:
 def _encoder(harness: Harness) -> Tokens:
     tokens = harness.loaded.network.encoder(harness.batch())
     demand(isinstance(tokens, Tokens), f"forward returns a {type(tokens).__name__}. Return batch.tokens(values).")
-    grid = (len(harness.samples), tokens.values.shape[1])
-    _expect(
-        tokens.values,
-        (*grid, harness.loaded.config.core.dim),
-        "the encoder's output",
-        "project to the `dim` that it is built with",
-    )
+    grid, dim = (len(harness.samples), tokens.values.shape[1]), harness.loaded.config.core.dim
+    _expect(tokens.values, (*grid, dim), "the encoder's output", "project to the `dim` that it is built with")
     _expect(tokens.is_padding, grid, "is_padding", "a flag for each token")
     _expect(tokens.segment, grid, "segment", "an id for each token")
     _expect(tokens.positions, (*grid, tokens.positions.shape[-1]), "positions", "batch, token and axis")
     demand(tokens.is_padding.dtype == torch.bool, "is_padding is not boolean. Make it True at padding.")
-    demand(
-        tokens.values[~tokens.is_padding].isfinite().all(), "the tokens hold NaN or infinity. Guard divisions and logs."
-    )
+    real = tokens.values[~tokens.is_padding]
+    demand(real.isfinite().all(), "the tokens hold NaN or infinity. Guard divisions and logs.")
     for ids, is_padding, sample in zip(tokens.segment, tokens.is_padding, harness.samples, strict=True):
         demand(not is_padding.all(), "an input has no real token. Make is_padding True only at padding.")
         demand(
@@ -81,7 +75,7 @@ def _block(harness: Harness, tokens: Tokens) -> None:
 
 
 def _head(harness: Harness, tokens: Tokens) -> None:
-    task, network, count = harness.loaded.task, harness.loaded.network, len(harness.samples)
+    network, count = harness.loaded.network, len(harness.samples)
     head, early, final = network.head, network.core(tokens, max_steps=1), network.core(tokens)
     losses = head.loss(output := head(final), harness.encoded())
     _expect(losses, (count,), "the head's loss", 'one for each example, with reduction="none"')
@@ -102,7 +96,11 @@ def _head(harness: Harness, tokens: Tokens) -> None:
     doubts = head.doubts(final.values)
     _expect(doubts, (*final.values.shape[:2], head.doubt_count), "the head's doubts", "set doubt_count to match")
     demand(_is_share(doubts), "the head's doubts lie outside 0 to 1. Make them probabilities.")
+    _answers(harness, output)
 
+
+def _answers(harness: Harness, output: Any) -> None:
+    task, count = harness.loaded.task, len(harness.samples)
     answers = task.decode(output, harness.batch())
     demand(
         len(answers) == count and all(isinstance(each, dict) for each in answers),
@@ -129,12 +127,12 @@ def _head(harness: Harness, tokens: Tokens) -> None:
 def _stop_rule(harness: Harness, tokens: Tokens) -> None:
     network = harness.loaded.network
 
-    def checked(running: Running) -> Tensor | Scores:
-        scores, count = network.rule(running), len(running.inputs)
-        values = scores.values if isinstance(scores, Scores) else scores
+    def checked(running: Running) -> Scores:
+        scores, count = as_scores(network.rule(running)), len(running.inputs)
+        values = scores.values
         _expect(values, (count,), "the score", "one for each running segment; index an input's by running.inputs")
         demand(_is_share(values.float()), "a score is NaN or outside 0 to 1, where thresholds are. Squash it.")
-        if isinstance(scores, Scores) and scores.memory is not None:
+        if scores.memory is not None:
             _expect(scores.memory, (count, *scores.memory.shape[1:]), "the memory", "a row for each running segment")
         return scores
 
