@@ -36,7 +36,7 @@ for name, case in json.loads((folder / "cases.json").read_text()).items():
             case["config"], case["data"], out, overrides=case["overrides"], init=case.get("init"), device="cpu"
         )
         weights = {stream: each.network.state_dict() for stream, each in model._streams.items()}
-        result = {"weights": weights, "thresholds": [each.threshold for each in model._streams.values()]}
+        result = {"weights": weights, "thresholds": [model.stream(each).threshold for each in model.streams or [None]]}
     except haltwise.HaltwiseError as error:
         result = {"error": str(error)}
     torch.save({**result, "depths": depths}, folder / f"{name}-{RANK}.pt")
