@@ -109,6 +109,11 @@ def test_a_column_of_splits_under_another_name_is_pointed_out(tmp_path):
     assert "To split by 'usage', call it 'split'" in notice
 
 
+def test_numbers_are_never_taken_for_the_input_in_silence(tmp_path):
+    (notice,) = read(tree(tmp_path, {"a.csv": "review_no,label\n1,a\n2,b\n"}))[1]
+    assert "'review_no' was taken for the input" in notice
+
+
 def test_many_missing_files_are_one_message(tmp_path):
     table = toys.write_csv(tmp_path / "a.csv", [("path", "label"), *((f"{n}.png", n % 2) for n in range(30))])
     with pytest.raises(HaltwiseError, match=r"^\S+a\.csv:2: \S+0\.png: no such file\. \(29 more like it[^\n]*$"):

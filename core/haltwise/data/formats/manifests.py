@@ -252,7 +252,7 @@ def _choose_columns(table: Table, request: ReadRequest, earlier: Mapping[str, bo
     rest = [name for name in table.columns if {name, _joined(name)}.isdisjoint((*spoken_for, *request.target_columns))]
     needs_target = target is None and request.needs_targets
     if len(rest) == 1 and (source is None) != needs_target:
-        if len(table.columns) > 2:
+        if len(table.columns) > 2 or (source is None and all(row.cells[rest[0]].isdecimal() for row in table.rows)):
             role = "input" if source is None else "target"
             notice(f"the column {rest[0]!r} was taken for the {role}, as no other was left. See data.{role}_column.")
         source, target = (rest[0], target) if source is None else (source, rest[0])
