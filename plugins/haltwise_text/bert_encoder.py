@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import final
 
+import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import nn
 
@@ -26,10 +28,12 @@ class BertEmbedding(haltwise.Encoder):
         """In its layer norm."""
         dropout: float = Field(default=0.1, ge=0, lt=1)
         """On the embeddings."""
+        closing: bool = False
+        """Whether each input ends in a token such as [SEP], which `core.pinned` then pins as it does the first."""
 
     def __init__(self, options: Options, dim: int) -> None:
         super().__init__()
-        width = options.width or dim
+        self.closing, width = options.closing, options.width or dim
         self.embedding, self.positions = (
             nn.Embedding(options.token_count, width),
             nn.Embedding(options.positions, width),
@@ -43,4 +47,8 @@ class BertEmbedding(haltwise.Encoder):
             raise haltwise.HaltwiseError(f"this encoder takes at most {limit} tokens. Lower modality.max_tokens.")
         summed = self.embedding(batch.values) + self.positions.weight[:length]
         tokens = batch.tokens(self.project(self.dropout(self.norm(summed))))
-        return replace(tokens, positions=tokens.positions - 1)  # The first is the class token.
+        is_mark = tokens.positions == 0
+        if self.closing:
+            is_mark = is_mark | F.pad(tokens.is_padding, (0, 1), value=True)[:, 1:, None]
+        # A mark lies nowhere in the text. Its position, -1 less its column, still says how far it is from each word.
+        return replace(tokens, positions=torch.where(is_mark, -tokens.positions, tokens.positions) - 1)

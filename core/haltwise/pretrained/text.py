@@ -7,7 +7,7 @@ from typing import Any, ClassVar, final
 
 import torch
 import torch.nn.functional as F
-from tokenizers import normalizers
+from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError, notice
@@ -45,7 +45,7 @@ class Bert(Family):
             "embedding.weight": weights["embeddings.word_embeddings.weight"],
             "positions.weight": positions + weights["embeddings.token_type_embeddings.weight"][0],  # One text, no pair.
         }
-        sentences = self._sentences
+        sentences, tokenizer = self._sentences, self._tokenizer()
         core = self.core_settings(norm="after", pooling="first" if "hidden" in task else sentences.pooling, dropout=0.1)
         block_count, sharing = self._sharing(core["max_steps"])
         return Conversion(
@@ -63,12 +63,13 @@ class Bert(Family):
                     "positions": len(positions),
                     "width": positions.shape[1] if "project" in self._encoder else None,
                     "norm_eps": core["norm_eps"],
+                    "closing": len(Tokenizer.from_str(json.dumps(tokenizer)).encode("")) > 1,
                 },
                 "core": core | sharing,
                 "task": task,
                 "optimizer": {"pretrained_lr": 2e-4 if core["dim"] <= 384 else 3e-5},
             },
-            state={"tokenizer": self._tokenizer()} | ({"prompt": sentences.prompt} if sentences.prompt else {}),
+            state={"tokenizer": tokenizer} | ({"prompt": sentences.prompt} if sentences.prompt else {}),
             encoder=encoder,
             blocks=[pretrained.take(self._block, self._prefix.format(index)) for index in range(block_count)],
             head=head,

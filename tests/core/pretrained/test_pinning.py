@@ -22,6 +22,15 @@ def test_the_answer_depends_on_every_words_depth_unless_it_was_stored_unpinned(c
     assert deep.mean_steps == (13 if is_pinned else 11) / 5
 
 
+@pytest.mark.parametrize(("folder", "steps"), [(None, 11), ("bert", 9)], ids=["converted", "format-1"])
+def test_the_closing_token_runs_as_long_as_its_sentence(converted, folder, steps):
+    loaded = haltwise.load(toys.ROOT / "tests/released/format-1/bert" if folder else converted("bert")[1])._loaded
+    by_word = haltwise.Segments(torch.tensor([0, 0, 1, 2, 2]), torch.zeros(3, 2), "character")
+    short, long = (loaded.modality.read(each) for each in ("spy salt kitten", "spy salt kitten spy salt"))
+    samples = [haltwise.Sample(short.values, by_word), long]  # The first is padded.
+    assert infer(loaded, samples, loaded.halting.forcing([[3, 1, 1], [1]]), 2)[0].mean_steps == steps / 5
+
+
 def test_a_conversion_is_calibrated_without_labels_and_then_with_them(converted, tmp_path):
     folder, rows = shutil.copytree(converted("bert")[1], tmp_path / "model"), toys.texts(5)
     unlabelled = toys.write_csv(tmp_path / "texts.csv", [("text",), *((text,) for text, _ in rows)])
