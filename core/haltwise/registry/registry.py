@@ -3,6 +3,8 @@
 import importlib.metadata
 import os
 from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter
 from types import ModuleType
 from typing import Any, final
 
@@ -51,8 +53,9 @@ class Registry:
         self._add_installed([flag.removeprefix(SWITCH_OFF) for flag in flags])
 
     def _add_installed(self, unwanted: list[str]) -> None:
+        package = cache(attrgetter("name", "version"))  # Each look parses all of a package's metadata.
         points = {
-            Plugin(point.name, point.dist.name, point.dist.version): point
+            Plugin(point.name, *package(point.dist)): point
             for point in importlib.metadata.entry_points(group=hooks.PROJECT)
             if point.dist is not None
         }
