@@ -1,5 +1,7 @@
 """Runs haltwise in processes of its own, to be killed, signalled or joined."""
 
+import functools
+import io
 import os
 import socket
 import subprocess
@@ -45,13 +47,17 @@ def wait_for(condition, process=None, seconds=180):
     while not condition():
         assert process is None or process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.1)
 
 
 def saved_updates(folder):
     """How far the checkpoint in a folder has come; -1 without one."""
     try:
-        with (folder / "checkpoint.pt").open("rb") as file:
-            return torch.load(file, weights_only=True)["position"]["updates"]
+        return _updates_in((folder / "checkpoint.pt").read_bytes())
     except FileNotFoundError:
         return -1
+
+
+@functools.lru_cache(maxsize=1)  # It is polled, and loading would take a core from the process that is watched.
+def _updates_in(checkpoint):
+    return torch.load(io.BytesIO(checkpoint), weights_only=True)["position"]["updates"]

@@ -1,9 +1,12 @@
 """The tutorial and the packaged example, as their commands are written, with a real pip."""
 
+import importlib
 import json
 import os
 import re
+import shlex
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
@@ -20,8 +23,11 @@ EXAMPLE = toys.ROOT / "docs/examples/timeseries"
 
 
 @pytest.fixture
-def shell(tmp_path):
-    """Runs commands in an environment that sees this one's packages, and whose own installs are thrown away."""
+def shell(tmp_path, monkeypatch, capsys, hasty):
+    """Runs commands in an environment that sees this one's packages, and whose own installs are thrown away.
+
+    A `haltwise` command that imports torch runs in this process, with that environment's packages on its path.
+    """
     root = tmp_path / "environment"
     venv.create(root)
     (packages,) = root.glob("lib/*/site-packages")
@@ -37,16 +43,29 @@ def shell(tmp_path):
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     }
     environment = {**os.environ, **offline, "PATH": f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
-    def run(script, folder):
-        done = subprocess.run(["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+    def output(line):
+        if line.startswith("haltwise ") and not line.startswith("haltwise plugins list"):
+            site.addsitedir(packages)
+            importlib.invalidate_caches()
+            assert main(shlex.split(line)[1:]) == 0, capsys.readouterr()
+            return capsys.readouterr().out
+        done = subprocess.run(line, shell=True, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    return run
+    def run(script, folder):
+        monkeypatch.chdir(folder)
+        return "".join(map(output, script.splitlines()))
+
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield run
+    for name in ("haltwise_ecg", "haltwise_timeseries"):
+        sys.modules.pop(name, None)
 
 
-def test_the_tutorial_goes_from_nothing_to_a_trained_model(shell, tmp_path, monkeypatch):
+def test_the_tutorial_goes_from_nothing_to_a_trained_model(shell, tmp_path):
     output = shell("".join(toys.blocks("docs/tutorial.md", "sh")), tmp_path)
     assert re.search(r"modality +ecg +ecg +haltwise-ecg +0\.1\.0", output)
     assert "0.npy\tlabel=fast" in output
@@ -54,7 +73,6 @@ def test_the_tutorial_goes_from_nothing_to_a_trained_model(shell, tmp_path, monk
     assert all(
         quote in (tmp_path / "ecg/haltwise_ecg.py").read_text() for quote in toys.blocks("docs/tutorial.md", "text")
     )
-    monkeypatch.chdir(tmp_path)
     exec(toys.blocks("docs/tutorial.md", "python")[0], names := {})
     assert [each.label for each in names["model"].predict(names["x"][:4])] == ["0", "1", "0", "1"]
 

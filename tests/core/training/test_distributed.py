@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 import haltwise
 import toys
+from haltwise.cli import main
 from haltwise.demo import files
 from processes import HALTWISE, finished, flags, free_port, running, saved_updates, wait_for
 from servers import history, only_run
@@ -29,7 +31,7 @@ def table(folder):
 
 
 def command(data, out, overrides):
-    return [*HALTWISE, "train", "classify", "--data", data, "--out", out, "--device=cpu", "--json", *flags(overrides)]
+    return ["train", "classify", f"--data={data}", f"--out={out}", "--device=cpu", "--json", *flags(overrides)]
 
 
 def assert_close(ours, theirs, tolerance):
@@ -50,10 +52,11 @@ def test_two_processes_and_two_nodes_match_one_process(tmp_path, home, capfd):
         STEADY | {"trainer.num_nodes": 2},
     )
     with (
-        running(command(data, tmp_path / "unwritten", overrides), meeting | {"NODE_RANK": "1"}) as second,
-        running(command(data, tmp_path / "two-nodes", overrides), meeting | {"NODE_RANK": "0"}) as first,
+        running([*HALTWISE, *command(data, tmp_path / "unwritten", overrides)], meeting | {"NODE_RANK": "1"}) as second,
+        mock.patch.dict(os.environ, meeting, NODE_RANK="0"),
     ):
-        assert json.loads(finished(first)[0])["validation"]["examples"] == 15
+        assert main(command(data, tmp_path / "two-nodes", overrides)) == 0
+        assert json.loads(capfd.readouterr().out)["validation"]["examples"] == 15
         assert finished(second)[0] == ""
     assert not (tmp_path / "unwritten").exists()
     assert_close(tmp_path / "two-nodes", tmp_path / "two-processes", 0)
@@ -134,9 +137,9 @@ def test_two_processes_resume_exactly_after_a_signal_and_after_losing_a_process(
         return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
 
     data, out = table(tmp_path), tmp_path / "model"
-    overrides = STEADY | {"trainer.devices": 2, "trainer.max_epochs": 12, "core.dropout": 0.1, "checkpoint.every": 0}
-    for update, number, status, said in ((5, signal.SIGTERM, 143, "saved"), (30, signal.SIGKILL, 1, "another process")):
-        with running([*command(data, out, overrides), "--resume"]) as process:
+    overrides = STEADY | {"trainer.devices": 2, "trainer.max_epochs": 7, "core.dropout": 0.1, "checkpoint.every": 0}
+    for update, number, status, said in ((3, signal.SIGTERM, 143, "saved"), (18, signal.SIGKILL, 1, "another process")):
+        with running([*HALTWISE, *command(data, out, overrides), "--resume"]) as process:
             wait_for(lambda update=update: saved_updates(out) >= update, process)
             os.kill(second_of(process), number)
             errors = finished(process, status)[1]

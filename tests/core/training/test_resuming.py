@@ -21,7 +21,7 @@ from haltwise import HaltwiseError, Notice, outputs
 from haltwise.training import checkpoint, fitting
 from haltwise.training.module import HaltingModule
 from haltwise_classification.head import ClassHead
-from processes import HALTWISE, finished, flags, running, saved_updates, wait_for
+from processes import HALTWISE, flags, running, saved_updates, wait_for
 from servers import history, only_run
 
 # Everything that carries state: dropout, drawn depths and thresholds, augmentation, Muon, and a steered weight.
@@ -100,8 +100,7 @@ def test_a_run_killed_at_random_moments_ends_alike(tmp_path, home):
             wait_for(lambda update=update: saved_updates(out) >= update, process)
             time.sleep(generator.uniform(0, 0.2))
     assert saved_updates(out) < 80
-    with running([*command, *flags(overrides)]) as process:
-        finished(process)
+    toys.train(data, out, overrides | {"checkpoint.every": 60}, resume=True)
     toys.train(data, tmp_path / "unkilled", overrides | {"checkpoint.every": 60})
     assert_same_model(out, tmp_path / "unkilled")
     assert sorted(os.listdir(out)) == sorted(os.listdir(tmp_path / "unkilled"))  # noqa: PTH208
