@@ -9,8 +9,7 @@ import pytest
 import haltwise
 import originals
 from approximate import approximately
-from haltwise.inference.folder import FORMAT
-from haltwise.registry.registry import Registry
+from haltwise.cli import main
 
 HERE = Path(__file__).parent
 MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))
@@ -29,10 +28,14 @@ def test_a_stored_model_predicts_what_it_did(folder, monkeypatch):
         assert {key: getattr(result, key) for key in wanted} == approximately(wanted, *CLOSE.get(folder.name, ()))
 
 
-def test_every_built_in_task_has_a_model_of_the_current_format():
-    stored = [json.loads(each.read_text()) for each in HERE.glob(f"format-{FORMAT}/*/model.json")]
-    tasks = {each.name for each in Registry().entries if each.kind == "task" and each.plugin.is_built_in}
-    assert tasks <= {each["config"]["task"]["name"] for each in stored if "config" in each}
+def test_every_built_in_task_has_a_model_of_the_current_format(converted, capsys):
+    current = json.loads((converted("bert")[1] / "model.json").read_text())["format"]
+    stored = [json.loads(each.read_text()) for each in HERE.glob(f"format-{current}/*/model.json")]
+    assert main(["plugins", "list", "--kind", "task", "--json"]) == 0
+    tasks = {
+        each["name"] for each in json.loads(capsys.readouterr().out)["components"] if each["package"] == "haltwise"
+    }
+    assert {"classification"} < tasks <= {each["config"]["task"]["name"] for each in stored if "config" in each}
 
 
 @pytest.mark.parametrize("folder", [each for each in MODELS if each.name == "classification"])

@@ -51,9 +51,9 @@ def test_a_table_of_pairs_is_learned_and_each_token_has_a_depth(writer):
 
 
 def test_answers_do_not_depend_on_the_batch_and_a_limit_is_reported(writer):
-    model, inputs = writer[0], [text for text, _ in toys.texts(3, seed=5)]
+    (model, data), inputs = writer, [text for text, _ in toys.texts(3, seed=5)]
     assert model.predict(inputs, threshold=0.5) == model.predict(inputs, threshold=0.5, batch_size=1)
-    (cut,) = haltwise.load(model._folder, overrides={"task.max_tokens": 2}).predict(["the kitten 5"])
+    (cut,) = haltwise.load(data.with_name("model"), overrides={"task.max_tokens": 2}).predict(["the kitten 5"])
     assert (cut.text, cut.is_cut) == ("ねこ", True)
 
 
@@ -71,7 +71,7 @@ def test_the_prefix_may_be_an_image(tmp_path):
 
 def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
     model, data = poet
-    greedy = haltwise.load(model._folder, overrides={"task.temperature": 0})
+    greedy = haltwise.load(data.with_name("model"), overrides={"task.temperature": 0})
     assert greedy.predict(["one fish, two fish.\nred"])[0].text == " cat; blue cat!\n"
     metrics = haltwise.evaluate(model, data)["metrics"]
     floor = math.log(10**4) / (len(VERSE) + 5)  # No model can guess the numbers, unless it sees the future.
@@ -81,14 +81,14 @@ def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
 
 def test_calibration_leaves_a_texts_test_split_alone(poet, tmp_path):
     model, data = poet
-    report = haltwise.calibrate(shutil.copytree(model._folder, tmp_path / "copy"), data, mean_steps=1.5)
+    report = haltwise.calibrate(shutil.copytree(data.with_name("model"), tmp_path / "copy"), data, mean_steps=1.5)
     assert report["examples"] == haltwise.evaluate(model, data, split="validation")["examples"]
 
 
 def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):
     def written(prompts, **options):
         overrides = {"task.temperature": 3} | {f"task.{name}": value for name, value in options.items()}
-        return haltwise.load(poet[0]._folder, overrides=overrides).predict(prompts)[0].text
+        return haltwise.load(poet[1].with_name("model"), overrides=overrides).predict(prompts)[0].text
 
     assert written([""], seed=1) == written(["", "red"], seed=1) != written([""], seed=2)
     assert written([""]) != written([""])
@@ -98,7 +98,7 @@ def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):
 @pytest.mark.parametrize("kind", ["writer", "poet"])
 def test_every_command_works_on_a_model_that_writes(kind, request, tmp_path, capsys, hasty):
     model, data = request.getfixturevalue(kind)
-    folder, trace = str(model._folder), str(tmp_path / "trace.csv")
+    folder, trace = str(data.with_name("model")), str(tmp_path / "trace.csv")
     assert main(["predict", folder, "the spy", "--explain", str(tmp_path / "why.html"), "--json"]) == 0
     assert set(json.loads(capsys.readouterr().out)) >= {"input", "text", "steps"}
     assert main(["trace", folder, "--data", str(data), "--out", trace]) == 0

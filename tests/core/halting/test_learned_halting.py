@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import haltwise
 import toys
@@ -227,11 +228,11 @@ def test_a_target_depth_is_met_on_unseen_data(tmp_path, objective):
 
 
 def test_a_gate_is_trained_alone_on_a_frozen_model(tmp_path):
-    fixed = toys.train(toys.texts(), tmp_path / "fixed", {"halting.objective": "fixed"})
+    toys.train(toys.texts(), tmp_path / "fixed", {"halting.objective": "fixed"})
     gated = toys.train(
         toys.texts(), tmp_path / "gated", {"freeze": ["encoder", "core", "head"]}, init=tmp_path / "fixed"
     )
-    before, after = (each._loaded.network.state_dict() for each in (fixed, gated))
+    before, after = (load_file(tmp_path / each / "model.safetensors") for each in ("fixed", "gated"))
     assert {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])} == {"gate"}
     assert haltwise.evaluate(gated, toys.texts())["mean_steps"] < 3
 

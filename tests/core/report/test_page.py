@@ -98,9 +98,8 @@ def test_a_run_a_folder_and_a_trace_are_compared_and_the_report_is_logged(traine
     )
     report = json.loads(capsys.readouterr().out)
     assert [each["name"] for each in report["sources"]] == ["audio", "text", "mine"]
-    assert report["sources"][1]["mean_steps"] == pytest.approx(
-        trained("text").model._loaded.calibration.validation["chosen"]["mean_steps"]
-    )
+    validated = haltwise.evaluate(trained("text").model, trained("text").data, split="validation")
+    assert report["sources"][1]["mean_steps"] == pytest.approx(validated["mean_steps"])
     figures = {file.name for file in (tmp_path / "figures").iterdir() if Image.open(file).format == "PNG"}
     assert {
         "1-audio-quality.png",

@@ -68,8 +68,8 @@ def test_any_task_trains_from_a_pretrained_model(converted, tmp_path, preset, ki
     losses = []
     for updates in (1, 120 if preset == "detect" else 25):
         limits = {"trainer__max_steps": updates, "trainer__max_epochs": None}
-        model = train(preset, data, tmp_path / str(updates), converted(kind)[1], **settings, **limits)
-        losses.append(haltwise.evaluate(model._folder, data, split="train", steps=3)["metrics"]["loss"])
+        train(preset, data, out := tmp_path / str(updates), converted(kind)[1], **settings, **limits)
+        losses.append(haltwise.evaluate(out, data, split="train", steps=3)["metrics"]["loss"])
     assert losses[1] < 0.95 * losses[0]
 
 
@@ -79,7 +79,7 @@ def test_exits_are_distilled_from_unlabelled_inputs(converted, tmp_path, kind):
     data = toys.write_csv(tmp_path / "texts.csv", [("text",), *zip(texts)])
     teacher = haltwise.load(converted(kind)[1])
     model = train("distil", data, tmp_path / "out", converted(kind)[1], trainer__max_epochs=10)
-    assert changed(teacher._folder, model._folder) == {"exits", "gate"}
+    assert changed(converted(kind)[1], tmp_path / "out") == {"exits", "gate"}
 
     def gap(student):
         pairs = zip(student.predict(texts, steps=1), teacher.predict(texts), strict=True)
