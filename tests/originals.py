@@ -41,6 +41,16 @@ def byte_pairs(folder):
     return hf.RobertaTokenizer(learned["vocab"], [tuple(each) for each in learned["merges"]])
 
 
+def marked_pieces(folder):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "spy", "salt", *"(),.'-", *string.ascii_lowercase]
+    return hf.BertTokenizer({token: n for n, token in enumerate([*tokens, *(f"##{each}" for each in tokens[5:])])})
+
+
+def unigrams(folder):
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "▁", "▁spy", "salt", "▁(", *"(),.'-", *string.ascii_letters, "<mask>"]
+    return hf.XLMRobertaTokenizer([(each, -1.0) for each in tokens])
+
+
 def letters(folder):
     units = ["<s>", "|", "<pad>", "<unk>", *string.ascii_uppercase]  # The blank is not the first.
     (folder / "vocab.json").write_text(json.dumps({unit: index for index, unit in enumerate(units)}))
@@ -57,10 +67,15 @@ def cropped(folder):
 
 TEXT, PATCHES = {"vocab_size": 300, "max_position_embeddings": 40}, {"image_size": 16, "patch_size": 4}
 SEVERAL = {"problem_type": "multi_label_classification"}
+NAMES = {"id2label": dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"])), "initializer_range": 0.2}
+NAMES |= {"vocab_size": 300, "max_position_embeddings": 66}
 IN_TRANSFORMERS = {
     "bert": ("BertForSequenceClassification", word_pieces, TEXT | LABELS),
     "minilm": ("BertModel", word_pieces, TEXT),
     "tagger": ("BertForTokenClassification", word_pieces, TEXT | {"id2label": {0: "O", 1: "B-X", 2: "I-X"}}),
+    "names": ("BertForTokenClassification", marked_pieces, NAMES),
+    "names-bpe": ("RobertaForTokenClassification", byte_pairs, NAMES),
+    "names-unigram": ("XLMRobertaForTokenClassification", unigrams, NAMES),
     "multilabel": ("BertForSequenceClassification", word_pieces, TEXT | LABELS | SEVERAL),
     "roberta": ("RobertaForSequenceClassification", byte_pairs, TEXT | LABELS | {"type_vocab_size": 1}),
     "albert": ("AlbertForSequenceClassification", word_pieces, TEXT | LABELS | {"embedding_size": 8}),

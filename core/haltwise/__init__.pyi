@@ -18,7 +18,7 @@ from .interfaces.objective import Losses, Objective
 from .interfaces.options import Options
 from .interfaces.problem import Case, Problem
 from .interfaces.reader import Reader, ReadRequest
-from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, windows
+from .interfaces.samples import Batch, Pieces, Sample, Segments, Wording, stretches, tiles, windows
 from .interfaces.task import Task, WritingTask
 from .lab.running import probe
 from .model.block import Block, Context, TransformerBlock
@@ -42,10 +42,10 @@ from .training.run import train
 
 __all__ = [
     "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "Encoder",
-    "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network",
-    "Notice", "Objective", "Options", "Outputs", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
-    "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens",
-    "TransformerBlock", "WritingTask", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare",
-    "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list",
-    "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
+    "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice",
+    "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
+    "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens", "TransformerBlock",
+    "Wording", "WritingTask", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare", "convert",
+    "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list", "read_text",
+    "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip

@@ -31,6 +31,7 @@ class Transcription(haltwise.Task):
     """Text from speech, by CTC, with a time for each word."""
 
     metric = "wer"
+    default_agreement = 0.95
     higher_is_better = False
     target_kind = "transcript"
     columns = ("text", "sentence", "transcript", "transcription")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, Literal, final
+from typing import Any, Literal, TypeVar, final
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import haltwise
+from haltwise_classification.entities import Tagged, Window, entities, mark_spans, spans, stitched
 from haltwise_classification.labels import SPAN_TAG, Classes, Weighted, as_label, as_list, rarest
 from haltwise_classification.tagging_head import TagHead, Tags
 
 _Answers = Sequence[Mapping[str, Any]]
+_Row = TypeVar("_Row", list[str], Tensor)
 _SHOWN_RUNS = 30
 _IGNORED = "-100"  # By torch's losses.
 
@@ -27,6 +29,7 @@ class Tagging(haltwise.Task):
     metric = "f1"
     target_kind = "tags"
     risk_meaning = "the share of its tags that differ"
+    default_agreement = 0.95
     labels_places = True
 
     class Options(Weighted):
@@ -50,20 +53,26 @@ class Tagging(haltwise.Task):
                 counts.update(_tags(example.target))
         if len(counts) < 2:
             raise haltwise.HaltwiseError("the training examples have fewer than two different tags.")
-        if not _mark_spans(list(counts)) and any(tag.startswith("B-") for tag in counts):
+        if not mark_spans(list(counts)) and any(tag.startswith("B-") for tag in counts):
             odd = next((tag for tag in counts if not SPAN_TAG.fullmatch(tag)), "")
             haltwise.notice(
                 f"the tag {odd!r} marks no span, so f1 is the mean over the tags rather than that of spans."
             )
         return Classes.fit(counts)
 
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        """A head from another library has learned to tag every piece of a word. Ours learn only whole words."""
+        return super().named(labels) | {"by_piece": True}
+
     def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
-        return Classes.adopt(ours, theirs)
+        adopted = Classes.adopt(ours, theirs)
+        return adopted and {**theirs, **adopted}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes = Classes(state)
+        self._by_piece = state.get("by_piece", False) and self.options.per == "segment" and self.options.first_token
         labels = self._classes.labels
-        self._has_spans = _mark_spans(labels)
+        self._has_spans = mark_spans(labels)
         self._default_tag = "O" if "O" in labels else labels[int(np.argmax(self._classes.counts))]
 
     def head(self, dim: int) -> TagHead:
@@ -73,6 +82,7 @@ class Tagging(haltwise.Task):
             len(classes.labels),
             by_segment=options.per == "segment",
             first_token=options.first_token,
+            by_piece=self._by_piece,
             dropout=options.dropout,
             weights=classes.weights(options),
         )
@@ -81,9 +91,10 @@ class Tagging(haltwise.Task):
         tags, segments = _tags(target), sample.segments
         if self.options.per == "place" and segments.ids.dim() != 1:
             raise haltwise.HaltwiseError("only a sequence can have a tag for each place. Set task.per=segment.")
-        if len(tags) != self._count(segments):
+        count = segments.wording.count if segments.wording and self.options.per == "segment" else self._count(segments)
+        if len(tags) != count:
             raise haltwise.HaltwiseError(
-                f"there are {len(tags)} tags, but the input has {self._count(segments)} {self.options.per}s. "
+                f"there are {len(tags)} tags, but the input has {count} {self.options.per}s. "
                 "Correct the tags, or see task.per. For text, the preset tag takes a tag for each word between spaces."
             )
         return tags
@@ -95,22 +106,57 @@ class Tagging(haltwise.Task):
         return None
 
     def encode(self, target: list[str], sample: haltwise.Sample) -> Tensor:
-        return torch.tensor([self._classes.id(tag) for tag in target])
+        ids = torch.tensor([self._classes.id(tag) for tag in target])
+        if self.options.per == "place":
+            return ids
+        ids = _own(ids, sample.segments)
+        if not self._by_piece:
+            return ids
+        leads, by_place = _leads(sample.segments), torch.full(sample.segments.ids.shape, -1)
+        by_place[list(leads.values())] = ids[list(leads)]
+        return by_place
 
     def decode(self, output: Tags, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        counts = [self._count(segments) for segments in batch.segments]
+        counts = [each.ids.numel() if self._by_piece else self._count(each) for each in batch.segments]
         logits, is_real = output.spread(max(counts))
         scores, ids = logits.softmax(dim=2).max(dim=2)
-        answers = [
-            {"labels": [self._classes.labels[index] for index in its_ids[:count]], "scores": its_scores[:count]}
-            for its_ids, its_scores, count in zip(ids.tolist(), scores.tolist(), counts, strict=True)
+        rows = zip(batch.segments, counts, ids.tolist(), scores.tolist(), is_real.tolist(), strict=True)
+        return [
+            self._answer(segments, [self._classes.labels[n] for n in ids[:count]], scores[:count], all(is_real[:count]))
+            for segments, count, ids, scores, is_real in rows
         ]
-        for answer, segments, are_real, count in zip(answers, batch.segments, is_real.tolist(), counts, strict=True):
-            if self.options.per == "segment" and not all(are_real[:count]):
-                # A tokenizer may drop a whole word, such as a zero-width space. The model then knows nothing of it.
-                for index in set(range(count)) - set(segments.ids.flatten().tolist()):
-                    answer["labels"][index], answer["scores"][index] = self._default_tag, 0.0
-        return answers
+
+    def _answer(
+        self, segments: haltwise.Segments, tags: list[str], scores: list[float], are_real: bool
+    ) -> dict[str, Any]:
+        """From a tag and a score for each of the head's units."""
+        answer: dict[str, Any] = {"labels": tags, "scores": scores}
+        wording, count, by_place = segments.wording, len(segments.places), self.options.per == "place"
+        if self._by_piece or not (by_place or are_real):
+            # A tokenizer may drop a whole word, such as a zero-width space. The model then knows nothing of it.
+            units = _leads(segments) if self._by_piece else {each: each for each in segments.ids.flatten().tolist()}
+            answer["labels"] = [tags[units[n]] if n in units else self._default_tag for n in range(count)]
+            answer["scores"] = [scores[units[n]] if n in units else 0.0 for n in range(count)]
+        if wording is None:
+            return answer
+        words = _words(segments, wording.text, answer, by_place=by_place)
+        pieces = _pieces(wording.pieces, tags, scores) if self._by_piece and wording.pieces else []
+        if wording.is_window:
+            answer["_window"] = wording, Window(wording.first, words, pieces)
+        return answer | self._entities(wording.text, pieces or words)
+
+    def _entities(self, text: str, tagged: Sequence[Tagged]) -> dict[str, Any]:
+        return {"entities": entities(text, tagged)} if self._has_spans else {}
+
+    def joins_for(self, modality: haltwise.Modality) -> bool:
+        return modality.has_words and self.options.per == "segment"
+
+    def join(self, answers: _Answers, spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        wording = answers[0]["_window"][0]
+        words, pieces, shown = stitched([each["_window"][1] for each in answers])
+        every = [words.get(number, Tagged(0, 0, self._default_tag, 0.0)) for number in range(wording.count)]
+        answer = {"labels": [each.tag for each in every], "scores": [each.score for each in every], "_shown": shown}
+        return answer | self._entities(wording.text, pieces or list(words.values()))
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """With tags such as B-, I- and O, F1 counts whole spans. Otherwise it is the mean over the classes."""
@@ -143,20 +189,32 @@ class Tagging(haltwise.Task):
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
         return float(np.mean([ours != theirs for ours, theirs in zip(answer["labels"], full["labels"], strict=True)]))
 
+    def agreement(self, answers: _Answers, full: _Answers) -> float:
+        """F1 against full depth: over its entities if it has those, and else as `metrics` counts it."""
+        if not all("entities" in each for each in full):
+            return self._f1(self._tallies(answers, [each["labels"] for each in full])[1].sum(axis=0))
+        ours, theirs = (
+            {(n, e["label"], e["start"], e["end"]) for n, answer in enumerate(side) for e in answer["entities"]}
+            for side in (answers, full)
+        )
+        return 2 * len(ours & theirs) / (len(ours) + len(theirs)) if ours or theirs else 1.0
+
     def segment_labels(self, answer: Mapping[str, Any], target: list[str], segments: haltwise.Segments) -> list[str]:
         """Its tag, or the commonest of its places' tags."""
         if self.options.per == "segment":
-            return target
+            return _own(target, segments)
         held = [Counter[str]() for _ in segments.places]
         for segment, tag in zip(segments.ids.tolist(), target, strict=True):
             held[segment][tag] += 1
         return [max(tags, key=tags.__getitem__, default="") for tags in held]
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        found = [f"{each['label']}={each['text']}" for each in answer.get("entities", ())]
+        named = ["; ".join(found[:_SHOWN_RUNS]) + "; ..." * (len(found) > _SHOWN_RUNS)] if found else []
         if len(answer["labels"]) <= _SHOWN_RUNS:
-            return [" ".join(answer["labels"])]
+            return [" ".join(answer["labels"]), *named]
         runs = [f"{label}*{len(list(run))}" for label, run in groupby(answer["labels"])]
-        return [" ".join(runs[:_SHOWN_RUNS]) + " ..." * (len(runs) > _SHOWN_RUNS)]
+        return [" ".join(runs[:_SHOWN_RUNS]) + " ..." * (len(runs) > _SHOWN_RUNS), *named]
 
     def _count(self, segments: haltwise.Segments) -> int:
         return len(segments.places) if self.options.per == "segment" else segments.ids.numel()
@@ -178,23 +236,37 @@ class Tagging(haltwise.Task):
         return float((hits / things).mean()) if len(things) else 1.0
 
 
-def _mark_spans(labels: Sequence[str]) -> bool:
-    """Whether they are BIO, BIOES, BILOU or BMES. Letters alone, such as S, M and L, may be plain classes."""
-    bare = {label for label in labels if len(label) == 1} - {"O"}
-    is_scheme = not bare or {"B", "E", "S"} <= bare or ("O" in labels and (bare.isdisjoint("MW") or {"B", "E"} <= bare))
-    return is_scheme and all(map(SPAN_TAG.fullmatch, labels))
-
-
-def spans(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """The kind, start and end of each span, as CoNLL's scorer reads them: an I- that continues nothing begins one."""
-    found, kind, start = set(), None, 0
-    for place, tag in enumerate([*tags, "O"]):
-        if kind is not None and (tag[0] in "OBSUW" or tag[2:] != kind or tags[place - 1][0] in "ELSUW"):
-            found.add((kind, start, place))
-            kind = None
-        if kind is None and tag != "O":
-            kind, start = tag[2:], place
+def _pieces(pieces: haltwise.Pieces, tags: Sequence[str], scores: Sequence[float]) -> list[Tagged]:
+    """Each has its first token's tag."""
+    found = list[Tagged]()
+    for (start, end), begins, tag, score in zip(pieces.spans.tolist(), pieces.begins, tags, scores, strict=False):
+        if begins:
+            found.append(Tagged(start, end, tag, score))
+        elif found and start >= 0:
+            found[-1] = found[-1]._replace(end=end)
     return found
+
+
+def _words(segments: haltwise.Segments, text: str, answer: Mapping[str, Any], *, by_place: bool) -> list[Tagged]:
+    """A tagged place stands for the characters of its segment."""
+    places = (segments.places[segments.ids.long()] if by_place else segments.places).long().tolist()
+    return [
+        Tagged(end - len(text[start:end].lstrip()), end, tag, score)
+        for (start, end), tag, score in zip(places, answer["labels"], answer["scores"], strict=True)
+    ]
+
+
+def _leads(segments: haltwise.Segments) -> dict[int, int]:
+    """For each segment that has any, the place that answers for it."""
+    ids, pieces = segments.ids.tolist(), segments.wording and segments.wording.pieces
+    places = pieces.leads.nonzero()[0].tolist() if pieces else reversed(range(len(ids)))
+    return {ids[place]: place for place in places}
+
+
+def _own(tags: _Row, segments: haltwise.Segments) -> _Row:
+    """Of a whole text's tags, those of a window, or of a sample that was cut."""
+    first = segments.wording.first if segments.wording else 0
+    return tags[first : first + len(segments.places)]
 
 
 def _tags(target: Any) -> list[str]:

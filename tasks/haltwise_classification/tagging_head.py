@@ -43,27 +43,30 @@ class TagHead(haltwise.Head):
         dropout: float,
         weights: Sequence[float] | None,
         first_token: bool = False,
+        by_piece: bool = False,
     ) -> None:
+        """If it answers `by_piece`, it gives logits for every token, and the task picks those that count."""
         super().__init__()
-        self.by_segment, self.first_token = by_segment, first_token
+        self.by_segment, self.first_token, self.by_piece = by_segment, first_token, by_piece
         self.dropout = nn.Dropout(dropout)
         self.project = nn.Linear(dim, classes)
         self.weights: Tensor | None
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, readout: haltwise.Readout) -> Tags:
-        if self.by_segment:
+        if self.by_segment and not self.by_piece:
             return Tags(self.project(self.dropout(self._segments(readout))).float(), readout.sizes > 0, 1)
         return Tags(self.project(self.dropout(readout.values)).float(), ~readout.is_padding, readout.stride)
 
     def _segments(self, readout: haltwise.Readout) -> Float[Tensor, "batch segment dim"]:
         if not self.first_token:
             return readout.segment_means()
-        width = readout.values.shape[1]
         is_passed = readout.is_padding | (readout.positions < 0).any(dim=2)
-        places = torch.arange(width, device=is_passed.device).expand_as(is_passed).masked_fill(is_passed, width - 1)
-        firsts = torch.full_like(readout.sizes, width - 1).scatter_reduce(1, readout.segment, places, "amin")
-        return readout.values.take_along_dim(firsts[..., None], dim=1)
+        columns = torch.ones_like(readout.segment).cumsum(dim=1) - 1
+        last = columns[:, -1:]  # A tensor, since a graph would fix a number.
+        places = torch.where(is_passed, last, columns)
+        firsts = last.expand_as(readout.sizes).scatter_reduce(1, readout.segment, places, "amin")
+        return readout.values.gather(1, firsts[..., None].expand(-1, -1, readout.values.shape[2]))
 
     def loss(self, output: Tags, targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:
         """Nats a tag. A word that augmentation has dropped counts for nothing."""

@@ -39,6 +39,7 @@ class Detection(haltwise.Task):
     """Labelled boxes, from a dense head on every token."""
 
     metric = "map50"
+    default_agreement = 0.95
     target_kind = "boxes"
     adjustable = ("min_score", "max_overlap", "max_boxes", "shown_score")
     formats = ("coco",)

@@ -21,6 +21,7 @@ class TextTask(haltwise.WritingTask):
     target_kind = "text"
     adjustable = (*Decoding.model_fields, "max_tokens")
     risk_meaning = "the share of its tokens that are chosen differently"
+    default_agreement = 0.95
 
     class Options(Decoding):
         subwords: int = Field(default=0, ge=0, le=100_000)

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import weakref
 from typing import IO, Any, final
@@ -42,6 +43,8 @@ class SampleCache:
             for tensor in (each.values, each.segments.ids, each.segments.places)
         )
         size = _SAMPLE_OVERHEAD_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in held)
+        if wording := sample.segments.wording:
+            size += sys.getsizeof(wording.text) + sum(map(sys.getsizeof, wording.pieces or ()))
         if size <= self._memory_bytes:
             self._memory_bytes -= size
             return sample

@@ -32,7 +32,7 @@ Input = Sample | Windows
 
 
 def read_input(modality: Modality, task: Task, source: Any) -> Input:
-    if not task.joins:
+    if not task.joins_for(modality):
         return modality.read(source)
     first, *more = islice(modality.read_windows(source), 2)
     return Windows(modality, source) if more else first
@@ -96,7 +96,7 @@ class SampleStore:
         return _Checked(target, length, extent, item if isinstance(item, Windows) else self._cache.put(item), obstacle)
 
     def _read(self, example: Example) -> Input:
-        if self.is_for_training and self.task.joins:
+        if self.is_for_training and self.task.joins_for(self.modality):
             return self.modality.read_whole(source_of(example))
         return read_input(self.modality, self.task, source_of(example))
 

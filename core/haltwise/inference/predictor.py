@@ -203,7 +203,7 @@ def _infer_sound(
 
 def prediction_of(name: Any, outcome: Outcome) -> Prediction:
     answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
-    return Prediction(input=name, **answer, steps=[each for each in outcome.depths if each])
+    return Prediction(input=name, **answer, steps=[each for each in outcome.shown_depths if each])
 
 
 def input_name(source: Any, index: int) -> Any:

@@ -28,6 +28,8 @@ class Modality(ABC):
     """The endings of its files."""
     is_inline: ClassVar[bool] = False
     """Whether a string is the input itself, rather than the path of a file."""
+    has_words: bool = False
+    """Whether its segments are a text's words, which every window of `read_windows` numbers in its `Wording`."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds this input."""
     excerpt_columns: ClassVar[tuple[str, ...]] = ()

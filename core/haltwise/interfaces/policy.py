@@ -82,6 +82,14 @@ class Outcome:
     written: Sequence[str] = ()  # The tokens that it wrote, which are its last segments.
 
     @property
+    def shown_depths(self) -> list[int]:
+        """With 0 for a segment that its window only overlaps, where the task says which those are."""
+        if "_shown" not in self.answer:
+            return self.depths
+        shown = set(self.answer["_shown"])
+        return [depth if index in shown else 0 for index, depth in enumerate(self.depths)]
+
+    @property
     def mean_steps(self) -> float:
         return mean_steps([self])
 

@@ -4,14 +4,40 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Self, final
+from typing import NamedTuple, Self, final
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.tokens import Tokens
+
+
+class Pieces(NamedTuple):
+    """A piece is a word as a pretrained tokenizer sees it: "(Ada's)" may have five. A mark such as [CLS] is in none."""
+
+    spans: Int[np.ndarray, "place 2"]
+    """Each token's characters, or -1 for a mark."""
+    begins: Bool[np.ndarray, " place"]
+    """Whether it is the first of a piece."""
+    leads: Bool[np.ndarray, " place"]
+    """Whether it is the one that answers for its segment."""
+
+
+@final
+@dataclass(frozen=True)
+class Wording:
+    """The text whose characters some segments count."""
+
+    text: str
+    count: int
+    """The segments of the whole text. A sample that was cut, or is a window, has fewer."""
+    first: int = 0
+    """The number of the sample's first segment among those."""
+    pieces: Pieces | None = None
+    is_window: bool = False
 
 
 @final
@@ -24,6 +50,7 @@ class Segments:
     places: Float[Tensor, "segment bound"]
     """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
     unit: str
+    wording: Wording | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.ids, Tensor) and isinstance(self.places, Tensor)):

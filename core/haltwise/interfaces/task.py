@@ -9,6 +9,7 @@ from haltwise.errors import HaltwiseError
 from haltwise.interfaces import options as base
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.head import Head
+from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.policy import Outcome, Request
 from haltwise.interfaces.runner import Runner, Targets
 from haltwise.interfaces.samples import Batch, Sample, Segments
@@ -187,8 +188,15 @@ class Task(_Targets, _Scoring, ABC):
     def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:
         """The head's output as one JSON-ready answer an input. Users do not see keys that start with "_"."""
 
+    def joins_for(self, modality: Modality) -> bool:
+        """Whether it can `join` this modality's windows."""
+        return self.joins
+
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
-        """One answer from those for overlapping windows, each of which lies at its span of the source."""
+        """One answer from those for overlapping windows, each of which lies at its span of the source.
+
+        Its `_shown`, if any, picks from all the windows' segments, end to end, those that `steps` and traces list.
+        """
         raise NotImplementedError
 
 

@@ -49,13 +49,15 @@ class Placed:
         """The text whose characters its places count, if they do."""
         if self.modality is None:
             return str(self.source)
+        if self.segments.wording:
+            return self.segments.wording.text
         decoded = self.modality.decode(self.source) if self.segments.unit == "character" else None
         return decoded if isinstance(decoded, str) else None
 
 
 def placed(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome) -> Iterator[Placed]:
     config, modality, source, start = loaded.config, loaded.modality, source_of(example), 0
-    written = outcome.written
+    written, depths = outcome.written, outcome.shown_depths
     given = len(outcome.depths) - len(written)
     for window in windows_of(item) if given else ():
         pieces = [("", config.modality.name, modality, source, window)]
@@ -66,9 +68,7 @@ def placed(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome)
             ]
         for name, kind, its_modality, its_source, sample in pieces:
             own = slice(start, min(start := start + len(sample.segments.places), given))
-            yield Placed(
-                name, kind or "", its_modality, its_source, sample.segments, outcome.depths[own], outcome.sizes[own]
-            )
+            yield Placed(name, kind or "", its_modality, its_source, sample.segments, depths[own], outcome.sizes[own])
     if written:
         edges = torch.tensor([0, *accumulate(map(len, written))]).float()
         segments = Segments(torch.arange(len(written)), edges.unfold(0, 2, 1), "character")

@@ -266,3 +266,12 @@ def test_the_command_listens_on_loopback_and_stops_when_told(capsys):
 def test_bad_settings_are_refused(name, flags, cause, capsys):
     assert main(["serve", str(STORED / name), "--port", "0", *flags.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_long_document_is_served_with_its_entities():
+    text = " ".join(TEXTS * 3)
+    with served("bert-tagger") as client:
+        (found,) = client.post("/predict", json={"inputs": [text]}).json()["predictions"]
+        wanted = vars(client.model.predict([text])[0])
+    assert len(found["labels"]) == len(found["steps"]) == len(text.split()) > 100
+    assert found["entities"] == approximately(wanted["entities"], 1e-4, 1e-5) != []
