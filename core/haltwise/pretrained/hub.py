@@ -38,7 +38,7 @@ class Pretrained:
             self.name, self._revision = match.groups()
         else:
             raise HaltwiseError(f"{name}: there is no such folder, and it is no name on the Hugging Face Hub.")
-        folder = self._fetch([_CONFIG])
+        folder = Path(self.name) if self._is_local else self._fetch_config()
         if not self._is_local:
             self._revision = folder.name  # A snapshot is named for its commit, from which all other files then come.
         self.config: dict[str, Any] = _read_json(folder / _CONFIG)
@@ -127,9 +127,19 @@ class Pretrained:
     def _fetch(self, patterns: Sequence[str]) -> Path:
         if self._is_local:
             return Path(self.name)
-        try:
+        with self._fetching():
             options: Any = {"revision": self._revision, "allow_patterns": list(patterns), "tqdm_class": _Bar}
             return Path(snapshot_download(self.name, **options))
+
+    def _fetch_config(self) -> Path:
+        """As transformers does, so that a name means the same commit to both, also through a mirror."""
+        with self._fetching():
+            return Path(hf_hub_download(self.name, _CONFIG, revision=self._revision)).parent
+
+    @contextmanager
+    def _fetching(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise HaltwiseError(
                 f"{self.reference} is no folder, and could not be fetched from the Hugging Face Hub. Check its "
