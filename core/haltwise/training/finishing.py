@@ -32,12 +32,8 @@ def choose_and_write(folder: Path, streams: Mapping[str, Prepared], mark: str) -
     try:
         return write({name: _choose(each) for name, each in streams.items()}, mark)
     except Exception as error:
-        plain = {
-            name: Calibration(threshold=1.0 if each.halts else None, has_gate=each.objective.trains_gate)
-            for name, each in streams.items()
-        }
         try:
-            write(plain, None)
+            write({name: _at_full_depth(each) for name, each in streams.items()}, None)
         except HaltwiseError as refusal:
             raise HaltwiseError(f"{refusal} The training is kept: mend that, and pass --resume.") from refusal
         raise HaltwiseError(
@@ -64,6 +60,12 @@ def report(
             write_outputs({folder / name: content for name, content in traced.items()})
     with optional("tracking the model"):
         tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])
+
+
+def _at_full_depth(stream: Prepared) -> Calibration:
+    config, threshold = stream.loaded.config, 1.0 if stream.halts else None
+    validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
+    return Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
 
 
 def _choose(stream: Prepared) -> Calibration:

@@ -49,13 +49,14 @@ def test_everything_optional_may_fail_and_resuming_makes_the_trace(tmp_path, mon
     assert len(list(tmp_path.glob("validation-trace*"))) == 2
 
 
-def test_a_model_is_saved_though_nothing_can_be_validated(tmp_path, monkeypatch):
+def test_a_model_is_saved_though_nothing_can_be_validated(tmp_path, monkeypatch, hasty):
     with monkeypatch.context() as patch, pytest.raises(HaltwiseError, match=r"full depth.*--resume.*planted"):
         patch.setattr(HaltingModule, "validation_step", lambda *_: fail())
         patch.setattr(finishing, "choose_depths", fail)
         toys.train(toys.texts(), tmp_path, BRIEF)
     (before,) = haltwise.load(tmp_path).predict(["spy"])
     assert (before.steps, saved_updates(tmp_path)) == ([3], 8)
+    assert {"full", "fixed"} <= {row["name"] for row in haltwise.bench(tmp_path, toys.texts())["rows"]}
     model = toys.train(toys.texts(), tmp_path, BRIEF, resume=True)
     assert (model.predict(["spy"], threshold=1), model._loaded.calibration.validation["examples"]) == ([before], 15)
 
