@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, final
@@ -112,6 +112,14 @@ def with_task_of(init: InitCheckpoint, layers: Layers) -> Layers:
     if init.source is None and layers.given("task", "name"):
         return layers
     return layers.over({"task": init.config.task.model_dump(), "data": {"batch_tokens": init.config.data.batch_tokens}})
+
+
+def as_known_to(settings: Mapping[str, Any], init: InitCheckpoint) -> InitCheckpoint:
+    """For a run with these settings, a conversion leaves out the encoder's options that have been added since."""
+    if init.source is None:
+        return init
+    known = {key: each for key, each in init.config.encoder.model_dump().items() if f"encoder.{key}" in settings}
+    return replace(init, config=init.config.model_copy(update={"encoder": Component(**known)}))
 
 
 def init_for_encoder(inits: Sequence[InitCheckpoint], config: Config, stream: str) -> InitCheckpoint | None:

@@ -29,7 +29,7 @@ from haltwise.model.tokens import Tokens
 from haltwise.registry.registry import Registry
 from haltwise.training.checkpoint import RunFingerprint, digest_of, settings_of
 from haltwise.training.folding import Folding
-from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of, with_task_of
+from haltwise.training.init_checkpoint import InitCheckpoint, as_known_to, init_checkpoints, with_core_of, with_task_of
 from haltwise.training.recognition import labelled_by, recognise
 from haltwise.training.starting import start, usual_sample
 
@@ -118,6 +118,7 @@ def _prepare(
         record = {**record, "inherited": sorted(seen - {*record["train"], *record["validation"]})} if seen else record
     if like is not None:
         like.check_data(digest, config)
+        inits = [as_known_to(like.settings, each) for each in inits]
     config = config.model_copy(update={"core": replace(config.core, pinned=_is_pinned(config, layers, like))})
     first = start(config, registry, task, splits["train"], inits, stream, like and like.states)
 
