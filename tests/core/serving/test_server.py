@@ -18,7 +18,6 @@ import haltwise
 import toys
 from approximate import approximately
 from haltwise.cli import main
-from haltwise.engine.driver import Driver
 from haltwise.serving.run import listen, make_server
 from haltwise.serving.settings import Settings
 from processes import HALTWISE, running, wait_for
@@ -52,8 +51,8 @@ def text_server():
 @pytest.fixture
 def stalled(monkeypatch):
     """The model waits until this is set."""
-    going, advance = threading.Event(), Driver.advance
-    monkeypatch.setattr(Driver, "advance", lambda *given: going.wait(60) and advance(*given))
+    going, step = threading.Event(), haltwise.Core.step
+    monkeypatch.setattr(haltwise.Core, "step", lambda *given, **named: going.wait(60) and step(*given, **named))
     yield going
     going.set()
 
@@ -242,6 +241,7 @@ def test_the_threshold_gives_way_to_its_floor_and_comes_back(monkeypatch):
         wait_for(lambda: client.get("/health").json()["threshold"] == client.model.threshold)
 
 
+@pytest.mark.slow
 def test_the_command_listens_on_loopback_and_stops_when_told(capsys):
     with running([*HALTWISE, "serve", STORED / "export", "--port", 0, "--json"]) as process:
         url = json.loads(process.stdout.readline())["url"]
