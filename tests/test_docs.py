@@ -1,21 +1,25 @@
 """The manual's code runs, and its table of settings is the schema's."""
 
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
+from PIL import Image
 
 import haltwise
 import toys
-from haltwise.cli import _parse, main
+from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
 from haltwise.demo import files
 from haltwise.lab.plan import plan
 from haltwise.registry.registry import Registry
+from processes import saved_updates
 
 
 @pytest.fixture(autouse=True)
@@ -24,54 +28,103 @@ def reviews(tmp_path, monkeypatch, hasty):
     toys.write_csv(tmp_path / "reviews.csv", [("text", "label"), *toys.texts(10)])
 
 
+@pytest.fixture
+def run(capsys):
+    """Runs a command that must succeed, and gives what it printed."""
+
+    def run(command):
+        capsys.readouterr()
+        assert main(command) == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run
+
+
+def commands(page):
+    """The arguments of each `haltwise` command in a page's shell blocks, up to any redirection."""
+    lines = [line for block in toys.blocks(page, "sh") for line in block.splitlines() if line.startswith("haltwise ")]
+    return [shlex.split(line.partition(">")[0], comments=True)[1:] for line in lines]
+
+
+def cells(printed):
+    """Of each line that `predict` printed."""
+    return [line.split("\t") for line in printed.splitlines()]
+
+
+def figure(name, printed):
+    return float(re.search(rf"^{name} +(\S+)", printed, re.M)[1])
+
+
 def with_overrides(real, more):
     return lambda *each, overrides, **named: real(*each, overrides=[*overrides, *more], **named)
 
 
-def test_the_readmes_commands_run():
-    lines = [line for block in toys.blocks("README.md", "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("haltwise ")]
-    assert [main(command) for command in commands] == [0] * 6
+@pytest.mark.slow
+def test_the_readmes_commands_run(run):
+    toys.write_csv(Path("reviews.csv"), [("text", "label"), *toys.texts(20)])
+    train, predict, evaluate, calibrate, bench, compare = commands("README.md")
+    run(train)
+    results = haltwise.load("runs/reviews").predict(["Arrived broken", "Works a treat"])
+    assert [each[:2] for each in cells(run(predict))] == [[each.input, f"label={each.label}"] for each in results]
+    assert (figure("examples", scores := run(evaluate)), figure("accuracy", scores) > 0.8) == (6, True)
+    run(calibrate)
+    assert 1 < haltwise.evaluate("runs/reviews", "reviews.csv", split="validation")["mean_steps"] <= 2.1
+    assert figure("adaptive", timings := run(bench)) > 0.8
+    assert "At batch 32, ship" in timings
+    assert run(compare).endswith("Wrote report.html\n")
+    assert "reviews" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_readmes_python_runs():
     names = {}
     exec(toys.blocks("README.md", "python")[0], names)
     assert names["result"].label in toys.WORDS
 
 
-def test_the_speech_and_detection_pages_commands_run(monkeypatch):
+@pytest.mark.slow
+def test_the_speech_and_detection_pages_commands_run(run, monkeypatch):
     monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["trainer.max_epochs=1", "core.dim=32"]))
     files.write_speech(Path(), 20)
     Path("manifest.jsonl").rename("clips.jsonl")
     shutil.copy("clips/0.wav", "interview.mp3")
     files.write_scenes(Path("cells"), 20)
     shutil.copy("cells/images/0.png", "slide.jpg")
-    blocks = [toys.blocks(f"docs/{page}.md", "sh")[0] for page in ("speech", "detection")]
-    commands = [shlex.split(line.partition(">")[0])[1:] for block in blocks for line in block.splitlines()]
-    assert [main(command) for command in commands] == [0] * 8
-    assert Path("pictures/slide.png").exists()
+    checked, _, heard, scores = map(run, commands("docs/speech.md"))
+    assert (checked.splitlines()[-1], figure("examples", scores)) == ("Ready to train.", 2)
+    assert json.loads(heard) == vars(haltwise.load("runs/speech").predict(["interview.mp3"])[0])
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["task.min_score=0", "task.max_boxes=3"]))
+    checked, _, _, results = map(run, commands("docs/detection.md"))
+    assert (checked.splitlines()[-1], Image.open("pictures/slide.png").format) == ("Ready to train.", "PNG")
+    found = haltwise.load("runs/cells").predict(Path("cells/images").iterdir())
+    assert len(json.loads(results)) == sum(len(each.boxes) for each in found) > 0
 
 
-def test_the_classification_pages_commands_run(monkeypatch):
-    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["trainer.max_epochs=1"]))
+@pytest.mark.slow
+def test_the_classification_pages_commands_run(run, monkeypatch):
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, ["trainer.max_epochs=8", "core.dim=32"]))
     toys.write_csv(
         Path("topics.csv"), [("text", "labels"), *((text, f"{label};all") for text, label in toys.texts(10))]
     )
-    Path("names.conll").write_text("".join(f"Ada B-PER\nsaw{number} O\n\n" for number in range(20)))
-    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/classification.md", "sh")[0].splitlines()]
-    assert [main(command) for command in commands] == [0] * 4
+    Path("names.conll").write_text("".join(f"Ada B-PER\nwent O\nto O\n{number} O\n\n" for number in range(20)))
+    _, topics, _, names = map(run, commands("docs/classification.md"))
+    assert all(label in cells(topics)[0][1] for label in ("all", *toys.WORDS))  # The page sets task.min_score=0.
+    assert cells(names)[0][:2] == ["Ada went to Paris", "B-PER O O O"]
 
 
-def test_the_generation_and_lab_pages_commands_run(monkeypatch):
+@pytest.mark.slow
+def test_the_generation_and_lab_pages_commands_run(run, monkeypatch):
     quick = ["trainer.max_epochs=1", "core.dim=16", "core.max_steps=2", "trace.curves=false"]
     few = [f"probe.{split}_examples=20" for split in ("train", "validation", "test")]
     monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, quick))
     monkeypatch.setattr(haltwise, "probe", with_overrides(haltwise.probe, quick + few))
     toys.write_csv(Path("pairs.csv"), [("source", "target"), *toys.texts(10)])
     Path("book.txt").write_text("".join(f"It was {text}. " for text, _ in toys.texts(30)))
-    blocks = [toys.blocks(f"docs/{page}.md", "sh")[0] for page in ("generation", "lab")]
-    assert [main(shlex.split(line)[1:]) for block in blocks for line in block.splitlines()] == [0] * 6
+    _, reply, _, story, scores = map(run, commands("docs/generation.md"))
+    assert (cells(reply)[0][0], cells(story)[0][0]) == ("Where is the station?", "It was")
+    assert figure("loss", scores) == round(haltwise.evaluate("runs/book", "book.txt")["metrics"]["loss"], 4)
+    (table,) = map(run, commands("docs/lab.md"))
+    assert ("bits=3" in table, len(list(Path("runs/bits").glob("*/model.json")))) == (True, 2)
     Path("mine.yaml").write_text(toys.blocks("docs/lab.md", "yaml")[0])
     assert len(plan(read_layers("mine.yaml"), Registry())) == 12
 
@@ -98,39 +151,61 @@ def test_every_link_leads_to_a_page_and_a_heading():
         )
 
 
-def test_the_comparison_pages_commands_run(trained):
+def test_the_comparison_pages_commands_run(run, trained):
     for name, modality in (("reviews", "text"), ("cells", "objects")):
         shutil.copytree(trained(modality).folder, f"runs/{name}")
-    commands = [shlex.split(line, comments=True)[1:] for line in toys.blocks("docs/comparing.md", "sh")[0].splitlines()]
-    assert [main(command) for command in commands] == [0] * 3
+    traced, compared, _ = map(run, commands("docs/comparing.md"))
+    assert traced.startswith(f"Wrote {len(pd.read_csv('reviews-trace.csv'))} segments")
+    assert re.findall(r"^(\S+):$", compared, re.M) == ["reviews-trace", "cells"]
     assert "spy" in Path("why.html").read_text()
 
 
-def test_the_budget_pages_commands_run(trained):
+def test_the_budget_pages_commands_run(run, trained):
+    def validated(**depth):
+        return haltwise.evaluate("runs/reviews", "reviews.csv", split="validation", **depth)
+
     shutil.copytree(trained("text").folder, "runs/reviews")
     shutil.copy(trained("text").data, "reviews.csv")
     toys.write_csv(Path("unseen.csv"), [("text", "label"), *toys.texts(20, seed=4)])
-    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/budgets.md", "sh")[0].splitlines()]
-    commands[1][-1] = "1e6"  # No test may depend on the machine's speed.
-    assert [main(command) for command in commands] == [0] * 5
+    depth, latency, drop, guarantee, bench = commands("docs/budgets.md")
+    run(depth)
+    assert validated()["mean_steps"] == pytest.approx(2, abs=0.1)
+    run([*latency[:-1], "1e6"])  # No test may depend on the machine's speed.
+    assert validated()["mean_steps"] == 3
+    run(drop)
+    assert validated()["mean_steps"] < 3
+    assert validated()["metrics"]["accuracy"] >= validated(steps=3)["metrics"]["accuracy"] - 0.01
+    assert "on 60 examples" in run(guarantee)
+    model, texts = haltwise.load("runs/reviews"), [text for text, _ in toys.texts(20, seed=4)]
+    assert [each.label for each in model.predict(texts)] == [each.label for each in model.predict(texts, steps=3)]
+    assert re.findall(r"At batch (\d+), ship", run(bench)) == ["1", "32"]
+    assert Image.open("bench.png").format == "PNG"
 
 
-def test_the_deployment_pages_commands_run(monkeypatch):
-    """The export itself is slow, and has tests of its own."""
+def test_the_deployment_pages_commands_run(run, monkeypatch, capsys):
+    """The export itself is slow, and has tests of its own. Here a stored one is already in its place."""
     stored = toys.ROOT / "tests/released/format-1"
     shutil.copytree(stored / "classification", "runs/reviews")
     shutil.copytree(stored / "export", "runs/reviews-onnx")
-    export, *others = [shlex.split(line)[1:] for line in toys.blocks("docs/deploying.md", "sh")[0].splitlines()]
-    assert (_parse(export).out, [main(command) for command in others]) == ("runs/reviews-onnx", [0, 0])
+    export, evaluate, log = commands("docs/deploying.md")
+    assert (main(export), "runs/reviews-onnx already holds a model" in capsys.readouterr().err) == (1, True)
+    loss = haltwise.evaluate("runs/reviews", "reviews.csv")["metrics"]["loss"]
+    assert figure("loss", run(evaluate)) == pytest.approx(loss, abs=1e-3)
+    assert "models:/reviews/1" in run(log)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # The page's code sets it.
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     exec(toys.blocks("docs/deploying.md", "python")[0], names := {})
     assert set(names["answers"][0]["steps"]) == {1}
 
 
-def test_the_long_runs_pages_commands_run():
-    commands = [shlex.split(line)[1:] for line in toys.blocks("docs/long-runs.md", "sh")[0].splitlines()]
-    assert [main(command) for command in commands] == [0] * 3
+@pytest.mark.slow
+def test_the_long_runs_pages_commands_run(run):
+    first, longer, sync = commands("docs/long-runs.md")
+    run(first)
+    updates = saved_updates(Path("runs/reviews"))
+    run(longer)
+    assert saved_updates(Path("runs/reviews")) == 2 * updates > 0  # 30 epochs, where the preset has 15.
+    assert run(sync) == "Nothing is waiting to be sent.\n"
 
 
 def test_the_joint_pages_configs_are_valid():
