@@ -4,9 +4,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import toys
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_preset_and_no_source_root(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=toys.ROOT, check=True

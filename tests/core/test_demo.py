@@ -2,6 +2,8 @@ import json
 import random
 from functools import partial
 
+import pytest
+
 import haltwise
 from haltwise.cli import main
 from haltwise.demo import files, tour
@@ -20,6 +22,7 @@ def test_playing_a_board_gives_its_answer_after_uneven_numbers_of_jumps():
     assert lengths == set(range(1, 8))
 
 
+@pytest.mark.slow
 def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, monkeypatch, capsys, hasty):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))

@@ -109,6 +109,7 @@ def test_results_by_hand():
     assert table(found, records).decode().splitlines()[1].startswith("'=SUM(1),recall,0,")
 
 
+@pytest.mark.slow
 def test_a_probe_learns_is_tracked_and_resumes_where_it_stopped(tmp_path, monkeypatch, capsys, home):
     settings, out = SMALL | {"probe.grid.size": {"much": {}, "little": {"probe.train_examples": 40}}}, tmp_path / "lab"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -143,6 +144,7 @@ def test_a_probe_learns_is_tracked_and_resumes_where_it_stopped(tmp_path, monkey
     assert f"{much['by_length'][1]['accuracy']:.3f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["label", "steps"])
 def test_the_labs_options_serve_the_other_forms(form, tmp_path):
     options = {"core.fillers": 2, "core.bits": 6, "core.attention": "average_hard", "core.cap": "log"}

@@ -129,6 +129,7 @@ def test_a_manifests_offset_and_duration_are_honoured(trained, tmp_path):
     assert (report["examples"], report["metrics"]["accuracy"]) == (2, 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "encoder", [{"name": "image_patches", "patch_px": 5}, {"name": "image_conv", "strides": [3, 2]}]
 )

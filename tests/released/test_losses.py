@@ -133,6 +133,7 @@ def curves(name):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="without MKL, torch draws other dropout masks")
 @pytest.mark.parametrize("name", CASES)
 def test_seeded_training_repeats_its_released_curves(name, tmp_path, monkeypatch):

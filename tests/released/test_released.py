@@ -38,6 +38,7 @@ def test_every_built_in_task_has_a_model_of_the_current_format(converted, capsys
     assert {"classification"} < tasks <= {each["config"]["task"]["name"] for each in stored if "config" in each}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [each for each in MODELS if each.name == "classification"])
 def test_a_stored_run_resumes_and_its_splits_and_trace_open(folder, tmp_path):
     out, data = shutil.copytree(folder, tmp_path / "model"), folder.parent / "inputs/texts.csv"
@@ -49,6 +50,7 @@ def test_a_stored_run_resumes_and_its_splits_and_trace_open(folder, tmp_path):
     assert haltwise.evaluate(model, data, split="validation")["metrics"]["loss"] < 1.5 * stored["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [each for each in MODELS if each.name == "bert-words"])
 def test_a_stored_fine_tuning_resumes_to_the_same_answers(folder, tmp_path):
     out, data = shutil.copytree(folder, tmp_path / "model"), folder.parent / "inputs/texts.csv"

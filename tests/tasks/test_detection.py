@@ -82,6 +82,7 @@ def test_drawing_never_replaces_its_input(trained, tmp_path, capsys):
     assert "Its formats: coco" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_eight_images_are_overfitted_and_their_classes_stay_distinct_in_mlflow(tmp_path, home):
     names = {"disc": "a:b", "square": "a;b", "triangle": "三角/.."}
     data = [(image, {**target, "labels": [names[name] for name in target["labels"]]}) for image, target in scenes(7)]
@@ -95,6 +96,7 @@ def test_eight_images_are_overfitted_and_their_classes_stay_distinct_in_mlflow(t
     assert sum(name.startswith("final/map50/") for name in run.data.metrics) == 3
 
 
+@pytest.mark.slow
 def test_ap_at_zero_is_named(tmp_path):
     with pytest.warns(haltwise.Notice, match="AP stays at zero"):
         haltwise.train("demo-objects", scenes(20), tmp_path, overrides={"trainer.max_steps": 1})

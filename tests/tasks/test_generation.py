@@ -40,6 +40,7 @@ def poet(tmp_path_factory, home):
     return haltwise.train("generate", data, folder / "model", overrides=SMALL | own), data
 
 
+@pytest.mark.slow
 def test_a_table_of_pairs_is_learned_and_each_token_has_a_depth(writer):
     model, data = writer
     (result,) = model.predict(["the kitten 5"])
@@ -50,6 +51,7 @@ def test_a_table_of_pairs_is_learned_and_each_token_has_a_depth(writer):
     assert metrics["perplexity"] == pytest.approx(math.exp(metrics["loss"]))
 
 
+@pytest.mark.slow
 def test_answers_do_not_depend_on_the_batch_and_a_limit_is_reported(writer):
     (model, data), inputs = writer, [text for text, _ in toys.texts(3, seed=5)]
     assert model.predict(inputs, threshold=0.5) == model.predict(inputs, threshold=0.5, batch_size=1)
@@ -57,6 +59,7 @@ def test_answers_do_not_depend_on_the_batch_and_a_limit_is_reported(writer):
     assert (cut.text, cut.is_cut) == ("ねこ", True)
 
 
+@pytest.mark.slow
 def test_the_prefix_may_be_an_image(tmp_path):
     generator, captions = np.random.default_rng(0), {"red": "a red one", "green": "green"}
     rows = [(f"{number}.png", captions[label], label) for number, label in enumerate(["red", "green"] * 40)]
@@ -69,6 +72,7 @@ def test_the_prefix_may_be_an_image(tmp_path):
     assert [each.text for each in model.predict([tmp_path / "0.png", tmp_path / "1.png"])] == ["a red one", "green"]
 
 
+@pytest.mark.slow
 def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
     model, data = poet
     greedy = haltwise.load(data.with_name("model"), overrides={"task.temperature": 0})
@@ -79,12 +83,14 @@ def test_plain_text_makes_a_language_model_that_continues_a_prompt(poet):
     assert metrics["loss"] < 1  # Counting characters gives 3.
 
 
+@pytest.mark.slow
 def test_calibration_leaves_a_texts_test_split_alone(poet, tmp_path):
     model, data = poet
     report = haltwise.calibrate(shutil.copytree(data.with_name("model"), tmp_path / "copy"), data, mean_steps=1.5)
     assert report["examples"] == haltwise.evaluate(model, data, split="validation")["examples"]
 
 
+@pytest.mark.slow
 def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):
     def written(prompts, **options):
         overrides = {"task.temperature": 3} | {f"task.{name}": value for name, value in options.items()}
@@ -95,6 +101,7 @@ def test_seeded_draws_repeat_in_any_batch_and_others_differ(poet):
     assert written([""], top_k=1) == written([""], temperature=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["writer", "poet"])
 def test_every_command_works_on_a_model_that_writes(kind, request, tmp_path, capsys, hasty):
     model, data = request.getfixturevalue(kind)

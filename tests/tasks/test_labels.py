@@ -87,6 +87,7 @@ def test_classify_points_to_multilabel(tmp_path):
         toys.prepare(cells(lambda held: ";".join(held) or "none")(tmp_path / "topics.csv"))
 
 
+@pytest.mark.slow
 def test_a_multilabel_model_learns_and_reloads(tmp_path):
     data = FORMS["columns"](tmp_path / "topics.csv")
     haltwise.train(
@@ -205,6 +206,7 @@ def test_a_missing_tag_is_named_with_its_line(tmp_path):
         toys.prepare(([f"a b {n}" for n in range(20)], ["x y"] + ["x y x"] * 19), preset="tag")
 
 
+@pytest.mark.slow
 def test_a_tagger_learns_words(tmp_path):
     (path := tmp_path / "a.conll").write_text("".join(map(TAGGED["a.conll"], sentences(120))))
     model = haltwise.train("tag", path, tmp_path / "model", overrides=toys.QUICK)
@@ -213,6 +215,7 @@ def test_a_tagger_learns_words(tmp_path):
     assert len(spaced.steps) == len(spaced.scores) == 4
 
 
+@pytest.mark.slow
 def test_a_tagger_labels_every_place_of_padded_arrays_through_a_stride(tmp_path):
     generator = np.random.default_rng(0)
     y = generator.integers(0, 2, (120, 8)).repeat(2, axis=1)

@@ -107,6 +107,7 @@ def test_sample_transcripts_are_in_mlflow(trained, tmp_path):
     assert any(epoch == 10 and said == heard for epoch, _, said, heard in table["data"])
 
 
+@pytest.mark.slow
 def test_eight_clips_in_another_script_are_overfitted(tmp_path):
     spelling = {"up": "вверх", "down": "вниз", "hill": "丘", "dip": "谷", "jump": "कूद", "drop": "ää"}
     data = [((x, SAMPLE_RATE_HZ), " ".join(map(spelling.get, text.split()))) for x, text in utterances(8, words=2)]
@@ -115,6 +116,7 @@ def test_eight_clips_in_another_script_are_overfitted(tmp_path):
     assert [each.text for each in model.predict([clip for clip, _ in data], steps=4)] == [text for _, text in data]
 
 
+@pytest.mark.slow
 def test_only_blanks_is_named(tmp_path):
     data = [((samples, SAMPLE_RATE_HZ), text) for samples, text in utterances(40)]
     overrides = {"trainer.max_steps": 6, "task.units": "characters", "optimizer.lr": 0.02}

@@ -87,6 +87,7 @@ def test_no_group_lands_in_two_splits(tmp_path, form):
     assert set.union(*held) == set(map(str, range(10)))
 
 
+@pytest.mark.slow
 def test_a_model_trains_on_uneven_arrays_and_predicts_from_memory_and_from_files(tmp_path):
     x = [row[: 5 + index % 6] * 1000 + 5000 for index, row in enumerate(X)]
     model = toys.train((x, Y), tmp_path / "model")

@@ -116,6 +116,7 @@ def test_unreadable_layouts_list_the_readers(tmp_path):
         toys.prepare(tmp_path / "absent")
 
 
+@pytest.mark.slow
 def test_a_torchvision_dataset_with_its_own_transforms(tmp_path):
     steps = [v2.ToImage(), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.2])]
     dataset = ImageFolder(toys.write_pictures(tmp_path / "data"), v2.Compose(steps))

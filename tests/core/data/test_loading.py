@@ -16,6 +16,7 @@ def epoch(prepared, number, **options):
     return [(each.batch.values.tolist(), each.targets) for each in shares]
 
 
+@pytest.mark.slow
 def test_order_and_augmentation_depend_on_seed_and_epoch_alone(tmp_path):
     table = toys.write_tones(tmp_path)
     cached, on_disk = toys.prepare(table), toys.prepare(table, {"data.cache_mb": 0})

@@ -143,6 +143,7 @@ def test_what_an_earlier_model_saw_counts_as_seen(trained, tmp_path):
         haltwise.calibrate(tmp_path, trained("text").data, max_drop=0.3, confidence=0.9)
 
 
+@pytest.mark.slow
 def test_a_fixed_model_takes_the_rules_that_need_no_training(tmp_path):
     toys.train(toys.texts(), tmp_path, {"halting.objective": "fixed"})
     for rule in ("confidence", "patience", "change"):

@@ -59,6 +59,7 @@ def test_the_curves_are_what_eval_gives(trained):
     assert max(depths["shallowest"]) <= min(depths["deepest"])
 
 
+@pytest.mark.slow
 def test_a_folder_can_be_kept_free_of_inputs(tmp_path):
     toys.train(toys.texts(), tmp_path, {"trainer.max_epochs": 1, "trace.examples": 0})
     kept = "".join(file.read_text() for file in tmp_path.glob("validation-trace*"))

@@ -44,6 +44,7 @@ def same_predictions(model, export, inputs, **depth):
     return {step for each in wanted for step in each["steps"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", INPUTS)
 def test_an_export_answers_and_halts_as_its_model_does(task, tmp_path, capsys):
     assert main(["export", str(STORED / task), "--out", str(tmp_path / "made"), "--json"]) == 0
@@ -58,6 +59,7 @@ def test_an_export_answers_and_halts_as_its_model_does(task, tmp_path, capsys):
         same_predictions(model, export, INPUTS[task], **depth)
 
 
+@pytest.mark.slow
 def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp_path):
     model = haltwise.load(converted("dinov2")[1], device="cpu")
     for weight in model._loaded.network.core.exits.parameters():
@@ -120,6 +122,7 @@ def test_halted_segments_do_not_reach_the_graph(monkeypatch):
     assert sum(rows) / rows[0] == pytest.approx(report["mean_steps"])
 
 
+@pytest.mark.slow
 def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeypatch):
     """Here the wrong graph is right for every input in which nothing halts beside something that runs."""
 
@@ -173,6 +176,7 @@ def test_an_export_refuses_what_needs_its_model(tmp_path):
         haltwise.load(folder)
 
 
+@pytest.mark.slow
 def test_running_an_export_needs_only_the_runtime():
     code = f"import sys, haltwise; haltwise.load({str(STORED / 'export')!r}).predict(['spy']); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True).stdout

@@ -219,6 +219,7 @@ def test_steering_finds_the_weight_of_a_slow_plant(target):
     assert (gate.segment_out.bias.item() > -3) == (target < 2.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["supervised", "act", "ponder", "reinforce"])
 def test_a_target_depth_is_met_on_unseen_data(tmp_path, objective):
     settings = {"halting.objective": objective, "halting.target_steps": 2.0, "halting.sampled_depth": 0.2}
@@ -227,6 +228,7 @@ def test_a_target_depth_is_met_on_unseen_data(tmp_path, objective):
     assert haltwise.evaluate(tmp_path, toys.texts(200))["mean_steps"] == pytest.approx(2, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_gate_is_trained_alone_on_a_frozen_model(tmp_path):
     toys.train(toys.texts(), tmp_path / "fixed", {"halting.objective": "fixed"})
     gated = toys.train(

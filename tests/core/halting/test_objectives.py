@@ -86,6 +86,7 @@ def test_adequacy_by_hand():
     )  # Pooled odds are 1.5 to 1: (0.6, 0.4) against (0.8, 0.2).
 
 
+@pytest.mark.slow
 def test_a_larger_weight_lowers_the_executed_depth(tmp_path):
     depths = []
     for weight in (0.001, 30):

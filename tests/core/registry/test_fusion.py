@@ -39,6 +39,7 @@ def test_positions_count_within_a_part_and_not_between_parts():
     torch.testing.assert_close(one_part, core(replace(tokens, part=None), rule).values)
 
 
+@pytest.mark.slow
 def test_a_picture_and_a_question_answer_what_neither_can_alone(tmp_path, capsys):
     data, out = toys.write_questions(tmp_path / "data", 400), tmp_path / "model"
     model = toys.train(data, out, {"parts": PARTS, "trainer.max_epochs": 14, "optimizer.matrix_lr": 0.01})

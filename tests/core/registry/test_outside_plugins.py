@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import haltwise
 import toys
 
+pytestmark = pytest.mark.slow
+
 
 class Gru(haltwise.Block):
     def __init__(self, options, core):

@@ -48,6 +48,7 @@ def hook(name, body):
     return f"@haltwise.hookimpl\ndef {name}(register):\n    {body}\n"
 
 
+@pytest.mark.slow
 def test_the_manuals_lone_file_adds_a_modality_and_an_objective(tmp_path):
     (plugin := tmp_path / "series.py").write_text(toys.blocks("docs/plugins.md", "python")[0] + OBJECTIVE)
     generator = np.random.default_rng(0)
@@ -194,6 +195,7 @@ def test_a_file_takes_the_place_of_its_installed_copy(install, tmp_path):
     assert Registry([tmp_path / "twice.py"]).find("task", "mine").plugin.origin == "file"
 
 
+@pytest.mark.slow
 def test_a_lone_files_class_unpickles_in_a_fresh_process(tmp_path):
     (plugin := tmp_path / "lone.py").write_text(
         "import haltwise\nclass A: x = 7\n" + hook("register_tasks", "register('a', A)")
@@ -248,6 +250,7 @@ def test_every_public_name_resolves():
     assert sorted(ast.literal_eval(for_type_checkers)) == sorted(haltwise.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["plugins", "list"]])
 def test_help_and_listing_import_nothing_heavy(arguments):
     program = (

@@ -114,6 +114,7 @@ def test_a_run_a_folder_and_a_trace_are_compared_and_the_report_is_logged(traine
     assert "nor the id or name of an MLflow run" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drawing", ["axes.plot(haltwise.read_array(source))", "1 / 0"])
 def test_an_outside_plugin_gets_its_own_drawing_or_the_plain_strip(tmp_path, recwarn, drawing):
     source = toys.blocks("docs/plugins.md", "python")[0].replace(

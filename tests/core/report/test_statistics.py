@@ -22,6 +22,7 @@ def test_a_planted_difference_is_recovered():
     assert findings.across([found.deeper, found.shallower], [found])[0].startswith("deep (text) runs 0.")
 
 
+@pytest.mark.slow
 def test_nothing_is_claimed_where_nothing_was_planted():
     """Resampling segments in place of examples would claim a difference in about half of these."""
     made = [profile(str(seed), seed=seed, examples=40) for seed in range(120)]

@@ -99,6 +99,7 @@ def in_one_process(monkeypatch):
     monkeypatch.delitem(conformance._OF_MODALITIES, "another process")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "name", "check", "advice", "old", "new"), PLANTED, ids=[f"{each[2]}: {each[3]}" for each in PLANTED]
 )
@@ -115,6 +116,7 @@ def test_a_planted_fault_is_caught_with_advice(request, tmp_path, monkeypatch, s
         haltwise.check_plugin(names[name] if name else tmp_path / "faulty.py")
 
 
+@pytest.mark.slow
 def test_the_same_file_passes_without_a_fault_and_without_data(tmp_path):
     (tmp_path / "sound.py").write_text(MODALITY)
     results = haltwise.check_plugin(tmp_path / "sound.py")
@@ -132,6 +134,7 @@ def test_a_failure_raises_and_exits_non_zero(tmp_path, capsys, in_one_process):
         haltwise.check_plugin("audo")
 
 
+@pytest.mark.slow
 def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path, in_one_process):
     (plugin := tmp_path / "odd.py").write_text(MODALITY.replace('(".npy",)', '(".odd",)'))
     with pytest.raises(haltwise.HaltwiseError, match="--data PATH"):
@@ -142,6 +145,7 @@ def test_a_modality_of_an_unknown_format_asks_for_inputs_and_takes_them(tmp_path
     } == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_modality_of_strings_is_checked_on_a_table_and_told_to_say_what_it_reads(tmp_path, in_one_process):
     encoder = MODALITY[MODALITY.index("class SeriesLinear") : MODALITY.index("@haltwise")]
     encoder = encoder.replace("Linear(options.channels,", "Embedding(5,")
@@ -173,6 +177,7 @@ def test_a_greedy_reader_is_caught():
         haltwise.check_plugin(Greedy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugin", sorted({entry.plugin.name for entry in Registry().entries if entry.plugin.is_built_in})
 )

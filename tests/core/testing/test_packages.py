@@ -65,6 +65,7 @@ def shell(tmp_path, monkeypatch, capsys, hasty):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_nothing_to_a_trained_model(shell, tmp_path):
     output = shell("".join(toys.blocks("docs/tutorial.md", "sh")), tmp_path)
     assert re.search(r"modality +ecg +ecg +haltwise-ecg +0\.1\.0", output)
@@ -77,6 +78,7 @@ def test_the_tutorial_goes_from_nothing_to_a_trained_model(shell, tmp_path):
     assert [each.label for each in names["model"].predict(names["x"][:4])] == ["0", "1", "0", "1"]
 
 
+@pytest.mark.slow
 def test_the_example_installs_lists_and_trains(shell, tmp_path):
     folder, generator = shutil.copytree(EXAMPLE, tmp_path / "example"), np.random.default_rng(0)
     (folder / "vowels").mkdir()
@@ -100,6 +102,7 @@ def test_the_examples_encoder_is_short_public_and_cuts_where_the_series_jumps():
     assert sample.segments.places.tolist() == [[0, 2], [2, 9], [9, 10]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Point-Cloud", "haltwise-dna", "none"])
 def test_any_fair_name_gives_a_package_that_loads(tmp_path, capsys, name):
     assert main(["plugins", "new", str(tmp_path / name), "--json"]) == 0
@@ -124,6 +127,7 @@ def test_a_bad_name_is_refused_and_nothing_is_touched(tmp_path, capsys, name, ca
     assert [each.name for each in tmp_path.rglob("*")] == ["mine", "notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_package_with_a_source_folder_is_checked_without_being_installed(tmp_path):
     (package := tmp_path / "src/my_series").mkdir(parents=True)
     classes, hooks = toys.blocks("docs/plugins.md", "python")[0].split("@haltwise.hookimpl", 1)

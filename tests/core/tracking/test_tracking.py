@@ -60,6 +60,7 @@ def about_mlflow(notices):
     return [str(each.message) for each in notices if "MLflow" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_or_dies_costs_one_warning_and_no_record(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HALTWISE_HOME", str(tmp_path / "a store"))
     monkeypatch.chdir(tmp_path)
@@ -106,6 +107,7 @@ def test_a_server_that_hangs_or_dies_costs_one_warning_and_no_record(tmp_path, m
     assert not list(tmp_path.rglob("mlflow-outbox*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("uri", ["http://me:secret@127.0.0.1:{port}", "sqlite:///{folder}/damaged.db", "nonsense://"])
 def test_a_store_that_fails_from_the_start_costs_nothing(tmp_path, uri, home, capsys):
     (tmp_path / "damaged.db").write_text("not a database, " * 100)
@@ -217,6 +219,7 @@ def test_a_damaged_outbox_costs_no_run(tmp_path, home, capsys):
     assert "mlflow-outbox.db is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_runs_create_the_store_at_once_after_one_was_killed_at_it(tmp_path):
     def opening(name, together):
         return running([sys.executable, "-c", OPEN_STORE, f"ready-{name}", together], cwd=tmp_path)
@@ -229,6 +232,7 @@ def test_two_runs_create_the_store_at_once_after_one_was_killed_at_it(tmp_path):
     assert [only_run(client, f"ready-{name}").data.metrics for name in "ab"] == [{"loss": 1}] * 2
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_before_mlflow_is_imported(tmp_path):
     """A stand-in for MLflow reports the switch, so that a failure here sends nothing anywhere."""
     (tmp_path / "mlflow.py").write_text("import os, sys; print(os.environ.get('MLFLOW_DISABLE_TELEMETRY')); sys.exit()")

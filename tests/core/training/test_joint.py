@@ -31,6 +31,7 @@ trace: {examples: 1, curves: false}
 BRIEF = {"trainer.max_epochs": 1}
 
 
+@pytest.mark.slow
 def test_classification_speech_and_detection_learn_on_one_core(tmp_path, home, capsys):
     (tmp_path / "joint.yaml").write_text(CONFIG)
     files.write_speech(tmp_path / "speech", 400)

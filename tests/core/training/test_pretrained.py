@@ -55,6 +55,7 @@ def test_a_head_for_the_same_labels_is_kept_in_its_own_order(converted, trained,
     assert "head" not in changed(converted("bert")[1], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "kind", "write", "settings"),
     [
@@ -73,6 +74,7 @@ def test_any_task_trains_from_a_pretrained_model(converted, tmp_path, preset, ki
     assert losses[1] < 0.95 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "minilm"])
 def test_exits_are_distilled_from_unlabelled_inputs(converted, tmp_path, kind):
     texts = [text for text, _ in toys.texts(60)]

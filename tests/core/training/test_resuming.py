@@ -24,6 +24,8 @@ from haltwise_classification.head import ClassHead
 from processes import HALTWISE, flags, running, saved_updates, wait_for
 from servers import history, only_run
 
+pytestmark = pytest.mark.slow
+
 # Everything that carries state: dropout, drawn depths and thresholds, augmentation, Muon, and a steered weight.
 RICH = {"core.dropout": 0.1, "halting.sampled_depth": 0.3, "halting.target_steps": 2, "trainer.max_epochs": 3}
 RICH |= {"checkpoint.every": 0, "trainer.max_time": None, "trainer.log_every_n_steps": 4}

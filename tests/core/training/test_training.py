@@ -15,6 +15,7 @@ from haltwise.training.optimizer import MuonAdamW, learning_rate_factor, orthogo
 BRIEF = {"trainer.max_epochs": 1}
 
 
+@pytest.mark.slow
 def test_eight_examples_are_overfitted(tmp_path):
     data = [(word, str(n % 3)) for n, word in enumerate(["ant", "bee", "cow", "dog", "eel", "fox", "gnu", "hen"])]
     overrides = {"trainer.max_epochs": 40, "task.label_smoothing": 0, "modality.drop_rate": 0, "data.test_share": 0}
@@ -22,6 +23,7 @@ def test_eight_examples_are_overfitted(tmp_path):
     assert [result.label for result in model.predict(word for word, _ in data)] == [label for _, label in data]
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_its_weights_and_another_does_not(tmp_path):
     weights = []
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
@@ -31,11 +33,13 @@ def test_a_seed_repeats_its_weights_and_another_does_not(tmp_path):
     assert not torch.equal(weights[0]["head.project.weight"], weights[2]["head.project.weight"])
 
 
+@pytest.mark.slow
 def test_mixed_precision_learns(tmp_path):
     model = toys.train(toys.texts(), tmp_path, {"trainer.precision": "bf16-mixed"})
     assert haltwise.evaluate(model, toys.texts())["metrics"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_fixed_depth_model_has_no_threshold(tmp_path):
     model = toys.train(toys.texts(), tmp_path, {"halting.objective": "fixed", **BRIEF})
     assert (model.threshold, model.predict(["the spy"])[0].steps) == (None, [3, 3])
@@ -51,12 +55,14 @@ def test_the_saved_threshold_keeps_validation_quality(trained):
     assert halting["mean_steps"] < 0.75 * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"trainer.max_time": 1}, {"trainer.max_steps": 3, "trainer.max_time": None}])
 def test_a_limit_on_time_or_updates_alone_ends_training(tmp_path, limit):
     toys.train(toys.texts(), tmp_path, {"trainer.max_epochs": None, **limit})
     assert json.loads((tmp_path / "model.json").read_text())["validation"]["examples"] == 15
 
 
+@pytest.mark.slow
 def test_a_model_is_overwritten_only_when_asked_and_only_by_a_finished_one(tmp_path, monkeypatch):
     toys.train(toys.texts(), tmp_path, BRIEF)
     (tmp_path / "notes.txt").write_text("mine")
@@ -93,6 +99,7 @@ def test_bad_settings_leave_no_folder(tmp_path, overrides, message):
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threshold", "message"), [(0, "everything halts at step 1"), (1, "nothing halts")])
 def test_collapse_is_named(tmp_path, threshold, message):
     with pytest.warns(Notice, match=message):
