@@ -1,5 +1,6 @@
 # The public names, and where each comes from. `lazy_loader` reads this file.
 
+from .acceleration.run import accelerate
 from .benchmark.bench import bench
 from .data.formats.cells import read_list
 from .data.formats.numpyfiles import read_array
@@ -45,7 +46,7 @@ __all__ = [
     "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice",
     "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
     "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens", "TransformerBlock",
-    "Wording", "WritingTask", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare", "convert",
-    "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list", "read_text",
-    "register", "stretches", "tiles", "trace", "train", "windows",
+    "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare",
+    "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list",
+    "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip

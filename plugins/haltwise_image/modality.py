@@ -42,6 +42,7 @@ class Image(haltwise.Modality):
     suffixes = IMAGE_SUFFIXES
     columns = ("image", "image_path", "img")
     adjustable = ("levels", "frame")
+    is_scalable = True
 
     class Options(Augmentation):
         size: _Side | None = None
@@ -132,6 +133,9 @@ class Image(haltwise.Modality):
 
     def encoder_options(self) -> dict[str, Any]:
         return self._facts
+
+    def finest_segments(self, stride: int) -> dict[str, Any]:
+        return {"segment_px": stride}
 
     def decode(self, source: Any) -> PIL.Image.Image:
         if self._range is not None and not (isinstance(source, PIL.Image.Image) and "haltwise" in source.info):

@@ -105,6 +105,9 @@ class Text(haltwise.Modality):
     def encoder_options(self) -> dict[str, Any]:
         return {"token_count": self._tokenizer.get_vocab_size()}
 
+    def finest_segments(self, stride: int) -> dict[str, Any]:
+        return {"segment": "word"} if self.options.segment == "input" else {}
+
     def decode(self, source: Any) -> str:
         return self._texts(source)[0]
 

@@ -13,7 +13,7 @@ import haltwise
 class PooledHead(haltwise.Head):
     """A logit for each label, from the pooled read-out."""
 
-    is_pooled = True
+    is_pooled = reads_pooled_only = True
 
     def __init__(self, dim: int, labels: int, dropout: float, hidden: bool, weights: Sequence[float] | None) -> None:
         super().__init__()

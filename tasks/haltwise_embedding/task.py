@@ -20,7 +20,7 @@ _SHARPNESS = 10  # A cosine of 0.99 is then adequate with a chance of 0.9.
 
 @final
 class EmbeddingHead(haltwise.Head):
-    is_pooled = True
+    is_pooled = reads_pooled_only = True
 
     def __init__(self, dim: int, size: int | None) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 
 import haltwise
-from haltwise.evaluation.flops import core_flops
+from haltwise.evaluation.flops import CoreFlops
 from haltwise.model.positions import rotation
 
 CAP = 12
@@ -102,7 +102,9 @@ def measure(dim, length, batch, segment_size, repeats, device):
         runs[name] = partial(core, tokens, partial(paid_for, gate, forced_scores(depths)))
         assert torch.equal(runs[name]().depths, depths)
     seconds = timed_rounds(runs, repeats, device)
-    flops = {name: core_flops(core, runs[name]().depths.tolist(), sizes.tolist()) for name in ("full", *SPREADS)}
+    flops = {
+        name: sum(map(CoreFlops(core).of, runs[name]().depths.tolist(), sizes.tolist())) for name in ("full", *SPREADS)
+    }
     speedups = {name: ratio(seconds["full"], seconds[name]) for name in SPREADS}
     cells = [f"{each * flops[name] / flops['full']:.2f} ({each:.2f}x)" for name, each in speedups.items()]
     return [*cells, f"{ratio(seconds['never'], seconds['plain']) - 1:+.0%}"]

@@ -12,15 +12,17 @@ import torch
 
 from haltwise.benchmark.baselines import load_source, source_quality, trained_baselines
 from haltwise.data.discovery import DataSource
+from haltwise.data.problems import first_cause
 from haltwise.data.store import SampleStore, windows_of
 from haltwise.errors import HaltwiseError, notice
-from haltwise.evaluation.flops import core_flops, encoder_and_head_flops, rule_flops, written_head_flops
+from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.scoring import FEW_EXAMPLES, drop, interval, paired_interval, run_depth, score
 from haltwise.evaluation.sweep import Sweep
-from haltwise.evaluation.timing import Runner, Times, peak_bytes, time_runs
-from haltwise.inference.loaded import LoadedModel
+from haltwise.evaluation.timing import Timed, Times, peak_bytes, time_runs
+from haltwise.inference.assembly import build_policy
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
 from haltwise.inference.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps, shuffle_depths
+from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps
 from haltwise.interfaces.task import Task
 from haltwise.outputs import check_output
 from haltwise.registry.registry import Plugins
@@ -31,6 +33,8 @@ _TIMED_BATCHES, _TIMED_EXAMPLES = 150, 3000  # Small data is repeated until eith
 _CLEAR_SPEEDUP = 1.05  # Below this, timing noise could have made the difference.
 _TOLERATED_DROP = 0.02  # Wider than on validation, because test sets are small.
 _OTHERS = {
+    "static": "the static setting",
+    "whole inputs": "halting whole inputs",
     "confidence": "the confidence rule (calibrate --stop-rule confidence)",
     "trained fixed": "the model that was trained at a fixed depth",
     "unshared": "the model with unshared blocks",
@@ -77,12 +81,12 @@ def bench(
 def _bench(
     model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], trained: Path | None
 ) -> dict[str, Any]:
-    loaded, cap, store = model._loaded, model.max_steps, split_store(model, data, split)
+    loaded, cap, sweep = model._loaded, model.max_steps, _sweep(model, data, split)
+    store, goal = sweep.store, loaded.calibration.validation.get("goal", {})
     if len(store) < max(sizes):
         notice(f"{len(store):,} examples cannot fill a batch of {max(sizes):,}, so its times are for fewer.")
     if len(store) < FEW_EXAMPLES:
         notice(f"with only {len(store)} examples, one answer is over a point of quality. Read the intervals.")
-    sweep = Sweep(loaded, store, BATCH_SIZE)
     by_steps = [_Run(loaded, loaded.halting.fixed(steps), sweep.fixed(steps)) for steps in range(1, cap + 1)]
     runs, full, source = _named_runs(sweep, by_steps), by_steps[-1], load_source(loaded)
     if trained is not None:
@@ -90,13 +94,14 @@ def _bench(
         for name, rival in trained_baselines(model, data, steps, trained).items():
             policy, its_store = rival._loaded.halting.fixed(steps), split_store(rival, data, split)
             runs[name] = _Run(rival._loaded, policy, run_depth(rival._loaded, its_store, policy, BATCH_SIZE, "Scoring"))
-    shared, axes = encoder_and_head_flops(loaded, (each for n in range(len(store)) for each in windows_of(store[n])))
+    flops = Flops(loaded, store)
     figures = {
         run: {
             **score(loaded.task, run.outcomes, store.targets),
             "interval": interval(loaded.task, run.outcomes, store.targets),
             "difference": paired_interval(loaded.task, run.outcomes, full.outcomes, store.targets),
-            "flops": shared + _depth_flops(run, axes),
+            "agreement": sweep.agreement(run.outcomes),
+            "flops": (flops if run.loaded is loaded else Flops(run.loaded, store)).under(run.policy, run.outcomes),
         }
         for run in dict.fromkeys([*runs.values(), *by_steps])
     }
@@ -104,7 +109,7 @@ def _bench(
     rows, curve = [], []
     for size in sizes:
         repeats = min(max(min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
-        timed: dict[object, Runner] = {run: (run.loaded, run.policy) for run in runs.values()}
+        timed: dict[object, Timed] = {run: (run.loaded, run.policy) for run in runs.values()}
         times, read_seconds = time_runs(
             timed | ({"source": source} if source else {}), store, range(len(store)), size, repeats
         )
@@ -115,7 +120,7 @@ def _bench(
             rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
         if of_source:
             speed = _speed(times["source"], times[full], 1, len(store))
-            unknown = dict.fromkeys(("mean_steps", "flops", "efficiency", "peak_bytes"))
+            unknown = dict.fromkeys(("agreement", "mean_steps", "flops", "efficiency", "peak_bytes"))
             rows.append({"name": "source", "batch_size": size, **of_source, **speed, **unknown})
     return {
         "examples": len(store),
@@ -137,25 +142,40 @@ def _bench(
             }
             for steps, run in enumerate(by_steps, start=1)
         ],
-        "verdict": verdict(loaded.task, rows),
+        "verdict": verdict(loaded.task, rows, goal.get("agreement")),
     }
 
 
 def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
-    loaded = sweep.loaded
-    runs = {"full": by_steps[-1], "fixed": by_steps[loaded.calibration.validation["fixed_steps"] - 1]}
-    if loaded.calibration.threshold is not None:
-        adaptive = _Run(loaded, loaded.halting, sweep.at(loaded.calibration.threshold))
-        dealt = shuffle_depths([each.depths for each in adaptive.outcomes])
-        runs = {
-            "adaptive": adaptive,
-            **runs,
-            "shuffled": _Run(loaded, loaded.halting.forcing(dealt), sweep.forced(dealt)),
-        }
-    rule, threshold = sweep.rival, loaded.calibration.validation.get("confidence_threshold")
+    loaded, validation = sweep.loaded, sweep.loaded.calibration.validation
+    runs = {"full": by_steps[-1], "fixed": by_steps[validation["fixed_steps"] - 1]}
+    if (halting := loaded.halting).threshold is not None or halting.retry:
+        runs = {"adaptive": _Run(loaded, halting, sweep.under(halting)), **runs}
+    for name, config in validation.get("rivals", {}).items():
+        policy = build_policy(loaded, PolicyConfig.model_validate(config))
+        runs[name] = _Run(loaded, policy, sweep.under(policy))
+    if halting.threshold is not None:
+        runs["shuffled"] = _Run(loaded, *sweep.shuffled(runs["adaptive"].outcomes))
+    rule, threshold = sweep.rival, validation.get("confidence_threshold")
     if rule is not None and threshold is not None:
-        runs["confidence"] = _Run(loaded, loaded.halting.at(threshold, rule), sweep.at(threshold, rule))
+        runs["confidence"] = _Run(loaded, halting.at(threshold, rule), sweep.at(threshold, rule))
     return runs
+
+
+def _sweep(model: Model, data: DataSource, split: str | None) -> Sweep:
+    """A model that was chosen without labels can be measured without them, with its own answers in their place."""
+    loaded = model._loaded
+    try:
+        return Sweep(loaded, split_store(model, data, split), BATCH_SIZE)
+    except HaltwiseError as error:
+        if "agreement" not in loaded.calibration.validation.get("goal", ()):
+            raise
+        sweep = Sweep(loaded, store := split_store(model, data, split, is_labelled=False), BATCH_SIZE)
+        notice(f"{loaded.task.metric} is against full depth's answers, for want of labels. {first_cause(error)}")
+    for index, outcome in enumerate(sweep.at(1.0)):
+        *_, sample = windows_of(store[index])
+        store.targets[index] = loaded.task.check(loaded.task.as_target(outcome.answer), sample)
+    return sweep
 
 
 def _fixed_seconds(
@@ -186,29 +206,24 @@ def _speed(times: Times, full: Times, saving: float, examples: int) -> dict[str,
     }
 
 
-def _depth_flops(run: _Run, axes: int) -> int:
-    network, parts = run.loaded.network, [part for outcome in run.outcomes for part in outcome.parts or [outcome]]
-    flops = core_flops(network.core, [each.depths for each in parts], [each.sizes for each in parts], axes)
-    flops += written_head_flops(network, parts)
-    return flops + rule_flops(network, run.policy.rule, parts) if run.policy.is_gated else flops
-
-
-def verdict(task: Task, rows: Sequence[Mapping[str, Any]]) -> str:
-    """What to ship at each batch size."""
+def verdict(task: Task, rows: Sequence[Mapping[str, Any]], agreement: float | None = None) -> str:
+    """What to ship at each batch size. Quality is the task's metric, unless an `agreement` was promised."""
     sizes = dict.fromkeys(row["batch_size"] for row in rows)
     named = {size: {row["name"]: row for row in rows if row["batch_size"] == size} for size in sizes}
-    sentences = [f"At batch {size}, {_advice(task, each)}." for size, each in named.items()]
+    sentences = [f"At batch {size}, {_advice(task, each, agreement)}." for size, each in named.items()]
     gain = next(iter(named.values()))["fixed"].get("difference")
     if gain and (gain["low"] > 0 if task.higher_is_better else gain["high"] < 0):
         sentences.append("Full depth is clearly worse than fewer steps, so it is a weak reference. Train for longer.")
     return " ".join(sentences)
 
 
-def _advice(task: Task, rows: Mapping[str, Mapping[str, Any]]) -> str:
+def _advice(task: Task, rows: Mapping[str, Mapping[str, Any]], agreement: float | None) -> str:
     full, fixed, adaptive = rows["full"], rows["fixed"], rows.get("adaptive")
     flag = f"--steps {fixed['mean_steps']:.0f}"
 
     def holds(row: Mapping[str, Any]) -> bool:
+        if agreement is not None:
+            return bool(row["agreement"] >= agreement - _TOLERATED_DROP)
         return drop(task, row["metrics"], full["metrics"]) <= _TOLERATED_DROP
 
     def compared(row: Mapping[str, Any], other: Mapping[str, Any], name: str) -> str:
@@ -217,7 +232,9 @@ def _advice(task: Task, rows: Mapping[str, Mapping[str, Any]]) -> str:
         return f"runs at {speed:.2f}x the speed of {name}, with {task.metric} {ours:.4f} against {theirs:.4f}"
 
     def outruns(row: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-        return holds(row) and bool(other["seconds"] >= _CLEAR_SPEEDUP * row["seconds"])
+        """What executes no less can only have seemed faster."""
+        is_faster = other["seconds"] >= _CLEAR_SPEEDUP * row["seconds"] and row["flops"] < other["flops"]
+        return holds(row) and bool(is_faster)
 
     best, name = (fixed, f"the best fixed depth ({flag})") if holds(fixed) else (full, "full depth")
     choice = f"the fixed depth ({flag})" if holds(fixed) else f"full depth (--steps {full['mean_steps']:.0f})"

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from haltwise.cli import data, deploying, evaluation, plugins, predict, training
+from haltwise.cli import accelerate, data, deploying, evaluation, plugins, predict, training
 from haltwise.errors import HaltwiseError, Notice, describe
 
 # What declares a command's arguments, and what runs it. Its help is the docstring of that function, or of its module.
 _COMMANDS = {
+    "accelerate": (accelerate.add_arguments, accelerate.run),
     "demo": (training.add_demo, training.demo),
     "data": (data.add_arguments, data.run),
     "convert": (training.add_convert, training.convert),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
+from haltwise.cli.accelerate import print_choice
 from haltwise.cli.common import (
     add_data,
     add_depth,
@@ -61,7 +62,8 @@ def add_calibrate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--confidence", type=float, metavar="C", help="guarantee a disagreement with full depth of at most --max-drop"
     )
-    parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="for --latency-ms; default: 1")
+    parser.add_argument("--fastest", action="store_true", help="try every kind of policy, and save the quickest")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="default: 1 for --latency-ms, 32 for --fastest")
     parser.add_argument(
         "--stop-rule", metavar="NAME", help="also change the rule, as to confidence, patience or change"
     )
@@ -70,8 +72,9 @@ def add_calibrate(parser: ArgumentParser) -> None:
 def calibrate(arguments: Namespace) -> None:
     """Set the threshold for a depth, a latency or a bound on what is lost."""
     goal = passed(arguments, "max_drop", "mean_steps", "latency_ms", "steps")
-    options = goal | passed(arguments, "confidence", "batch_size", "stop_rule", "split")
-    show(arguments, haltwise.calibrate(load_model(arguments), given_data(arguments), **options), _print_calibration)
+    options = goal | passed(arguments, "confidence", "fastest", "batch_size", "stop_rule", "split")
+    report = haltwise.calibrate(load_model(arguments), given_data(arguments), **options)
+    show(arguments, report, print_choice if arguments.fastest else _print_calibration)
 
 
 def _print_calibration(report: Mapping[str, Any]) -> None:
@@ -115,12 +118,13 @@ def _print_timings(report: Mapping[str, Any]) -> None:
     place = f"{report['device']} in {report['runtime']}, {report['threads']} threads"
     print(f"{count:,} examples on {place}. FLOPs and ms are for one input.")
     print_table(
-        ["row", f"{metric} (95%)", "against full (95%)", "steps", "MFLOPs"],
+        ["row", f"{metric} (95%)", "against full (95%)", "agreement", "steps", "MFLOPs"],
         (
             [
                 row["name"],
                 "{value:.4f} ({low:.3f}, {high:.3f})".format(**row["interval"]),
                 "" if row["name"] == "full" else "{value:+.3f} ({low:+.3f}, {high:+.3f})".format(**row["difference"]),
+                "" if row["agreement"] is None else f"{row['agreement']:.3f}",
                 f"{row['mean_steps']:.2f}" if row["mean_steps"] else "",
                 f"{row['flops'] / count / 1e6:.2f}" if row["flops"] else "",
             ]

@@ -76,7 +76,7 @@ def run(arguments: Namespace) -> None:
     if arguments.format:
         print(task.write(arguments.format, [each[0] for each in held], [each[1] for each in held]))
     if arguments.explain and held:
-        cap = arguments.steps or max(model.max_steps, loaded.calibration.steps or 0)
+        cap = arguments.steps or max(model.max_steps, loaded.policy_for(arguments.threshold, None).most_steps)
         explain(loaded, [(example, outcome) for example, _, outcome in held], cap, Path(arguments.explain))
         print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)
     if failures:

@@ -72,7 +72,7 @@ def convert(arguments: Namespace) -> None:
         {"out": arguments.out, **source, **kinds, "max_steps": model.max_steps},
         f"Saved {arguments.out}: {config.modality.name} {config.task.name}, {model.max_steps} steps.",
         f"At full depth it is within {source['error']:.0e} of the original.",
-        f"To make it halt, train the preset `distil`, or any other, with --init {arguments.out}.",
+        f"To make it halt, give it to `haltwise accelerate`, or train any preset with --init {arguments.out}.",
     )
 
 

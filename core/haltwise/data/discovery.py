@@ -83,7 +83,7 @@ def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, op
         if (arrays := as_arrays(data, request)) is not None:
             return array_examples(arrays, request, "the arrays")
         if isinstance(data, Mapping):
-            parts = _named_splits(data)
+            parts = [pair for pair in _named_splits(data) if not (request.skips_test and pair[0] == "test")]
             return (replace(each, split=split) for split, key in parts for each in find(data[key], f"the {key} table"))
         if (rows := rows_in_memory(data, name, request, names_classes=options.class_names)) is not None:
             return tables.read_rows(rows, name, request)

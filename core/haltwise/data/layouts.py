@@ -26,6 +26,7 @@ def read_path(path: Path, readers: _Readers, request: ReadRequest, *, has_splits
     has_splits = has_splits and not any(each.finds_splits for each in willing.values())
     if has_splits and (splits := _split_paths(path, readers, request)):
         parts = [(name, part) for name, paths in splits.items() for part in paths]
+        parts = [pair for pair in parts if not (request.skips_test and pair[0] == "test")] or parts
         # Training's tables come first, to show which column a test table lacks.
         parts.sort(key=lambda pair: request.needs_targets and pair[0] == "test")
         examples = (

@@ -129,3 +129,8 @@ def for_each(
             with checking(example.where):
                 done.append((example, work(example)))
     return done
+
+
+def first_cause(error: HaltwiseError) -> str:
+    """In one line, from an error that may list many."""
+    return str(error).replace(":\n  ", ": ").partition("\n")[0].removesuffix(" The readers are:")

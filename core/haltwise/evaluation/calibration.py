@@ -4,7 +4,6 @@ import math
 import os
 import random
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, final
@@ -13,27 +12,34 @@ from haltwise.config.schema import Component
 from haltwise.data.discovery import DataSource
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.calibration_data import calibration_store
+from haltwise.evaluation.fastest import choose_fastest
+from haltwise.evaluation.promise import Promise
 from haltwise.evaluation.scoring import drop
+from haltwise.evaluation.search import Search
 from haltwise.evaluation.selection import (
     FINE_THRESHOLDS,
     choose_depths,
     examples_needed,
     highest_within,
     learn_then_test,
+    statement,
     threshold_for_steps,
 )
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import time_runs
-from haltwise.inference.assembly import build
+from haltwise.inference.assembly import with_stop_rule
 from haltwise.inference.folder import write_stop_rules
-from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import Model, open_model, with_data
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model, with_data
+from haltwise.inference.running import chunk_size
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.policy import mean_steps as executed_steps
 from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
 
 _TIMED_BATCHES, _TIMED_REPEATS = 100, 3
+_TIMING_SECONDS = 60
+_NO_GOALS = ("batch_size", "fastest")
 
 
 @final
@@ -45,12 +51,15 @@ class _Goal:
     latency_ms: float | None
     steps: int | None
     batch_size: int
+    fastest: bool
 
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.max_drop, self.mean_steps, self.latency_ms, self.steps)) != 1:
             raise HaltwiseError("give one of --max-drop, --mean-steps, --latency-ms and --steps.")
         if self.confidence is not None and not self.max_drop:
             raise HaltwiseError("--confidence goes with a --max-drop above 0.")
+        if self.fastest and self.max_drop is None:
+            raise HaltwiseError("--fastest goes with --max-drop.")
         if self.max_drop is not None and not 0 <= self.max_drop < 1:
             raise HaltwiseError(f"--max-drop is {self.max_drop:g}; it must be a fraction, such as 0.01 for a point.")
         if self.confidence is not None and not 0 < self.confidence < 1:
@@ -68,7 +77,8 @@ def calibrate(
     mean_steps: float | None = None,
     latency_ms: float | None = None,
     steps: int | None = None,
-    batch_size: int = 1,
+    fastest: bool = False,
+    batch_size: int | None = None,
     stop_rule: str | None = None,
     split: str | None = None,
     stream: str | None = None,
@@ -78,9 +88,11 @@ def calibrate(
     """Choose the threshold for one goal, save it in the model's folder, and return what `calibrate --json` prints.
 
     `latency_ms` bounds the 95th percentile for a batch of `batch_size`. `stop_rule` also changes the rule.
-    `steps` saves a fixed depth in place of halting, until the next calibration.
+    `steps` saves a fixed depth in place of halting, until the next calibration. `fastest` tries every kind of policy,
+    fixed depths too, and saves the one that is quickest at `batch_size`: by default 32, and 1 for a latency.
     """
-    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, steps, batch_size)
+    batch_size = (BATCH_SIZE if fastest else 1) if batch_size is None else batch_size
+    goal = _Goal(max_drop, confidence, mean_steps, latency_ms, steps, batch_size, fastest)
     opened = open_model(model, stream, device, plugins)
     done = {
         each._stream: _calibrated(each, its_data, goal, stop_rule, split) for each, its_data in with_data(opened, data)
@@ -95,7 +107,11 @@ def calibrate(
 def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> LoadedModel:
     if goal.steps is not None:
         return _at_fixed_depth(model, data, goal.steps, split)
+    if goal.fastest:
+        return _fastest(model, data, goal, stop_rule, split)
     loaded, core = _with_rule(model._loaded, stop_rule), model._loaded.config.core
+    plain = loaded.calibration.policy.changed(scale=1.0, retry=None)  # Or a lower threshold might cost more.
+    loaded = replace(loaded, calibration=replace(loaded.calibration, policy=plain))
     if goal.mean_steps is not None and not core.min_steps <= goal.mean_steps <= core.max_steps:
         raise HaltwiseError(
             f"--mean-steps is {goal.mean_steps:g}; this model takes {core.min_steps} to {core.max_steps}."
@@ -123,10 +139,12 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
         "stop_rule": loaded.config.stop_rule.name,
         **_figures(sweep, sweep.at(threshold)),
         "guaranteed": is_guaranteed,
-        "goal": {name: value for name, value in vars(goal).items() if value is not None and name != "batch_size"},
+        "goal": {name: value for name, value in vars(goal).items() if value is not None and name not in _NO_GOALS},
         **found,
     }
-    chosen = replace(loaded.calibration, threshold=threshold, steps=None, validation=validation, report=report)
+    chosen = replace(
+        loaded.calibration, threshold=threshold, steps=None, scale=1.0, validation=validation, report=report
+    )
     return replace(loaded, calibration=chosen)
 
 
@@ -134,7 +152,29 @@ def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | Non
     model._loaded.policy_for(None, steps)
     sweep = Sweep(model._loaded, calibration_store(model, data, split, needs_labels=False, needs_unseen=False))
     report = {"threshold": None, **_figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
-    return replace(model._loaded, calibration=replace(model._loaded.calibration, steps=steps, report=report))
+    return replace(model._loaded, calibration=replace(model._loaded.calibration, steps=steps, scale=1.0, report=report))
+
+
+def _fastest(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> LoadedModel:
+    assert goal.max_drop is not None
+    chunk_size(goal.batch_size)
+    loaded, is_guaranteed = (
+        model._loaded if stop_rule is None else _with_rule(model._loaded, stop_rule),
+        goal.confidence is not None,
+    )
+    store = calibration_store(model, data, split, needs_labels=not is_guaranteed, needs_unseen=is_guaranteed)
+    promise, guarantee = Promise("risk" if is_guaranteed else "drop", goal.max_drop), None
+    if goal.confidence is not None:  # What chooses a policy cannot also certify it.
+        certifying = examples_needed(goal.max_drop, goal.confidence)
+        if len(store) < (needed := certifying + promise.examples_needed):
+            raise HaltwiseError(
+                f"choosing a policy and then certifying it needs at least {needed:,} unseen examples, and there are "
+                f"{len(store):,}. Add more, which need no labels, or leave out --fastest."
+            )
+        order, count = random.Random(0).sample(range(len(store)), len(store)), certifying + (len(store) - needed) // 2
+        store, guarantee = store.part(sorted(order[count:])), (store.part(sorted(order[:count])), goal.confidence)
+    (search := Search(loaded, store, promise)).run()
+    return choose_fastest(search, goal.batch_size, _TIMING_SECONDS, None, guarantee)
 
 
 def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -146,15 +186,16 @@ def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
-    """A copy that shares the weights."""
-    config, network = loaded.config, copy(loaded.network)
+    """Another rule leaves behind the rest of a policy that was found for the old one."""
+    config = loaded.config
     if loaded.driver and (name not in (None, config.stop_rule.name) or loaded.calibration.threshold is None):
         raise HaltwiseError(
             "an export holds only the stop rule that it was made with. Calibrate the model, and export again."
         )
     if name not in (None, config.stop_rule.name):
-        network.stop_rule = rule = build(loaded.registry, "stop_rule", Component(name=name))
-        config = config.model_copy(update={"stop_rule": Component(name=name, **rule.options.model_dump(mode="json"))})
+        loaded = with_stop_rule(loaded, Component(name=name))
+        loaded = replace(loaded, calibration=replace(loaded.calibration, policy=PolicyConfig()))
+    network = loaded.network
     if network.stop_rule.needs_gate and not loaded.calibration.has_gate:
         way_out = "or pass --stop-rule confidence, which needs none"
         raise HaltwiseError(f"this model has no gate. Train one with `haltwise train distil --init`, {way_out}.")
@@ -163,7 +204,7 @@ def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
     objective = loaded.registry.load_all("objective").get(config.halting.objective) if name else None
     if objective and network.stop_rule.needs_gate and name != objective.default_stop_rule:
         notice(f"this gate was trained for the rule {objective.default_stop_rule!r}, and may do worse under {name!r}.")
-    return replace(loaded, config=config, network=network)
+    return loaded
 
 
 def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[float, dict[str, Any]]:
@@ -177,20 +218,13 @@ def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[
         )
 
     def risks_at(threshold: float) -> list[float]:
-        pairs = zip(sweep.at(threshold), sweep.at(1.0), strict=True)
-        risks = [task.risk(ours.answer, full.answer) for ours, full in pairs]
+        risks = sweep.risks(sweep.at(threshold))
         sweep.forget(threshold)
-        if not all(0 <= each <= 1 for each in risks):
-            raise HaltwiseError(f"{type(task).__name__}.risk must lie from 0 to 1, or nothing can be guaranteed.")
         return risks
 
-    threshold = learn_then_test(_until_shallowest(sweep), risks_at, tolerance, confidence)
-    statement = (
-        f"With confidence {confidence:g}, on new inputs that are drawn independently and as these were, the mean "
-        f"disagreement with this model's own full depth is at most {tolerance:g}. An input's disagreement is "
-        f"{task.risk_meaning}. This bounds neither {task.metric} itself nor any one input."
-    )
-    return threshold, {"risk": math.fsum(risks_at(threshold)) / len(sweep.store), "guarantee": statement}
+    threshold = learn_then_test(_until_shallowest(sweep), risks_at, tolerance, confidence, 1.0)
+    risk = math.fsum(risks_at(threshold)) / len(sweep.store)
+    return threshold, {"risk": risk, "guarantee": statement(task, tolerance, confidence)}
 
 
 def _until_shallowest(sweep: Sweep) -> Iterator[float]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource
-from haltwise.data.problems import reporting
+from haltwise.data.problems import first_cause, reporting
 from haltwise.data.splitnames import split_name
 from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, seen_in, select_split
 from haltwise.data.store import SampleStore
@@ -41,7 +41,7 @@ def calibration_store(
         raise
     except HaltwiseError as error:
         store = read(is_labelled=False)
-        cause = str(error).replace(":\n  ", ": ").partition("\n")[0].removesuffix(" The readers are:")
+        cause = first_cause(error)
         if needs_labels:
             raise HaltwiseError(
                 f"--max-drop alone needs sound labels; add --confidence 0.95, which needs none. {cause}"

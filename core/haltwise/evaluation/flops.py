@@ -8,19 +8,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import final
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from haltwise.data.store import SampleStore, windows_of
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.network import Network, StopRule
-from haltwise.interfaces.policy import Outcome
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.core import Core
-from haltwise.model.stopping import Running
+from haltwise.model.indexing import Indices
+from haltwise.model.options import StoreKind
+from haltwise.model.state import State
+from haltwise.model.stopping import Scorer
 from haltwise.model.tokens import Tokens
 
 _COUNTED_SHAPES = 12
@@ -33,80 +37,91 @@ def _count(work: Callable[[], object]) -> int:
     return int(counter.get_total_flops())
 
 
-def core_flops(core: Core, depths: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]], axes: int = 1) -> int:
+@final
+class Flops:
+    """What a model executes for some inputs, under any policy."""
+
+    def __init__(self, loaded: LoadedModel, store: SampleStore) -> None:
+        samples = (each for index in range(len(store)) for each in windows_of(store[index]))
+        self._network, (self._shared, axes) = loaded.network, _encoder_and_head_flops(loaded, samples)
+        self._core, self._inputs = CoreFlops(loaded.network.core, axes), len(store)
+        self._is_pooled_only = loaded.network.head.reads_pooled_only and not loaded.driver
+        self._rule = cache(lambda rule: self._core.rule(partial(rule._scores, self._network)))
+
+    def under(self, policy: HaltingPolicy, outcomes: Sequence[Outcome]) -> int:
+        runs = [run for outcome in outcomes for run in outcome.parts or [outcome]]
+        firsts, seconds = [(run.passes or [run])[0] for run in runs], [each for run in runs for each in run.passes[1:]]
+        cap, rule = policy.max_steps, self._rule(policy.rule) if policy.is_gated else None
+        of_pass = partial(self._core.of, store=policy.store, trimmed=cap if self._is_pooled_only else None)
+        total = sum(of_pass(each.depths, each.sizes, rule=rule, cap=cap) for each in firsts)
+        total += sum(of_pass(each.depths, each.sizes) for each in seconds)
+        if written := sum(len(each.written) for each in runs):
+            core = self._network.core
+            total += written * _count(partial(self._network.head.beliefs, core.zeros(1, core.options.dim)))
+        passes = (policy.scale**2 + len(seconds) / len(runs)) * len(outcomes) / self._inputs
+        return total + round(self._shared * passes)
+
+
+@final
+class CoreFlops:
     """A token's step has a cost of its own, and one for each token of its input that it attends to.
 
     At a change of block, halted tokens that are still seen also renew their keys. Written tokens are counted
     as in one pass, in which each is scored against all of its input.
     """
-    if fillers := core.options.fillers:
-        (plain := copy(core)).options = replace(core.options, fillers=0)
-        return core_flops(plain, [[*each, max(each)] for each in depths], [[*each, fillers] for each in sizes], axes)
 
-    def step_flops(length: int) -> int:
-        line = Tokens.from_sequences(core.zeros(1, length, core.options.dim))
-        tokens = Tokens(line.values, line.is_padding, line.segment, line.positions.expand(-1, -1, axes))
-        return _count(partial(core.step, core.start(tokens))) // length
+    def __init__(self, core: Core, axes: int = 1) -> None:
+        self._fillers, self._axes, self._core = core.options.fillers, axes, copy(core)
+        self._core.options = options = replace(core.options, fillers=0)
+        one, two = (_count(partial(self._core.step, self._start(length))) // length for length in (1, 2))
+        self._own, self._per_key = 2 * one - two, two - one
+        self._keys = _count(partial(core.block._kv, core.zeros(1, options.dim), None))
+        width = options.pooled_dim if options.exits == "pooled" else options.dim
+        self._exit = _count(partial(core.exits.at(1), core.zeros(1, width)))
 
-    per_key = step_flops(2) - step_flops(1)
-    own, total, options = step_flops(1) - per_key, 0, core.options
-    changes = list(filter(options.changes_block, range(options.max_steps + 1)))
-    renewal = _count(partial(core.block.project, core.zeros(1, options.dim), None)) if changes else 0
-    input_exit, token_exit = _exit_flops(core)
-    for its_depths, its_sizes in zip(depths, sizes, strict=True):
-        total += input_exit * (max(its_depths) < options.max_steps)
-        total += token_exit * sum(
-            n for depth, n in zip(its_depths, its_sizes, strict=True) if depth < options.max_steps
-        )
-        for step in range(1, max(its_depths) + 1):
-            running = sum(size for depth, size in zip(its_depths, its_sizes, strict=True) if depth >= step)
-            seen = sum(its_sizes) if options.store == "keep" else running
-            total += running * (own + per_key * seen) + renewal * (seen - running) * (step in changes)
-    return total
+    def _start(self, tokens: int, segment_size: int = 1) -> State:
+        line = Tokens.from_sequences(self._core.zeros(1, tokens, self._core.options.dim), segment_size=segment_size)
+        return self._core.start(replace(line, positions=line.positions.expand(-1, -1, self._axes)))
 
+    def rule(self, scorer: Scorer) -> Indices:
+        """What asking costs, exits included: for an input, a segment, a token and a pair of tokens."""
+        shapes = [(1, 1), (1, 2), (2, 2), (1, 3)]
+        states = [self._start(tokens, tokens // segments).counted() for segments, tokens in shapes]
+        asking = [partial(self._core._ask, scorer, each, np.ones(len(each.active.ids), np.bool_)) for each in states]
+        terms = [[1, segments, tokens, tokens**2] for segments, tokens in shapes]
+        return np.linalg.solve(terms, list(map(_count, asking))).round().astype(np.int64)
 
-def written_head_flops(network: Network, outcomes: Sequence[Outcome]) -> int:
-    count, zeros = sum(len(outcome.written) for outcome in outcomes), network.core.zeros
-    return count and count * _count(partial(network.head.beliefs, zeros(1, network.core.options.dim)))
-
-
-def _exit_flops(core: Core) -> tuple[int, int]:
-    """What an early exit costs for each input, and for each token."""
-    is_pooled = core.options.exits == "pooled"
-    flops = _count(partial(core.exits.at(1), core.zeros(1, core.options.pooled_dim if is_pooled else core.options.dim)))
-    return (flops, 0) if is_pooled else (0, flops)
-
-
-def rule_flops(network: Network, rule: StopRule, outcomes: Sequence[Outcome]) -> int:
-    """The stop rule is asked after every step from `min_steps` on, but for the cap's."""
-    options, zeros = network.core.options, network.core.zeros
-
-    def asking(segments: int, tokens: int) -> int:
-        ids = torch.arange(segments, device=zeros().device)
-        means, pooled, rows = zeros(segments, options.dim), zeros(1, options.pooled_dim), zeros(tokens, options.dim)
-        sizes = torch.ones_like(ids) + (ids == 0) * (tokens - segments)
-        running = Running(ids * 0, ids, means, pooled, 1, rows, lambda values: values[:segments], sizes)
-        return _count(partial(rule.score, network, running))
-
-    per_token, per_segment = asking(1, 2) - asking(1, 1), asking(2, 2) - asking(1, 2)
-    per_input = asking(1, 1) - per_token - per_segment
-    per_input, per_token = (sum(pair) for pair in zip((per_input, per_token), _exit_flops(network.core), strict=True))
-
-    def times_asked(depth: int) -> int:
-        return max(0, min(depth, options.max_steps - 1) - options.min_steps + 1)
-
-    return sum(
-        per_input * times_asked(max(each.depths))
-        + sum(
-            times_asked(depth) * (per_segment + size * per_token)
-            for depth, size in zip(each.depths, each.sizes, strict=True)
-        )
-        for each in outcomes
-    )
+    def of(
+        self,
+        depths: Sequence[int],
+        sizes: Sequence[int],
+        *,
+        store: StoreKind = "keep",
+        trimmed: int | None = None,
+        rule: Indices | None = None,
+        cap: int = 0,
+    ) -> int:
+        """One input's. The step `trimmed` updates only pooled tokens, and the `rule` is asked at those before `cap`."""
+        options, last = self._core.options, max(depths)
+        halting = np.bincount(depths, sizes, last + 1)[1:].astype(np.int64)  # By step, as are the next few.
+        running, steps = halting[::-1].cumsum()[::-1] + self._fillers, np.arange(1, last + 1)
+        seen = np.full(last, running[0]) if store == "keep" else running
+        updated, renewed = running.copy(), (seen - running) * [options.changes_block(step) for step in steps.tolist()]
+        if last == trimmed and not options.pools_mean:
+            updated[-1], renewed[-1] = options.leading_tokens, renewed[-1] + running[-1]
+        total = updated @ (self._own + self._per_key * seen) + self._keys * renewed.sum()
+        exits = int(last < options.max_steps) if options.exits == "pooled" else halting[: options.max_steps - 1].sum()
+        if store == "merge":
+            total += 2 * options.dim * ((halting[:-1] + 1) * (halting[:-1] > 0)) @ running[:-1]
+        if rule is not None:
+            segments = np.bincount(depths, minlength=last + 1)[:0:-1].cumsum()[::-1]
+            is_asked = (steps >= options.min_steps) & (steps < cap)
+            total += rule @ np.array([np.ones_like(steps), segments, running, running**2]) @ is_asked
+        return int(total + self._exit * exits)
 
 
 @torch.no_grad()
-def encoder_and_head_flops(loaded: LoadedModel, samples: Iterable[Sample]) -> tuple[int, int]:
+def _encoder_and_head_flops(loaded: LoadedModel, samples: Iterable[Sample]) -> tuple[int, int]:
     """Counted on inputs alone, so that no padding is counted. Also the tokens' axes.
 
     Where inputs have many shapes, some are counted, and the others interpolated by their size.

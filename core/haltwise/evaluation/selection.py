@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from scipy.special import bdtr, rel_entr
 
@@ -24,6 +24,7 @@ _TOLERATED_DOUBT = 0.005
 _TOLERATED_MISS = 0.1  # Of a target depth.
 
 _Scores = dict[str, Any]
+_Setting = TypeVar("_Setting")
 
 
 def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: float | None = None) -> dict[str, Any]:
@@ -144,15 +145,28 @@ def p_value(risks: Sequence[float], tolerance: float) -> float:
 
 
 def learn_then_test(
-    cautious_first: Iterable[float], risks_at: Callable[[float], Sequence[float]], tolerance: float, confidence: float
-) -> float:
-    """The last threshold that passes before one fails, or 1, which is full depth.
+    cautious_first: Iterable[_Setting],
+    risks_at: Callable[[_Setting], Sequence[float]],
+    tolerance: float,
+    confidence: float,
+    full: _Setting,
+) -> _Setting:
+    """The last setting that passes before one fails, or that of `full` depth.
 
-    The thresholds must be chosen without the examples. Stopping at the first failure is what makes many tests one.
+    The settings must be chosen without the examples. Stopping at the first failure is what makes many tests one.
     """
-    passed = 1.0
-    for threshold in cautious_first:
-        if p_value(risks_at(threshold), tolerance) > 1 - confidence:
+    passed = full
+    for setting in cautious_first:
+        if p_value(risks_at(setting), tolerance) > 1 - confidence:
             break
-        passed = threshold
+        passed = setting
     return passed
+
+
+def statement(task: Task, tolerance: float, confidence: float) -> str:
+    """What `learn_then_test` guarantees."""
+    return (
+        f"With confidence {confidence:g}, on new inputs that are drawn independently and as these were, the mean "
+        f"disagreement with this model's own full depth is at most {tolerance:g}. An input's disagreement is "
+        f"{task.risk_meaning}. This bounds neither {task.metric} itself nor any one input."
+    )

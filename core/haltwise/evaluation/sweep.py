@@ -10,14 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from haltwise.data.store import SampleStore
+from haltwise.errors import HaltwiseError
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.halting.rules import Confidence
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.running import length_batches
 from haltwise.interfaces.network import Network, StopRule
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, Request, mean_steps
+from haltwise.interfaces.policy import HaltingPolicy, Outcome, Request, mean_steps, shuffle_depths
 from haltwise.interfaces.samples import Sample
-from haltwise.model.stopping import Running, as_scores
+from haltwise.model.stopping import Running, on_scale
 from haltwise.progress import tracked
 
 _Ranges = NDArray[np.float32]  # The lowest and the highest score among an input's segments: rule, input, step, 2.
@@ -30,34 +31,56 @@ class Sweep:
     Any other input is run for real, because halting one segment changes what the others compute.
     """
 
-    def __init__(self, loaded: LoadedModel, store: SampleStore, batch_size: int | None = None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, store: SampleStore, batch_size: int | None = None, rules: Sequence[StopRule] = ()
+    ) -> None:
+        """The pass notes the scores of these `rules`: by default, the model's own and its `rival`."""
         self.loaded, self.store, self.cap = loaded, store, loaded.config.core.max_steps
-        self.rival = None if loaded.driver else _confidence_rule(loaded.network)  # An export holds one rule.
+        self.has_leads = not loaded.driver and _has_beliefs(loaded.network)  # An export holds one rule.
+        has_rival = self.has_leads and not isinstance(loaded.network.stop_rule, Confidence)
+        self.rival = Confidence(Confidence.Options()) if has_rival else None  # It needs no training.
         self._batch_size = batch_size or loaded.config.data.batch_size
-        self._rules = [loaded.network.stop_rule, *filter(None, [self.rival])]
-        self._known: dict[tuple[float, bool], list[Outcome]] = {}  # By threshold, and whether it is the rival's.
-        self._fixed: dict[int, list[Outcome]] = {}
+        self._rules = list(rules) or [loaded.network.stop_rule, *filter(None, [self.rival])]
+        self._known: dict[HaltingPolicy, list[Outcome]] = {}
+
+    def under(self, policy: HaltingPolicy) -> list[Outcome]:
+        if not policy.is_gated and policy.scale == 1:
+            policy = self.loaded.halting.fixed(policy.max_steps)
+        if policy.retry and not any(each.parts for each in self.at(1.0)):  # A second pass is the full one.
+            pairs = zip(self.under(replace(policy, retry=0.0)), self.at(1.0), strict=True)
+            return [first.followed_by(full) if first.is_retried_by(policy) else first for first, full in pairs]
+        if policy not in self._known:
+            self._known[policy] = self._complete(policy, self._steps_under(policy))
+        return self._known[policy]
 
     def at(self, threshold: float, rule: StopRule | None = None) -> list[Outcome]:
         """Under the model's own rule, or its `rival`."""
-        if threshold >= 1:
-            return self.fixed(self.cap)
-        if (key := (threshold, rule is not None)) not in self._known:
-            lowest, highest = np.moveaxis(self._survey[1][0 if rule is None else 1] >= np.float32(threshold), 2, 0)
-            first = highest.argmax(axis=1)
-            steps = np.where(lowest[np.arange(len(first)), first], first + 1, 0)
-            self._known[key] = self._complete(self.loaded.halting.at(threshold, rule), steps)
-        return self._known[key]
+        return self.under(self.loaded.halting.at(threshold, rule))
 
     def fixed(self, steps: int) -> list[Outcome]:
-        if steps not in self._fixed:
-            self._fixed[steps] = self._complete(self.loaded.halting.fixed(steps), np.full(len(self.store), steps))
-        return self._fixed[steps]
+        return self.under(self.loaded.halting.fixed(steps))
+
+    def _steps_under(self, policy: HaltingPolicy) -> NDArray[np.int64]:
+        """The fixed depth that it amounts to for each input, or 0."""
+        if policy.scale < 1 or policy.retry or (policy.is_gated and policy.rule not in self._rules):
+            return np.zeros(len(self.store), np.int64)
+        if not policy.is_gated:
+            return np.full(len(self.store), policy.max_steps)
+        (_, ranges, are_logits), index = self._survey, self._rules.index(policy.rule)
+        bar = on_scale(np.array(policy.threshold, np.float64), are_logits=are_logits[index])
+        is_all_sure, is_any_sure = np.moveaxis(ranges[index] >= bar, 2, 0)
+        first = (is_all_sure if policy.window == "input" else is_any_sure).argmax(axis=1)
+        return np.where(is_all_sure[np.arange(len(first)), first], first + 1, 0)
 
     def forced(self, depths: Sequence[Sequence[int]]) -> list[Outcome]:
         """With a given depth for every segment."""
         alike = [max(each) if len(set(each) - {0}) == 1 else 0 for each in depths]
         return self._complete(self.loaded.halting.forcing(depths), np.array(alike))
+
+    def shuffled(self, outcomes: Sequence[Outcome]) -> tuple[HaltingPolicy, list[Outcome]]:
+        """With the depths of these, or of their first passes, dealt out at random."""
+        dealt = shuffle_depths([each.first_depths for each in outcomes])
+        return self.loaded.halting.forcing(dealt), self.forced(dealt)
 
     def steps_at(self, threshold: float) -> float:
         return mean_steps(self.at(threshold))
@@ -65,8 +88,19 @@ class Sweep:
     def scores(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         return score(self.loaded.task, outcomes, self.store.targets)
 
+    def agreement(self, outcomes: Sequence[Outcome]) -> float:
+        return self.loaded.task.agreement(*([each.answer for each in side] for side in (outcomes, self.at(1.0))))
+
+    def risks(self, outcomes: Sequence[Outcome]) -> list[float]:
+        task = self.loaded.task
+        risks = [task.risk(ours.answer, full.answer) for ours, full in zip(outcomes, self.at(1.0), strict=True)]
+        if not all(0 <= each <= 1 for each in risks):
+            raise HaltwiseError(f"{type(task).__name__}.risk must lie from 0 to 1, or nothing can be guaranteed.")
+        return risks
+
     def forget(self, threshold: float) -> None:
-        self._known.pop((threshold, False), None)
+        if threshold < 1:
+            self._known.pop(self.loaded.halting.at(threshold), None)
 
     def _complete(self, policy: HaltingPolicy, steps: NDArray[np.int64]) -> list[Outcome]:
         """`steps` has the fixed depth that `policy` amounts to for each input, or 0."""
@@ -80,33 +114,40 @@ class Sweep:
         return [found[index] for index in range(len(self.store))]
 
     @cached_property
-    def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges]:
-        """The outcome by input and step, and the scores. Windows, written answers and exports are left out."""
+    def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges, list[bool]]:
+        """The outcome by input and step, the scores, and which are logits.
+
+        Windows, written answers and exports are left out.
+        """
         store, outcomes = self.store, dict[tuple[int, int], Outcome]()
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
+        are_logits, policy = [False] * len(self._rules), self.loaded.halting.at(1.0)
+        policy = replace(policy, retry=0.0 if self.has_leads else None)
         is_left_out = not store.task._is_one_pass or self.loaded.driver
         batches = [] if is_left_out else length_batches(store.lengths, self._batch_size)
         for batch in tracked(batches, "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}
             if samples:
                 targets = [store.targets[index] for index in samples] if store.is_labelled else None
-                watcher = _Watcher(self.loaded.network, self._rules, len(samples))
-                steps = list(_each_step(self.loaded, list(samples.values()), watcher, targets))
+                watcher = _Watcher(self.loaded.network, self._rules, len(samples), are_logits)
+                steps = list(
+                    _each_step(self.loaded, [Request(each, policy) for each in samples.values()], watcher, targets)
+                )
                 for step, found in enumerate(steps + steps[-1:] * (self.cap - len(steps)), 1):  # A cap may be lower.
                     outcomes |= {(index, step): each for index, each in zip(samples, found, strict=True)}
                 ranges[:, list(samples)] = watcher.ranges
-        return outcomes, ranges
+        return outcomes, ranges, are_logits
 
 
 @final
 class _Watcher:
     """Notes what each rule would have said, in a run in which nothing halts before its cap."""
 
-    def __init__(self, network: Network, rules: Sequence[StopRule], inputs: int) -> None:
-        self._network, self._rules = network, rules
+    def __init__(self, network: Network, rules: Sequence[StopRule], inputs: int, are_logits: list[bool]) -> None:
+        self._network, self._rules, self._are_logits = network, rules, are_logits
         self._memories: dict[int, torch.Tensor | None] = {}
         self._owners = torch.empty(0)  # The input of each row of those.
-        self.ranges: _Ranges = np.full((len(rules), inputs, network.core.options.max_steps, 2), -np.inf, np.float32)
+        self.ranges: _Ranges = np.full((len(rules), inputs, network.core.options.max_steps, 2), np.nan, np.float32)
         self.ranges[:, :, -1] = np.inf  # At the cap everything halts.
 
     def __call__(self, running: Running) -> torch.Tensor:
@@ -114,21 +155,23 @@ class _Watcher:
         for index, rule in enumerate(self._rules):
             memory = self._memories.get(index)
             memory = None if memory is None else memory[torch.isin(self._owners, running.inputs)]
-            scores = as_scores(rule.score(self._network, replace(running, memory=memory)))
+            scores = rule._scores(self._network, replace(running, memory=memory))
+            self._are_logits[index] = scores._are_logits
             self._memories[index], values = scores.memory, scores.values.float().numpy(force=True)
             ends = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)], axis=1)
-            # A rule that mixes the steps' read-outs gives no fixed depth's answer.
-            self.ranges[index, inputs, running.step - 1] = ends if scores.shares is None else (-np.inf, np.inf)
+            self.ranges[index, inputs, running.step - 1] = ends
+            if scores.shares is not None:  # A rule that mixes the steps' read-outs gives no fixed depth's answer.
+                self.ranges[index, inputs] = np.nan, np.inf
         self._owners = running.inputs
         return torch.zeros_like(running.inputs)
 
 
 @torch.inference_mode()
 def _each_step(
-    loaded: LoadedModel, samples: Sequence[Sample], watcher: _Watcher, targets: Sequence[Any] | None
+    loaded: LoadedModel, requests: Sequence[Request], watcher: _Watcher, targets: Sequence[Any] | None
 ) -> Iterator[list[Outcome]]:
     """One batch at full depth, with the outcomes of stopping after each step."""
-    runner, task, requests = loaded.runner, loaded.task, [Request(each, loaded.halting.at(1)) for each in samples]
+    runner, task, samples = loaded.runner, loaded.task, [each.sample for each in requests]
     encoded = None if targets is None else dict(zip(requests, map(task.encode, targets, samples), strict=True))
     batch, tokens = runner.encode(requests)
     with runner.precision():
@@ -139,10 +182,7 @@ def _each_step(
         yield runner.outcomes(finished, task.decode, encoded)
 
 
-def _confidence_rule(network: Network) -> StopRule | None:
-    """The training-free rival of a model's own rule, if its head allows one."""
+def _has_beliefs(network: Network) -> bool:
     options = network.core.options
     read_out = network.core.zeros(1, options.pooled_dim if network.head.is_pooled else options.dim)
-    if isinstance(network.stop_rule, Confidence) or network.head.beliefs(read_out) is None:
-        return None
-    return Confidence(Confidence.Options())
+    return network.head.beliefs(read_out) is not None

@@ -21,7 +21,7 @@ from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.progress import tracked
 
 _BUDGET_SECONDS = 60
-Runner = tuple[LoadedModel, HaltingPolicy] | Callable[[Sequence[Any]], object]
+Timed = tuple[LoadedModel, HaltingPolicy] | Callable[[Sequence[Any]], object]
 """One of our models at a depth, or any other way from decoded inputs to answers."""
 _Name = TypeVar("_Name")
 
@@ -51,7 +51,7 @@ def batches_of(store: SampleStore, indices: Sequence[int], batch_size: int) -> l
 
 
 def time_runs(
-    runs: Mapping[_Name, Runner], store: SampleStore, indices: Sequence[int], batch_size: int, repeats: int
+    runs: Mapping[_Name, Timed], store: SampleStore, indices: Sequence[int], batch_size: int, repeats: int
 ) -> tuple[dict[_Name, Times], float]:
     """Also the seconds spent decoding files. There are fewer `repeats` where they would take over a minute.
 

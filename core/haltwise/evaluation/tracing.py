@@ -18,7 +18,7 @@ from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model, open_model, split_store, with_data
 from haltwise.inference.running import infer
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, shuffle_depths
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
@@ -98,7 +98,7 @@ def _trace(
                 loaded,
                 store,
                 outcomes,
-                policy.max_steps,
+                policy.most_steps,
                 {None: wanted.examples, True: wanted.examples or 3, False: 0}[has_details],
             ),
             **(
@@ -116,7 +116,7 @@ def _settings(loaded: LoadedModel, policy: HaltingPolicy) -> dict[str, Any]:
     return {
         "task": config.task.name,
         "min_steps": min(config.core.min_steps, policy.max_steps),
-        "max_steps": policy.max_steps,
+        "max_steps": policy.most_steps,
         "threshold": policy.threshold,
         "objective": config.halting.objective,
         "stop_rule": "none" if policy.threshold is None else config.stop_rule.name,
@@ -198,7 +198,7 @@ def curves(loaded: LoadedModel, store: SampleStore, policy: HaltingPolicy, batch
         return found
     for threshold in tracked(_spread_thresholds(loaded, policy.threshold), "Thresholds"):
         found["adaptive"].append(point(threshold, outcomes := sweep.at(threshold)))
-        found["shuffled"].append(point(threshold, sweep.forced(shuffle_depths([each.depths for each in outcomes]))))
+        found["shuffled"].append(point(threshold, sweep.shuffled(outcomes)[1]))
     samples = [each for index in range(count) if isinstance(each := sweep.store[index], Sample)]
     if len(samples) == count:
         found["noise"].append(point(0, sweep.at(policy.threshold)))

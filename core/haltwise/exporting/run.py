@@ -72,6 +72,8 @@ def export(
 def _check_exportable(loaded: LoadedModel) -> None:
     if not loaded.task._is_one_pass:
         raise HaltwiseError("it writes its answers token by token.")
+    if (policy := loaded.halting).store == "merge" or policy.window or policy.retry or loaded.policy.scale < 1:
+        raise HaltwiseError("it halts with a window, merging, a second pass or a lower resolution.")
     if loaded.config.parts:
         raise HaltwiseError("its inputs are fused from several parts.")
     if loaded.config.core.fillers or loaded.config.core.bits:

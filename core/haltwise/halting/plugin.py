@@ -18,6 +18,8 @@ def register_stop_rules(register: Register) -> None:
     register("cumulative", "haltwise.halting.rules:Cumulative")
     register("summed", "haltwise.halting.rules:Summed")
     register("confidence", "haltwise.halting.rules:Confidence")
+    register("margin", "haltwise.halting.rules:Margin")
+    register("redundancy", "haltwise.halting.redundancy:Redundancy")
     register("patience", "haltwise.halting.rules:Patience")
     register("change", "haltwise.halting.rules:Change")
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
+from haltwise.interfaces.head import leads_of, probabilities_of
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.model.stopping import Running, Scores
 
@@ -48,9 +48,28 @@ class Confidence(StopRule):
             leads = (probabilities[..., 0] - probabilities[..., 1]).abs().amin(dim=1)
         else:
             leads = probabilities.topk(2, dim=2).values.diff(dim=2)[..., 0].neg().amin(dim=1)
-        if network.head.is_pooled:
-            return leads.index_select(0, running.inputs)
-        return torch.ones_like(running.sizes, dtype=leads.dtype).scatter_reduce(0, _owners(running), leads, "amin")
+        return _least(network, running, leads)
+
+    def _scores(self, network: Network, running: Running) -> Scores:
+        probabilities = _probabilities(network, running)
+        best, options = probabilities.topk(2, dim=2)
+        doubt = probabilities.scatter(2, options[..., :1], best[..., 1:]).sum(dim=2)  # 1 less the lead, unrounded.
+        logits = ((best[..., 0] - best[..., 1]) / doubt).log().amin(dim=1)
+        return Scores(_least(network, running, logits), _are_logits=True)
+
+
+@final
+class Margin(StopRule):
+    """The chance of the head's best option against its second alone, in the least sure choice that it bears on."""
+
+    _takes_mixed_steps = True
+
+    def score(self, network: Network, running: Running) -> Tensor:
+        return self._scores(network, running).values.sigmoid()
+
+    def _scores(self, network: Network, running: Running) -> Scores:
+        leads = leads_of(network.head, running.pooled if network.head.is_pooled else running.tokens)
+        return Scores(_least(network, running, leads), _are_logits=True)
 
 
 @final
@@ -86,6 +105,14 @@ class Change(StopRule):
         return Scores((1 - moved).clamp(min=0), memory=running.means)
 
 
+def _least(network: Network, running: Running, values: Tensor) -> Tensor:
+    """For each segment, from a value for each input or for each token, as the head reads."""
+    if network.head.is_pooled:
+        return values.index_select(0, running.inputs)
+    highest = torch.full_like(running.sizes, torch.inf, dtype=values.dtype)
+    return highest.scatter_reduce(0, _owners(running), values, "amin")
+
+
 def _owners(running: Running) -> Tensor:
     """Each token's segment. ONNX has nothing like `repeat_interleave`."""
     starts = running.sizes.cumsum(0) - running.sizes
@@ -102,10 +129,4 @@ def _hashed(choices: Tensor, places: Tensor) -> Tensor:
 
 
 def _probabilities(network: Network, running: Running) -> Tensor:
-    head = network.head
-    probabilities = head.beliefs(running.pooled if head.is_pooled else running.tokens)
-    if probabilities is None:
-        raise HaltwiseError(
-            f"{type(head).__name__} has no `beliefs` for this stop rule to read. Use the rule 'change'."
-        )
-    return probabilities
+    return probabilities_of(network.head, running.pooled if network.head.is_pooled else running.tokens)

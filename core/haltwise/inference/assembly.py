@@ -1,6 +1,7 @@
 """A model's parts, built from its config through the plugins."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 
 from haltwise.config.schema import Component, Config, Part
 from haltwise.errors import HaltwiseError, suggest
-from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
 from haltwise.interfaces.fusion import FUSED, Fused, FusedEncoder
 from haltwise.interfaces.modality import Encoder, Modality
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.options import options_of, parse_options
+from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.task import Task
 from haltwise.model.core import Core
 from haltwise.registry.hooks import Kind
@@ -35,6 +37,20 @@ def build(registry: Registry, kind: Kind, component: Component) -> Any:
     """A modality, a task or a stop rule, before it has learned anything."""
     cls, options = configure(registry, kind, component)
     return cls(options)
+
+
+def build_policy(loaded: LoadedModel, config: PolicyConfig) -> HaltingPolicy:
+    is_own = config.stop_rule in (None, loaded.config.stop_rule)
+    rule = loaded.network.stop_rule if is_own else build(loaded.registry, "stop_rule", config.stop_rule or Component())
+    return config.build(loaded.config.core, rule)
+
+
+def with_stop_rule(loaded: LoadedModel, component: Component) -> LoadedModel:
+    """A copy that shares the weights."""
+    network = copy(loaded.network)
+    network.stop_rule = rule = build(loaded.registry, "stop_rule", component)
+    config = loaded.config.model_copy(update={"stop_rule": _written_out(component.name, rule.options)})
+    return replace(loaded, config=config, network=network)
 
 
 def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> Config:

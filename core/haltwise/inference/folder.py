@@ -22,7 +22,7 @@ from haltwise.engine.sessions import Manifest
 from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.inference.assembly import adjust, assemble, components, share
 from haltwise.inference.graphs import hollow, manifest_of, open_graphs, stored_weights
-from haltwise.inference.loaded import Calibration, LoadedModel
+from haltwise.inference.loaded import Calibration, LoadedModel, PolicyConfig
 from haltwise.interfaces.examples import located
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.options import parse_options
@@ -42,6 +42,8 @@ class _Facts(BaseModel):
     channels: tuple[NonNegativeInt, ...] | None
     threshold: float | None = Field(ge=0, le=1)
     steps: PositiveInt | None
+    scale: float = Field(default=1.0, gt=0, le=1)
+    policy: PolicyConfig = PolicyConfig()
     has_gate: bool
     calibration: dict[str, Any]
     validation: dict[str, Any]
@@ -104,6 +106,8 @@ def write_stop_rules(folder: Path, models: Mapping[str, LoadedModel]) -> None:
         stored, new = description if stream == ALONE else description["streams"][stream], _describe(loaded)
         stored.update({key: new[key] for key in ("plugins", "stop_rule", "validation")})
         stored["config"]["stop_rule"] = new["config"]["stop_rule"]
+        if loaded.calibration.policy.as_json() or loaded.calibration.scale < 1:
+            description["format"] = FORMAT  # An older release would pass over these, and answer otherwise.
     write_outputs({folder / DESCRIPTION: json.dumps(description, indent=1).encode()})
 
 
@@ -122,6 +126,8 @@ def _describe(loaded: LoadedModel) -> dict[str, Any]:
             "name": "none" if loaded.calibration.threshold is None else loaded.config.stop_rule.name,
             "threshold": loaded.calibration.threshold,
             "steps": loaded.calibration.steps,
+            "scale": loaded.calibration.scale,
+            "policy": loaded.calibration.policy.as_json(),
             "has_gate": loaded.calibration.has_gate,
             "calibration": loaded.calibration.report,
         },

@@ -3,21 +3,55 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, final
+from typing import Annotated, Any, Literal, final
 
 import torch
+from pydantic import Field, PositiveInt
 
-from haltwise.config.schema import Config
+from haltwise.config.schema import Component, Config
 from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, notice, suggest
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.network import Network
+from haltwise.interfaces.network import Network, StopRule
+from haltwise.interfaces.options import Options
 from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.runner import Runner
 from haltwise.interfaces.task import Task
+from haltwise.model.options import MOST_WINDOW, CoreOptions, StoreKind
 from haltwise.registry.registry import Registry
 
 _AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+@final
+class PolicyConfig(Options):
+    """A halting policy as JSON. What it leaves out is as the model's config has it."""
+
+    stop_rule: Component | None = None
+    threshold: float | None = Field(default=None, ge=0, le=1)
+    steps: PositiveInt | None = None
+    store: StoreKind | None = None
+    window: Annotated[int, Field(ge=0, le=MOST_WINDOW)] | Literal["input"] | None = None
+    scale: float = Field(default=1.0, gt=0, le=1)
+    retry: float | None = Field(default=None, ge=0)
+
+    def changed(self, **changes: Any) -> "PolicyConfig":
+        return self.model_copy(update=changes)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def build(self, core: CoreOptions, rule: StopRule) -> HaltingPolicy:
+        return HaltingPolicy(
+            rule=rule,
+            threshold=self.threshold,
+            max_steps=self.steps or core.max_steps,
+            store=self.store or core.store,
+            pinned=core.pinned,
+            window=core.window if self.window is None else self.window,
+            scale=self.scale,
+            retry=self.retry,
+        )
 
 
 @final
@@ -27,6 +61,8 @@ class Calibration:
 
     threshold: float | None = None  # None for a model that does not halt.
     steps: int | None = None  # A fixed depth that the user saved. By default it runs in place of halting.
+    scale: float = 1.0  # The resolution of any fixed depth.
+    policy: PolicyConfig = field(default_factory=PolicyConfig)  # The rest of how it halts, if that was searched for.
     has_gate: bool = True  # Whether training taught the gate anything.
     validation: Mapping[str, Any] = field(default_factory=dict)
     report: Mapping[str, Any] = field(default_factory=dict)  # What `calibrate` last returned.
@@ -60,10 +96,7 @@ class LoadedModel:
     @cached_property
     def halting(self) -> HaltingPolicy:
         """Under its own rule, threshold and cap, even where a fixed depth has been saved."""
-        core, rule, threshold = self.config.core, self.network.stop_rule, self.calibration.threshold
-        return HaltingPolicy(
-            rule=rule, threshold=threshold, max_steps=core.max_steps, store=core.store, pinned=core.pinned
-        )
+        return self.calibration.policy.build(self.config.core, self.network.stop_rule).at(self.calibration.threshold)
 
     @property
     def policy(self) -> HaltingPolicy:
@@ -80,12 +113,12 @@ class LoadedModel:
                 raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
             if steps > cap and not self.config.core.schedule:
                 notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
-            return self.halting.fixed(steps)
+            return self.halting.fixed(steps, self.calibration.scale)
         if threshold is None:
             return self.halting
         if not 0 <= threshold <= 1:
             raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
-        if self.calibration.threshold is None:
+        if self.calibration.threshold is None and threshold < 1:
             raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")
         return self.halting.at(threshold)
 

@@ -281,9 +281,11 @@ def row_examples(model: Model, data: Any) -> Iterator[Example]:
     return chain(first, examples)
 
 
-def data_examples(model: Model, data: DataSource, *, needs_targets: bool = True) -> list[Example]:
+def data_examples(
+    model: Model, data: DataSource, *, needs_targets: bool = True, skips_test: bool = False
+) -> list[Example]:
     loaded = model._loaded
-    request = replace(_request(loaded), needs_targets=needs_targets)
+    request = replace(_request(loaded), needs_targets=needs_targets, skips_test=skips_test)
     return find_examples(data, request, loaded.registry, loaded.config.data)
 
 
@@ -298,10 +300,10 @@ def _request(loaded: LoadedModel) -> ReadRequest:
     return replace(request, is_training=False)
 
 
-def unlabelled_examples(model: Model, data: DataSource) -> list[Example]:
+def unlabelled_examples(model: Model, data: DataSource, *, skips_test: bool = False) -> list[Example]:
     """Without labels, a folder may also be nothing but the inputs."""
     try:
-        return data_examples(model, data, needs_targets=False)
+        return data_examples(model, data, needs_targets=False, skips_test=skips_test)
     except HaltwiseError:
         is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
         if not (is_folder and (files := files_in(folder, model._loaded.modality.suffixes))):
@@ -309,11 +311,11 @@ def unlabelled_examples(model: Model, data: DataSource) -> list[Example]:
         return input_examples(model, files)
 
 
-def split_store(model: Model, data: DataSource, split: str | None) -> SampleStore:
-    """A split of labelled data, checked."""
+def split_store(model: Model, data: DataSource, split: str | None, *, is_labelled: bool = True) -> SampleStore:
+    """A split of some data, checked."""
     loaded, name = model._loaded, None if split is None else split_name(split)
     with reporting():
-        examples = select_split(data_examples(model, data), read_record(model._folder, model._stream), name)
-        return SampleStore(
-            examples, loaded.modality, loaded.task, SampleCache.of(loaded.config.data), channels=loaded.channels
-        )
+        examples = (data_examples if is_labelled else unlabelled_examples)(model, data)
+        examples = select_split(examples, read_record(model._folder, model._stream), name)
+        given = examples, loaded.modality, loaded.task, SampleCache.of(loaded.config.data)
+        return SampleStore(*given, channels=loaded.channels, is_labelled=is_labelled)

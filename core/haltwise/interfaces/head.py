@@ -8,6 +8,7 @@ from typing import Any, ClassVar, final
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from haltwise.errors import HaltwiseError
 from haltwise.model.tokens import Readout, Tokens
 
 
@@ -27,6 +28,8 @@ class Head(nn.Module, ABC):
     doubt_count: ClassVar[int] = 0
     is_pooled: ClassVar[bool] = False
     """Whether it answers from the pooled read-out, rather than from each token."""
+    reads_pooled_only: ClassVar[bool] = False
+    """Whether `forward` reads nothing but `readout.pooled()`. The last step then skips tokens that are not pooled."""
 
     @abstractmethod
     def forward(self, readout: Readout) -> Any: ...
@@ -57,3 +60,17 @@ class Head(nn.Module, ABC):
         The rules `confidence` and `patience` need them, and so does distillation.
         """
         return None
+
+
+def probabilities_of(head: Head, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row choice option"]:
+    if (probabilities := head.beliefs(values)) is None:
+        raise HaltwiseError(
+            f"{type(head).__name__} has no `beliefs` for this stop rule to read. Use the rule 'change'."
+        )
+    return probabilities
+
+
+def leads_of(head: Head, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*row"]:
+    """The nats by which the best option leads the second, in the least sure choice."""
+    best = probabilities_of(head, values).topk(2, dim=-1).values.clamp(min=1e-30).log()
+    return (best[..., 0] - best[..., 1]).amin(dim=-1)

@@ -40,6 +40,8 @@ class Modality(ABC):
     """Whether it gives way to any other modality that recognises the same inputs."""
     augment_moves: ClassVar[bool] = True
     """Whether `augment` may move things between segments. If so, tasks that label each place train without it."""
+    is_scalable: ClassVar[bool] = False
+    """Whether its samples are grids that still mean the same at a lower resolution, as pictures do."""
     only_task: ClassVar[str | None] = None
     """The one task that can use it, if it is tied to one."""
 
@@ -72,6 +74,10 @@ class Modality(ABC):
 
     def encoder_options(self) -> dict[str, Any]:
         """Facts that an encoder needs, such as a vocabulary's size. They fill its options of the same name."""
+        return {}
+
+    def finest_segments(self, stride: int) -> dict[str, Any]:
+        """Options that cut an input as finely as an encoder of this `stride` allows, and change nothing else."""
         return {}
 
     def decode(self, source: Any) -> Any:

@@ -14,7 +14,7 @@ from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch
 from haltwise.model.core import Core
 from haltwise.model.gate import Gate, Gates
-from haltwise.model.stopping import Running, Scorer, Scores
+from haltwise.model.stopping import Running, Scorer, Scores, as_scores
 from haltwise.model.tokens import Tokens
 
 
@@ -36,6 +36,10 @@ class StopRule(ABC):
         To compare with earlier steps, return `Scores` with a `memory`. It comes back as `running.memory`.
         """
 
+    def _scores(self, network: "Network", running: Running) -> Scores:
+        """As inference takes them: as logits, from a rule that has those."""
+        return as_scores(self.score(network, running))
+
 
 @final
 class Gated(StopRule):
@@ -45,6 +49,9 @@ class Gated(StopRule):
 
     def score(self, network: "Network", running: Running) -> Tensor:
         return network.gate_logits(running).sigmoid()
+
+    def _scores(self, network: "Network", running: Running) -> Scores:
+        return Scores(network.gate_logits(running), _are_logits=True)
 
 
 @final

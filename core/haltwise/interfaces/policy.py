@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 
 from haltwise.interfaces.network import StopRule
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.options import StoreKind
+from haltwise.model.options import StoreKind, Window
 
 
 @final
@@ -20,6 +20,9 @@ class HaltingPolicy:
     max_steps: int
     store: StoreKind
     pinned: bool
+    window: Window = 0
+    scale: float = 1.0  # Of the input's resolution.
+    retry: float | None = None  # An input whose answer leads the next by fewer nats runs again, with nothing halted.
     forced: Sequence[Sequence[int]] | None = None  # In place of the rule: a depth for each segment of each input.
 
     @property
@@ -27,14 +30,21 @@ class HaltingPolicy:
         """A threshold of 1 never halts, so no rule is asked."""
         return self.threshold is not None and self.threshold < 1
 
-    def at(self, threshold: float | None, rule: StopRule | None = None) -> "HaltingPolicy":
-        return replace(self, threshold=threshold, rule=rule or self.rule)
+    @property
+    def most_steps(self) -> int:
+        """In all passes."""
+        return self.max_steps if self.retry is None else 2 * self.max_steps
 
-    def fixed(self, steps: int) -> "HaltingPolicy":
-        return replace(self, threshold=None, max_steps=steps)
+    def at(self, threshold: float | None, rule: StopRule | None = None) -> "HaltingPolicy":
+        """A threshold of 1 is always the model with nothing halted, merged or scaled."""
+        policy = replace(self, threshold=threshold, rule=rule or self.rule)
+        return replace(policy, scale=1.0, retry=None) if threshold == 1 else policy
+
+    def fixed(self, steps: int, scale: float = 1.0) -> "HaltingPolicy":
+        return replace(self, threshold=None, max_steps=steps, scale=scale, retry=None)
 
     def forcing(self, depths: Sequence[Sequence[int]]) -> "HaltingPolicy":
-        return replace(self, threshold=None, forced=depths)
+        return replace(self, threshold=None, window=0, scale=1.0, retry=None, forced=depths)
 
     def of(self, indices: Iterable[int]) -> "HaltingPolicy":
         """The same, for some of the inputs."""
@@ -48,6 +58,16 @@ class Request:
     sample: Sample
     policy: HaltingPolicy
     place: int = 0  # Among the inputs that the policy forces depths on.
+    first_pass: "Outcome | None" = None  # Once it is on its second.
+
+    def settle(self, outcome: "Outcome") -> "Outcome | None":
+        """The outcome of all of its passes, given that of the latest; `None` if it now needs a second."""
+        if self.first_pass is not None:
+            return self.first_pass.followed_by(outcome)
+        if not outcome.is_retried_by(self.policy):
+            return outcome
+        self.first_pass, self.policy = outcome, self.policy.at(1.0)
+        return None
 
     @property
     def threshold(self) -> float:
@@ -67,6 +87,7 @@ class Finished(NamedTuple):
     depths: list[list[int]]
     sizes: list[list[int]]
     batch: Batch | None = None  # Of their samples, if one has been made.
+    leads: Sequence[float] | None = None  # If any of them may be retried.
 
 
 @final
@@ -80,6 +101,20 @@ class Outcome:
     loss: float | None
     parts: tuple["Outcome", ...] = ()  # The windows of a long input, whose depths and sizes it holds end to end.
     written: Sequence[str] = ()  # The tokens that it wrote, which are its last segments.
+    lead: float | None = None  # In nats, of its least sure choice over the next best. Known if it could be retried.
+    passes: tuple["Outcome", ...] = ()  # If there were two, whose depths it holds summed.
+
+    def is_retried_by(self, policy: HaltingPolicy) -> bool:
+        """Unless this pass was the full one already."""
+        if policy.retry is None or self.lead is None or self.lead >= policy.retry:
+            return False
+        return policy.scale < 1 or any(0 < depth < policy.max_steps for depth in self.depths)
+
+    def followed_by(self, second: "Outcome") -> "Outcome":
+        depths = [one + other for one, other in zip(self.depths, second.depths, strict=True)]
+        sizes = self.sizes if sum(self.sizes) == sum(second.sizes) else second.sizes
+        passes = tuple(replace(each, answer={}) for each in (self, second))
+        return replace(second, depths=depths, sizes=sizes, lead=self.lead, passes=passes)
 
     @property
     def shown_depths(self) -> list[int]:
@@ -92,6 +127,11 @@ class Outcome:
     @property
     def mean_steps(self) -> float:
         return mean_steps([self])
+
+    @property
+    def first_depths(self) -> list[int]:
+        """Without any second pass."""
+        return [depth for run in self.parts or [self] for depth in (run.passes or [run])[0].depths]
 
 
 def mean_steps(outcomes: Sequence[Outcome]) -> float:

@@ -39,6 +39,8 @@ class ReadRequest:
     allows_empty_targets: bool = False
     keeps_empty_rows: bool = False
     """Whether each row will get an answer, so that an empty one must come through, with its `Example.error`."""
+    skips_test: bool = False
+    """Whether a test split will go unused, and so need not be read."""
     is_training: bool = True
     """If not, the user's choices were made for other data, and apply only where they fit."""
 

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, final
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from haltwise.interfaces.head import leads_of
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.policy import Finished, Outcome, Request
-from haltwise.interfaces.samples import Batch
+from haltwise.interfaces.samples import Batch, scaled
 from haltwise.model.continuation import Continuation
 from haltwise.model.state import State
 from haltwise.model.stopping import Scorer, forced_depths
-from haltwise.model.tokens import Tokens
+from haltwise.model.tokens import Readout, Tokens
 
 Targets = Mapping[Request, Any]
 """As `Task.encode` gives them."""
@@ -36,7 +38,7 @@ class Runner:
         return [self.run_tokens(requests, *self.encode(requests))]
 
     def encode(self, requests: Sequence[Request]) -> tuple[Batch, Tokens]:
-        batch = Batch.of([each.sample for each in requests])
+        batch = Batch.of([scaled(each.sample, each.policy.scale) for each in requests])
         with self.precision():
             return batch, self.network.encoder(batch.to(self.device))
 
@@ -46,8 +48,8 @@ class Runner:
             return self.finish(requests, state, batch)
 
     def start(self, requests: Sequence[Request], tokens: Tokens) -> State:
-        policy = requests[0].policy
-        return self.network.core._start(tokens, *_limits(requests), policy.store, policy.pinned)
+        core, head = self.network.core, self.network.head
+        return core._start(tokens, *_limits(requests), requests[0].policy, is_pooled_only=head.reads_pooled_only)
 
     def rule(self, requests: Sequence[Request]) -> Scorer | None:
         """`None` if nothing may halt before its cap."""
@@ -56,7 +58,7 @@ class Runner:
             depths = [list(islice(cycle(each.forced or ()), width)) for each in requests]
             return forced_depths(torch.tensor(depths, device=self.device))
         gated = next((each.policy for each in requests if each.policy.is_gated), None)
-        return None if gated is None else partial(gated.rule.score, self.network)
+        return None if gated is None else partial(gated.rule._scores, self.network)
 
     def finish(self, requests: Sequence[Request], state: State, batch: Batch | None = None) -> Finished:
         readout = self.network.core.finish(state)
@@ -64,8 +66,18 @@ class Runner:
             counts = (readout.segment.amax(dim=1) + 1).tolist()
         else:
             counts = [each.sample.segments.places.shape[0] for each in requests]
-        depths, sizes = ([row[:n] for row, n in zip(rows, counts, strict=True)] for rows in readout._executed())
-        return Finished(requests, self.network.head(readout), depths, sizes, batch)
+        depths, sizes = (
+            [row[:count] + [0] * (count - len(row)) for row, count in zip(rows, counts, strict=True)]
+            for rows in readout._executed()
+        )
+        may_retry = any(each.policy.retry is not None for each in requests)
+        leads = self._leads(readout).tolist() if may_retry else None
+        return Finished(requests, self.network.head(readout), depths, sizes, batch, leads)
+
+    def _leads(self, readout: Readout) -> Tensor:
+        if (head := self.network.head).is_pooled:
+            return leads_of(head, readout.pooled())
+        return leads_of(head, readout.values).masked_fill(readout.is_padding, torch.inf).amin(dim=1)
 
     def continuation(self, requests: Sequence[Request], prefix: Tokens) -> Continuation:
         thresholds, caps = map(torch.from_numpy, _limits(requests))
@@ -74,12 +86,13 @@ class Runner:
     def outcomes(
         self, finished: Finished, decode: Callable[[Any, Batch], list[dict[str, Any]]], targets: Targets | None = None
     ) -> list[Outcome]:
-        requests, output, depths, sizes, batch = finished
+        requests, output, depths, sizes, batch, leads = finished
         losses = [None] * len(requests)
         if targets is not None:
             with self.precision():
                 losses = self.network.head.loss(output, [targets[each] for each in requests]).tolist()
-        return list(map(Outcome, decode(output, batch or _batch_view(requests)), depths, sizes, losses))
+        found = map(Outcome, decode(output, batch or _batch_view(requests)), depths, sizes, losses)
+        return list(found) if leads is None else [replace(each, lead=n) for each, n in zip(found, leads, strict=True)]
 
     def precision(self) -> AbstractContextManager[object]:
         return nullcontext() if self.autocast is None else torch.autocast(self.device.type, self.autocast)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, final
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -176,6 +177,19 @@ class Batch:
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]
+
+
+def scaled(sample: Sample, scale: float) -> Sample:
+    """A grid of values at a lower resolution, under the same segments."""
+    if scale == 1:
+        return sample
+    values, ids = sample.values, sample.segments.ids
+    size = [max(1, round(side * scale)) for side in ids.shape]
+    planes = values.reshape(1, *ids.shape, -1).permute(0, 3, 1, 2)
+    small = F.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    rows, columns = ((torch.arange(new) * old + old // 2) // new for old, new in zip(ids.shape, size, strict=True))
+    segments = replace(sample.segments, ids=ids[rows][:, columns])
+    return replace(sample, values=small.reshape(*size, *values.shape[2:]), segments=segments)
 
 
 def check_values(sample: Sample, channels: tuple[int, ...] | None) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from haltwise.errors import HaltwiseError
@@ -132,6 +133,8 @@ class _Scoring(_Showing, ABC):
     higher_is_better: ClassVar[bool] = True
     risk_meaning: ClassVar[str] = "1 if its answer differs, and else 0"
     """What `risk` measures, for the statement of a guarantee."""
+    default_agreement: ClassVar[float] = 0.98
+    """The `agreement` that `accelerate` keeps where there are no labels."""
 
     @abstractmethod
     def metrics(self, answers: Sequence[Answer], targets: Sequence[Any]) -> dict[str, float]:
@@ -153,6 +156,10 @@ class _Scoring(_Showing, ABC):
     def risk(self, answer: Answer, full: Answer) -> float:
         """From 0 to 1, how far an answer departs from full depth's. This is what `calibrate` can guarantee."""
         return float(self.caption(answer) != self.caption(full))
+
+    def agreement(self, answers: Sequence[Answer], full: Sequence[Answer]) -> float:
+        """From 0 to 1, how well answers match full depth's. It should track `metric`, and needs no labels."""
+        return 1 - fmean(map(self.risk, answers, full))
 
 
 class Task(_Targets, _Scoring, ABC):
@@ -180,8 +187,10 @@ class Task(_Targets, _Scoring, ABC):
     def infer(self, runner: Runner, requests: Sequence[Request], targets: Targets | None = None) -> list[Outcome]:
         """One batch, from inputs to results. Its arguments are not public: to write, subclass `WritingTask`."""
         found: dict[Request, Outcome] = {}
-        for finished in runner.run(requests):
-            found.update(zip(finished.requests, runner.outcomes(finished, self.decode, targets), strict=True))
+        while unsettled := [each for each in requests if each not in found]:
+            for finished in runner.run(unsettled):
+                pairs = zip(finished.requests, runner.outcomes(finished, self.decode, targets), strict=True)
+                found |= {request: settled for request, outcome in pairs if (settled := request.settle(outcome))}
         return [found[each] for each in requests]
 
     @abstractmethod

@@ -17,16 +17,23 @@ class Accumulator(NamedTuple):
     settled: Tensor | None = None  # By input: what its halted tokens add to its pooled read-out.
     mixed: Tensor | None = None  # By token: its earlier read-outs, weighted as in ACT, and then their total weight.
 
-    def pooled(self, active: ActiveSegments, reads: Float[Tensor, "row dim"], rows: Indices) -> Tensor:
+    def pooled(
+        self, active: ActiveSegments, reads: Float[Tensor, "row dim"], rows: Indices, hosts: Indices | None
+    ) -> Tensor:
         """Each input's pooled read-out, from its halted tokens and these `rows` of the running ones."""
         layout, tokens = active.layout, active.tokens[rows]
         starts = layout.inputs[tokens].searchsorted(np.arange(layout.batch))
-        parts = [weighted_sums(reads, rows, starts, each[tokens]) for each in layout.pool_weights]
+        weights = layout.pool_weights
+        if hosts is not None:
+            weights = [np.bincount(hosts, each, len(hosts)).astype(np.float32) for each in weights]
+        parts = [weighted_sums(reads, rows, starts, each[tokens]) for each in weights]
         pooled = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         return pooled if self.settled is None else pooled.add_(self.settled)
 
-    def with_halted(self, active: ActiveSegments, reads: Float[Tensor, "row dim"], rows: Indices) -> "Accumulator":
-        return self if active.layout.tokens.written else Accumulator(self.pooled(active, reads, rows), self.mixed)
+    def with_halted(
+        self, active: ActiveSegments, reads: Float[Tensor, "row dim"], rows: Indices, hosts: Indices | None
+    ) -> "Accumulator":
+        return self if active.layout.tokens.written else self._replace(settled=self.pooled(active, reads, rows, hosts))
 
     def with_shares(
         self, active: ActiveSegments, reads: Float[Tensor, "row dim"], shares: Float[Tensor, " running"]

@@ -33,13 +33,12 @@ class KV(NamedTuple):
 
 def attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None = None) -> Float[Tensor, "row dim"]:
     """`weigh` takes softmax's place. On a CPU, inference goes in groups that are padded only to their own longest."""
-    is_plain = weigh is None and kv.turns is None and kv.log_weight is None
+    is_plain = weigh is None and kv.turns is None and kv.rows.dim() == 2
     is_ragged = not (queries.index.is_even and kv.index.is_even)
     if is_plain and is_ragged and queries.rows.is_cpu and not queries.rows.requires_grad:
         groups = groups_of(queries.index.lengths, kv.index.lengths, queries.rows.shape[1])
         if len(groups) > 1:
-            parts = zip(_split(queries.rows, queries.index, groups), _split(kv.rows, kv.index, groups), strict=True)
-            return torch.cat([_padded_attention(Queries(*ours), KV(*theirs), heads, None) for ours, theirs in parts])
+            return torch.cat([_padded_attention(*_group(queries, kv, each), heads, None) for each in groups])
     return _padded_attention(queries, kv, heads, weigh)
 
 
@@ -98,6 +97,10 @@ def groups_of(queries: Indices, keys: Indices, dim: int) -> list[slice]:
     return [*groups, slice(start, len(seen))]
 
 
-def _split(rows: Tensor, index: PaddedIndex, groups: list[slice]) -> list[tuple[Tensor, PaddedIndex]]:
-    edges = index.cu_seqlens.tolist()
-    return [(rows[edges[each.start] : edges[each.stop]], PaddedIndex(index.lengths[each])) for each in groups]
+def _group(queries: Queries, kv: KV, group: slice) -> tuple[Queries, KV]:
+    ours, theirs = (slice(*each.index.cu_seqlens[[group.start, group.stop]].tolist()) for each in (queries, kv))
+    log_weight = None if kv.log_weight is None else kv.log_weight[theirs]
+    return (
+        Queries(queries.rows[ours], PaddedIndex(queries.index.lengths[group])),
+        KV(kv.rows[theirs], PaddedIndex(kv.index.lengths[group]), log_weight),
+    )

@@ -77,6 +77,10 @@ class Block(nn.Module, ABC):
     ) -> Float[Tensor, "row dim"]:
         """The rows' next states. `queries` is what `project` kept."""
 
+    def _kv(self, rows: Float[Tensor, "row dim"], rotation: Tensor | None) -> Float[Tensor, "row channel"]:
+        """For rows that are seen but not updated."""
+        return self.project(rows, rotation)[1]
+
 
 @final
 class TransformerBlock(Block):
@@ -126,6 +130,11 @@ class TransformerBlock(Block):
         projected = layer(rows)
         projected = rounded(projected if rotation is None else rotated(projected, 2 * self.dim, rotation), self.bits)
         return projected[:, : self.dim], projected[:, self.dim :]
+
+    def _kv(self, rows: Float[Tensor, "row dim"], rotation: Tensor | None) -> Float[Tensor, "row 2*dim"]:
+        rows, layer = self.attention_norm(rows) if self.is_pre_norm else rows, self.attention_in
+        kv = F.linear(rows, layer.weight[self.dim :], layer.bias[self.dim :])
+        return rounded(kv if rotation is None else rotated(kv, self.dim, rotation), self.bits)
 
     def update(
         self, rows: Float[Tensor, "row dim"], queries: Float[Tensor, "row dim"], context: Context

@@ -14,6 +14,7 @@ from haltwise.model.attention import KV, Queries, attention
 from haltwise.model.block import Context, Weigh
 from haltwise.model.indexing import Flags, Indices, take, to_device
 from haltwise.model.layout import ActiveSegments
+from haltwise.model.options import Unsupported
 from haltwise.model.positions import rotate_, rotation
 
 
@@ -80,7 +81,7 @@ class RowContext(Context):
                 "this block would show written tokens their future. A block that writes can only attend."
             )
         if self._kind != "keep":
-            raise HaltwiseError(f"this block reads its neighbours, so it needs core.store=keep, not {self._kind}.")
+            raise Unsupported(f"this block reads its neighbours, so it needs core.store=keep, not {self._kind}.")
         return self._layout.cells[self._held]
 
     def _take(self, rows: Indices, is_there: Flags) -> Tensor:

@@ -61,7 +61,8 @@ class Continuation:
         segment = torch.zeros(len(rows), 1, dtype=torch.long, device=values.device)
         tokens = Tokens(values[:, None], segment.bool(), segment, positions, written=1, reach=first.layout.tokens.reach)
         layout = Layout(tokens, core.options, pinned=False)
-        readout = self._run(core._state(layout, first.thresholds[rows], first.caps[rows], first.step_embeddings), rows)
+        state = core._state(layout, first.thresholds[rows], first.caps[rows], first.step_embeddings, core.options)
+        readout = self._run(state, rows)
         self._written[rows] += 1
         return readout.values[:, 0]
 

@@ -15,17 +15,19 @@ from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block, TransformerBlock
 from haltwise.model.execution import MaskedStore, masked_pass, packed_pass
 from haltwise.model.exits import Exits
-from haltwise.model.indexing import Flags, Indices, to_device, upload
-from haltwise.model.kv import STORES
+from haltwise.model.indexing import Flags, Indices, take, to_device, upload
+from haltwise.model.kv import HideStore, KeepStore, KVStore
 from haltwise.model.lab import growing_caps, with_fillers
 from haltwise.model.layout import ActiveSegments, Layout
-from haltwise.model.options import CoreOptions, Execution, StoreKind
+from haltwise.model.merging import MergeStore
+from haltwise.model.options import CoreOptions, Execution, Halting, Unsupported
 from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.state import State
-from haltwise.model.stopping import Running, Scorer, Scores, as_scores
+from haltwise.model.stopping import Running, Scorer, Scores, Step, as_scores
 from haltwise.model.tokens import Readout, Tokens
 
 _PASSES = {"packed": packed_pass, "masked": masked_pass}
+_STORES: dict[str, type[KVStore]] = {each.kind: each for each in (KeepStore, HideStore, MergeStore)}
 
 
 @final
@@ -49,6 +51,7 @@ class Core(nn.Module):
         self._has_token_exits = options.exits in ("token", "auto")
         width = options.dim if self._has_token_exits else options.pooled_dim
         self.exits = Exits(0 if options.exits == "none" else options.max_steps - 1, width, options.exit_ratio)
+        self.salience = nn.Buffer(torch.zeros(options.max_steps - 1, options.dim)) if options.salience else None
         for index, letter in enumerate(options.schedule or "") if options.own_norms else ():
             _share_matrices(blocks[index], blocks[(options.schedule or "").index(letter)])
 
@@ -81,7 +84,7 @@ class Core(nn.Module):
         if rule is None or np.count_nonzero(halts) == len(halts) or not np.count_nonzero(halts | may_halt):
             return state.retire(halts)
         reads, scores = self._ask(rule, state, may_halt)
-        is_enough = scores.values.float().numpy(force=True) >= state.thresholds[inputs]
+        is_enough = state.active.agreed(scores._reach(state.thresholds[inputs]), state.window)
         return state.retire(halts | (is_enough & may_halt), reads, scores)
 
     def _through_block(self, state: State) -> State:
@@ -118,13 +121,12 @@ class Core(nn.Module):
         if layout.tokens.written:
             pooled = reads.new_zeros(layout.batch, self.options.pooled_dim)
         else:
-            pooled = self._pooled_exit(state.accumulator.pooled(active, reads, np.arange(len(active.tokens))), steps)
+            pooled = state.accumulator.pooled(active, reads, np.arange(len(active.tokens)), state.store.hosts)
+            pooled = self._pooled_exit(pooled, steps)
         own, (inputs, ids, sizes) = active.own_rows(reads), upload(reads, active.inputs, active.ids, active.sizes)
         mixed = to_device(steps[:, None].astype(np.float32), reads) if state.is_mixed else None
-        running = Running(
-            inputs, ids, active.means(own), pooled, state.step, own, active.means, sizes, state.memory, mixed
-        )
-        scores = as_scores(rule(running))
+        given = inputs, ids, active.means(own), pooled, state.step, own, active.means, sizes, state.memory
+        scores = as_scores(rule(Running(*given, mixed, Step(active, reads, state.store))))
         return reads, scores if asked == len(may_halt) else scores._only_for(to_device(may_halt, reads))
 
     def start(
@@ -141,51 +143,59 @@ class Core(nn.Module):
         """
         batch, options = tokens.values.shape[0], self.options
         caps = _for_each(options.max_steps if max_steps is None else max_steps, batch)
-        return self._start(tokens, _for_each(threshold, batch), caps, options.store, options.pinned, execution)
+        return self._start(tokens, _for_each(threshold, batch), caps, options, execution)
 
     def _start(
         self,
         tokens: Tokens,
         thresholds: NDArray[Any],
         caps: NDArray[Any],
-        store: StoreKind,
-        pinned: bool,
+        halting: Halting,
         execution: Execution = "packed",
+        *,
+        is_pooled_only: bool = False,
     ) -> State:
+        """If the read-out `is_pooled_only`, the last step may pass over the tokens that are not pooled."""
         options, dim = self.options, tokens.values.shape[2]
         if dim != options.dim:
             raise HaltwiseError(f"the tokens have {dim} channels, but the core's dim is {options.dim}.")
         options.check_steps(int(caps.max()))
         if execution not in _PASSES:
             raise HaltwiseError(f"execution is {execution!r}; it must be 'packed' or 'masked'.")
-        if tokens.written and store != "keep":
-            raise HaltwiseError(f"written tokens attend to all before them, so core.store must be keep, not {store}.")
-        caps, thresholds = growing_caps(tokens, caps.astype(np.int64), options), thresholds.astype(np.float32)
+        if tokens.written and (halting.store != "keep" or halting.window):
+            raise Unsupported(
+                "written tokens attend to all before them and know nothing of those after them, "
+                "so core.store must be keep, and core.window 0."
+            )
+        caps, thresholds = growing_caps(tokens, caps.astype(np.int64), options), thresholds.astype(np.float64)
         thresholds[thresholds >= 1] = np.inf
         tokens = with_fillers(tokens, self.fillers) if options.fillers and self.fillers is not None else tokens
-        layout = Layout(tokens, options, pinned=pinned)
+        layout = Layout(tokens, options, pinned=halting.pinned)
         if not (layout.sizes.any(axis=1) & (caps >= 1)).all():
             raise HaltwiseError("every input needs at least one real token and at least one step.")
         steps = int(caps.max())
         embeddings = self.step_embedding(steps) if options.step_embedding else self.zeros(steps, dim)
-        return self._state(layout, thresholds, caps, embeddings, store, execution)
+        is_pooled_only &= not (options.pools_mean or tokens.written)
+        return self._state(layout, thresholds, caps, embeddings, halting, execution, is_pooled_only)
 
     def _state(
         self,
         layout: Layout,
-        thresholds: NDArray[np.float32],
+        thresholds: NDArray[np.float64],
         caps: Indices,
         embeddings: Tensor,
-        kind: StoreKind = "keep",
+        halting: Halting,
         execution: Execution = "packed",
+        is_pooled_only: bool = False,
     ) -> State:
         options, active, tokens = self.options, ActiveSegments.of(layout), layout.tokens
         rows = layout.flatten(tokens.values).to(self._weight.dtype)  # Under autocast, the residual stays float32.
-        store = MaskedStore(active.tokens, None, kind) if execution == "masked" else STORES[kind](active.tokens)
+        kind = halting.store
+        store = MaskedStore(active.tokens, kind) if execution == "masked" else _STORES[kind](active.tokens)
         turn = rotation(layout.flatten(tokens.positions), options.dim // options.heads) if options.rotary else None
-        progress = np.zeros_like(caps), np.zeros_like(layout.sizes)
-        injected = rows if options.injection else None
-        return State(active, rows, store, execution, embeddings, caps, thresholds, *progress, turn, injected)
+        by_input = caps, thresholds, np.zeros_like(caps), np.zeros_like(layout.sizes)
+        injected, window = rows if options.injection else None, halting.window
+        return State(active, rows, store, execution, embeddings, *by_input, turn, injected, window, is_pooled_only)
 
     def finish(self, state: State) -> Readout:
         """The result if everything stopped now. It may be taken after any step."""
@@ -193,6 +203,7 @@ class Core(nn.Module):
         reads, tokens = self.read_out(state.hidden()), layout.tokens
         if self._has_token_exits:
             reads = self.exits(reads, layout.token_depths(depths))
+        reads = reads if state.store.hosts is None else take(reads, state.store.hosts)
         values, pinned = layout.pad(state.accumulator.final(reads)), None
         if layout.is_pinned is not None:
             pinned = layout.pad(to_device((layout.token_depths(depths) * layout.is_pinned)[:, None], values))[..., 0]

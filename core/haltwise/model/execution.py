@@ -9,9 +9,10 @@ from torch import Tensor
 from haltwise.model.attention import KV
 from haltwise.model.block import Block
 from haltwise.model.context import RowContext
-from haltwise.model.indexing import Flags, Indices, as_bias, take, to_device
+from haltwise.model.indexing import Flags, Indices, as_bias, put, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
+from haltwise.model.merging import choose_hosts
 from haltwise.model.state import State
 
 
@@ -19,10 +20,22 @@ def packed_pass(block: Block, state: State, changes_block: Flags | None) -> tupl
     """Only running tokens are rows, so padding and halted segments cost no time. `changes_block` is by input."""
     active, store = state.active, state.store if changes_block is None else renewed(block, state, changes_block)
     rows = state.embedded(state.rows, active.tokens)
+    if (needed := state.needed_rows()) is not None:
+        return _last_pass(block, state._replace(store=store), rows, needed)
     queries, kv = block.project(rows, state.rotation(active.tokens))
     store = store.write(active.tokens, kv, state.step)
     context = RowContext(active, store.view(active, state.step), store.tokens, store.kind)
     return block.update(rows, queries, context), store
+
+
+def _last_pass(block: Block, state: State, rows: Tensor, needed: Indices) -> tuple[Tensor, KVStore]:
+    """All rows give their keys, but only those that will be read go on through the block."""
+    active = state.active
+    store = state.store.write(active.tokens, block._kv(rows, state.rotation(active.tokens)), state.step)
+    asking, rows = ActiveSegments(state.layout, active.table, active.tokens[needed], None), take(rows, needed)
+    queries, _ = block.project(rows, state.rotation(asking.tokens))
+    context = RowContext(asking, store.view(active, state.step), store.tokens, store.kind)
+    return put(state.rows.clone(), needed, block.update(rows, queries, context)), store
 
 
 def renewed(block: Block, state: State, changes_block: Flags) -> KVStore:
@@ -31,23 +44,29 @@ def renewed(block: Block, state: State, changes_block: Flags) -> KVStore:
     is_stale[state.active.tokens] = False
     if not len(stale := store.tokens[is_stale[store.tokens]]):
         return store
-    _, kv = block.project(state.embedded(state.hidden(stale), stale), state.rotation(stale))
-    return store.write(stale, kv, state.step)
+    return store.write(stale, block._kv(state.embedded(state.hidden(stale), stale), state.rotation(stale)), state.step)
 
 
 @final
 class MaskedStore(KVStore):
-    """Holds every token's row to the end. What a store of this `kind` would drop, `masked_pass` masks."""
+    """Holds every token's row to the end. A hidden token is masked, and a merged one goes on as a copy of its host."""
 
-    def __init__(self, tokens: Indices, rows: Tensor | None, kind: str) -> None:
-        super().__init__(tokens, rows)
+    def __init__(self, tokens: Indices, kind: str) -> None:
+        super().__init__(tokens)
         self.imitated = kind
+
+    def merge(self, active: ActiveSegments, stays: Flags, rows: Tensor, reads: Tensor) -> tuple[Tensor, KVStore]:
+        if self.imitated != "merge":
+            return rows, self
+        store = self._rehosted(active, *choose_hosts(active, stays, reads))
+        before, after = (each._all_hosts(len(self.tokens)) for each in (self, store))
+        is_running = np.isin(before, active.tokens)
+        copies = take(rows, active.tokens.searchsorted(before[is_running]))
+        groups = to_device(active.tokens.searchsorted(after[is_running])[:, None], rows).expand_as(copies)
+        return rows.scatter_reduce(0, groups, copies, "mean", include_self=False), store
 
     def retire(self, active: ActiveSegments) -> KVStore:
         return self
-
-    def _holding(self, tokens: Indices, rows: Tensor | None) -> KVStore:
-        return type(self)(tokens, rows, self.imitated)
 
 
 def masked_pass(block: Block, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
@@ -60,7 +79,8 @@ def masked_pass(block: Block, state: State, changes_block: Flags | None) -> tupl
     if store.rows is not None:
         is_fresh = is_running if changes_block is None else is_running | changes_block[layout.inputs]
         kv = torch.where(to_device(is_fresh[:, None], kv), kv, store.rows)
+    seen = kv if store.hosts is None else take(kv, store.hosts)
     is_over = state.active.counts[layout.inputs] == 0  # Such an input's queries still need something to see.
     log_weight = as_bias(is_running | is_over) if store.imitated == "hide" else None
-    context = RowContext(everyone, KV(kv, everyone.index, log_weight, layout.turns), store.tokens, store.imitated)
+    context = RowContext(everyone, KV(seen, everyone.index, log_weight, layout.turns), store.tokens, store.imitated)
     return take(block.update(rows, queries, context), state.active.tokens), store.write(store.tokens, kv, state.step)

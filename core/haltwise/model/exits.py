@@ -21,15 +21,15 @@ class Exits(nn.Module):
 
     @property
     def are_untrained(self) -> bool:
-        return len(self.steps) > 0 and not any(each.narrow.weight.any() for each in self._exits)
+        return len(self.steps) > 0 and not any(each.narrow.weight.any() for each in self.layers)
 
     @property
-    def _exits(self) -> list["_Exit"]:
+    def layers(self) -> list["_Exit"]:
         return cast("list[_Exit]", list(self.steps))
 
     def standardise(self, inputs: Iterable[Float[Tensor, "row width"]]) -> None:
         """On a sample of what each will be given."""
-        for each, rows in zip(self._exits, inputs, strict=False):
+        for each, rows in zip(self.layers, inputs, strict=False):
             each.standardise(rows)
 
     def at(self, step: int) -> Callable[[Tensor], Tensor]:

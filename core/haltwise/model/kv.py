@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.attention import KV
-from haltwise.model.indexing import Flags, Indices, PaddedIndex, as_bias, put, stacked, take
+from haltwise.model.indexing import Flags, Indices, PaddedIndex, as_bias, put, stacked, starts_of, take
 from haltwise.model.layout import ActiveSegments, Layout
 
 _NEVER = 2**62  # The turn of a key that is not there.
@@ -25,12 +25,17 @@ class KVStore(ABC):
     def __init__(self, tokens: Indices, rows: Tensor | None = None) -> None:
         self.tokens = tokens
         self.rows = rows  # `None` where the next step will write them all.
+        self.hosts: Indices | None = None  # Once any have merged: for each token of the batch, the one that it now is.
 
     def write(self, tokens: Indices, kv: Float[Tensor, "row channel"], step: int) -> "KVStore":
         if len(tokens) == len(self.tokens):
             return self._holding(self.tokens, kv)
         assert self.rows is not None
         return self._holding(self.tokens, put(self.rows, self.tokens.searchsorted(tokens), kv))
+
+    def merge(self, active: ActiveSegments, stays: Flags, rows: Tensor, reads: Tensor) -> tuple[Tensor, "KVStore"]:
+        """Before those rows halt that do not stay. Returns the rows with whatever they take over from them."""
+        return rows, self
 
     @abstractmethod
     def retire(self, active: ActiveSegments) -> "KVStore":
@@ -48,15 +53,38 @@ class KVStore(ABC):
         """By a flag for each token of the batch."""
         held = chosen[self.tokens].nonzero()[0]
         rows = None if self.rows is None else take(self.rows, held)
-        return self._holding(chosen.cumsum()[self.tokens[held]] - 1, rows)
+        store = self._holding((numbers := chosen.cumsum() - 1)[self.tokens[held]], rows)
+        store.hosts = None if self.hosts is None else numbers[self.hosts[chosen]]
+        return store
 
-    def concat(self, stores: Sequence["KVStore"], firsts: Sequence[int]) -> "KVStore":
-        """`firsts` numbers the first token of each store's batch."""
-        tokens = [each.tokens + first for each, first in zip(stores, firsts, strict=True)]
-        return self._holding(np.concatenate(tokens), stacked([each.rows for each in stores], list(map(len, tokens))))
+    def concat(self, stores: Sequence["KVStore"], lengths: Sequence[int]) -> "KVStore":
+        """`lengths` counts the tokens of each store's batch."""
+        parts = list(zip(stores, starts_of(np.array(lengths)), lengths, strict=True))
+        tokens = [each.tokens + first for each, first, _ in parts]
+        store = self._holding(np.concatenate(tokens), stacked([each.rows for each in stores], list(map(len, tokens))))
+        if any(each.hosts is not None for each in stores):
+            store.hosts = np.concatenate([each._all_hosts(length) + first for each, first, length in parts])
+        return store
+
+    def counts(self, active: ActiveSegments) -> Indices:
+        """How many tokens each running row stands for."""
+        length = len(active.layout.cells)
+        return np.bincount(self._all_hosts(length), minlength=length)[active.tokens]
+
+    def _all_hosts(self, length: int) -> Indices:
+        return np.arange(length) if self.hosts is None else self.hosts
+
+    def _rehosted(self, active: ActiveSegments, guests: Indices, hosts: Indices) -> "KVStore":
+        """With the tokens of some rows moved to other rows."""
+        moves, store = np.arange(len(active.layout.cells)), self._holding(self.tokens, self.rows)
+        moves[active.tokens[guests]] = active.tokens[hosts]
+        store.hosts = moves[self._all_hosts(len(moves))] if len(guests) else self.hosts
+        return store
 
     def _holding(self, tokens: Indices, rows: Tensor | None) -> "KVStore":
-        return type(self)(tokens, rows)
+        store = object.__new__(type(self))
+        store.__dict__.update(self.__dict__, tokens=tokens, rows=rows)
+        return store
 
 
 @final
@@ -81,9 +109,6 @@ class HideStore(KVStore):
 
     def retire(self, active: ActiveSegments) -> "KVStore":
         return self._holding(active.tokens, None)
-
-
-STORES: dict[str, type[KVStore]] = {each.kind: each for each in (KeepStore, HideStore)}
 
 
 @final

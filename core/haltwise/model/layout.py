@@ -14,7 +14,7 @@ from torch import Tensor
 
 from haltwise.errors import HaltwiseError
 from haltwise.model.indexing import Flags, Indices, PaddedIndex, starts_of, take, to_device, upload
-from haltwise.model.options import Architecture
+from haltwise.model.options import MOST_WINDOW, Architecture, Window
 from haltwise.model.tokens import Tokens
 
 _PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0}
@@ -41,14 +41,47 @@ class Layout:
     def _pinned_tokens(self) -> Flags:
         is_pinned: Flags = self.segments < 0
         if self._pins:
-            positions = self.tokens.positions.numpy(force=True).reshape(self.batch * self.width, -1)[self.cells]
-            is_pinned |= pooled_tokens(positions, self._columns, self._options) & self.is_prefix
+            is_pinned |= pooled_tokens(self.positions, self._columns, self._options) & self.is_prefix
         return is_pinned
 
     @property
     def _columns(self) -> Indices:
         """In the read-out."""
         return self.cells % self.width - self.tokens._unread
+
+    @cached_property
+    def is_leading(self) -> Flags:
+        """Whether a token is pooled on its own."""
+        return (self._columns >= 0) & (self._columns < self._options.leading_tokens)
+
+    @cached_property
+    def positions(self) -> NDArray[Any]:
+        return self.tokens.positions.numpy(force=True).reshape(self.batch * self.width, -1)[self.cells]
+
+    @cached_property
+    def corners(self) -> NDArray[np.float64]:
+        """By input, segment and axis: the least position of its tokens, or infinity if it lies nowhere."""
+        corners = np.full((*self.sizes.shape, self.positions.shape[1]), np.inf)
+        placed = ((self.positions >= 0).all(axis=1) & (self.segments >= 0)).nonzero()[0]
+        np.minimum.at(corners, (self.inputs[placed], self.segments[placed]), self.positions[placed])
+        return corners
+
+    @cached_property
+    def distances(self) -> NDArray[np.uint8]:
+        """By input and pair of segments: how many segments apart they lie, along the axis on which that is most."""
+        parts = np.zeros_like(self.sizes)
+        if self.tokens.part is not None:
+            parts[self.inputs, self.segments] = self.tokens.part.numpy(force=True).ravel()[self.cells]
+        is_placed = np.isfinite(self.corners[..., 0])
+        is_comparable = (parts[:, :, None] == parts[:, None]) & is_placed[:, :, None] & is_placed[:, None]
+        apart = np.where(is_comparable, np.uint8(0), np.uint8(MOST_WINDOW + 1))
+        for places in np.moveaxis(self.corners, 2, 0):
+            order = np.lexsort((places, parts))
+            ordered, ranks = np.take_along_axis(places, order, 1), np.empty(parts.shape, np.int32)
+            np.put_along_axis(ranks, order, (ordered != np.roll(ordered, 1, axis=1)).cumsum(axis=1), 1)
+            gaps = np.abs(ranks[:, :, None] - ranks[:, None]).clip(max=MOST_WINDOW + 1)
+            apart = np.maximum(apart, gaps.astype(np.uint8))
+        return apart
 
     @cached_property
     def is_prefix(self) -> Flags:
@@ -170,6 +203,31 @@ class ActiveSegments:
     def index(self) -> PaddedIndex:
         """Of the rows, by running input."""
         return PaddedIndex(self.counts[self.running])
+
+    @cached_property
+    def is_free(self) -> Flags:
+        """By row: whether it halts with its own segment."""
+        pinned = self.layout.is_pinned
+        return np.ones(len(self.tokens), np.bool_) if pinned is None else ~pinned[self.tokens]
+
+    def agreed(self, is_sure: Flags, window: Window) -> Flags:
+        """The sure segments that have no unsure one within the window. A halted segment is sure."""
+        if not window:
+            return is_sure
+        is_unsure = np.zeros(self.layout.sizes.shape, np.bool_)
+        is_unsure[self.inputs, self.ids] = ~is_sure
+        is_near = True if window == "input" else self.layout.distances[self.inputs, self.ids] <= window
+        agreed: Flags = is_sure & ~(is_unsure[self.inputs] & is_near).any(axis=1)
+        return agreed
+
+    def neighbours(self, window: int) -> Indices:
+        """For each segment, the other running ones within the window, and then -1."""
+        numbers = np.full(self.layout.sizes.shape, -1)
+        numbers[self.inputs, self.ids] = own = np.arange(len(self.ids))
+        others = numbers[self.inputs]
+        is_near = (self.layout.distances[self.inputs, self.ids] <= window) & (others >= 0) & (others != own[:, None])
+        order = (~is_near).argsort(axis=1, kind="stable")[:, : is_near.sum(axis=1).max()]
+        return np.take_along_axis(np.where(is_near, others, -1), order, 1)
 
     def own_rows(self, rows: Tensor) -> Tensor:
         return rows if self.members is None else take(rows, self.members)

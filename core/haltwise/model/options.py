@@ -2,13 +2,31 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, final, get_args
+from typing import Literal, Protocol, final, get_args, runtime_checkable
 
 from haltwise.errors import HaltwiseError
 
 Execution = Literal["packed", "masked"]
-StoreKind = Literal["keep", "hide"]
+StoreKind = Literal["keep", "hide", "merge"]
+Window = int | Literal["input"]
+MOST_WINDOW = 64
 _MOST_FILLERS = 4096
+
+
+class Unsupported(HaltwiseError):
+    """A block or a task does not allow this store or window."""
+
+
+@runtime_checkable
+class Halting(Protocol):
+    """What becomes of segments that a stop rule is sure of. A core's options say it, and so does a policy."""
+
+    @property
+    def store(self) -> StoreKind: ...
+    @property
+    def window(self) -> Window: ...
+    @property
+    def pinned(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +57,12 @@ class Architecture:
     """Give each step before the cap a small network of its own, on the pooled read-out or on every token's."""
     exit_ratio: float = 0.5
     """That network's width, as a share of its input's."""
+    salience: bool = False
+    """Give each step before the cap a probe for how much a token bears on the answer, which `accelerate` fits."""
     store: StoreKind = "keep"
-    """Whether running tokens still attend to a halted segment's keys, or see nothing of it."""
+    """Running tokens still attend to a halted segment's keys, see nothing of it, or take its tokens into their own."""
+    window: Window = 0
+    """A segment halts only when all within this many segments, along each axis, are sure too; or all of its input."""
     pinned: bool = False
     """Tokens that stand for a whole input, such as a class token, halt with that input and not with a segment."""
 
@@ -53,6 +75,8 @@ class Architecture:
         _require(self, "dim", not self.dim % (2 * self.heads), multiple)
         _require(self, "mlp_ratio", 1 <= self.dim * self.mlp_ratio < math.inf, "give the feed-forward layer a width")
         _require(self, "store", self.store in get_args(StoreKind), f"be {' or '.join(get_args(StoreKind))}")
+        is_window = self.window == "input" or self.window in range(MOST_WINDOW + 1)
+        _require(self, "window", is_window, f"be from 0 to {MOST_WINDOW}, or input")
         if self.min_steps > self.max_steps:
             raise HaltwiseError(f"core.min_steps is {self.min_steps}, above core.max_steps, which is {self.max_steps}.")
         if not (1 <= self.dim * self.exit_ratio < math.inf and 0 < self.norm_eps < 1):

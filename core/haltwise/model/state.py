@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.model.accumulator import Accumulator
-from haltwise.model.indexing import Flags, Indices, stacked, take, to_device
+from haltwise.model.indexing import Flags, Indices, stacked, starts_of, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments, Layout
-from haltwise.model.options import Execution
+from haltwise.model.options import Execution, Window
 from haltwise.model.stopping import Scores
 
 
@@ -27,11 +27,13 @@ class State(NamedTuple):
     execution: Execution
     step_embeddings: Tensor
     caps: Indices  # By input, as are the next two.
-    thresholds: NDArray[np.float32]
+    thresholds: NDArray[np.float64]
     steps: Indices
     depths: Indices  # By input and segment id, and 0 until that segment halts.
     rotations: Tensor | None  # By token, as is the next.
     injected: Tensor | None
+    window: Window
+    is_pooled_only: bool  # Whether nothing but the leading tokens will be read at the end.
     step: int = 0  # The most steps that a running input has taken,
     is_mixed: bool = False  # and whether some have taken fewer.
     halted: tuple[tuple[Indices, Tensor], ...] = ()  # Tokens and their final states. Later pairs override earlier.
@@ -51,6 +53,16 @@ class State(NamedTuple):
         steps = self.steps + (self.active.counts > 0)
         theirs = steps[self.active.running].tolist()
         return self._replace(steps=steps, step=max(theirs), is_mixed=min(theirs) < max(theirs))
+
+    def needed_rows(self) -> Indices | None:
+        """Those whose next state anyone will read, if not all are. At its cap, an input needs only the pooled ones."""
+        if not (self.is_pooled_only and np.count_nonzero(is_last := self.steps >= self.caps)):
+            return None
+        layout, tokens = self.layout, self.active.tokens
+        is_needed = layout.is_leading[tokens] | ~is_last[layout.inputs[tokens]]
+        starts = starts_of(self.active.index.lengths)
+        is_needed[starts] |= ~np.logical_or.reduceat(is_needed, starts)  # Attention takes no input without a query.
+        return None if is_needed.all() else is_needed.nonzero()[0]
 
     def embedded(self, hidden: Float[Tensor, "row dim"], tokens: Indices) -> Float[Tensor, "row dim"]:
         """What goes into the block: these tokens' states, their step's embedding, and their input if it is injected."""
@@ -100,9 +112,11 @@ class State(NamedTuple):
             leaving = (~stays).nonzero()[0]
             if 2 * len(leaving) < len(stays):  # Or else it is cheaper to set all aside, and override some later.
                 gone = self.active.tokens[leaving], take(rows, leaving)
+            if reads is not None:  # Or else whole inputs have halted, at their caps.
+                rows, store = store.merge(self.active, stays, rows, reads)
+                accumulator = accumulator.with_halted(self.active, reads, leaving, store.hosts)
             rows, store = take(rows, stays.nonzero()[0]), store.retire(active)
             memory = None if memory is None else take(memory, (~halts).nonzero()[0])
-            accumulator = accumulator if reads is None else accumulator.with_halted(self.active, reads, leaving)
         return self._replace(
             active=active,
             rows=rows,
@@ -149,7 +163,7 @@ class State(NamedTuple):
         return states[0]._replace(
             active=ActiveSegments.of(layout, (layout.sizes > 0) & (depths == 0)),
             rows=torch.cat([each.rows for each in states]),
-            store=states[0].store.concat([each.store for each in states], firsts),
+            store=states[0].store.concat([each.store for each in states], lengths),
             step_embeddings=max((each.step_embeddings for each in states), key=len),
             caps=np.concatenate([each.caps for each in states]),
             thresholds=np.concatenate([each.thresholds for each in states]),

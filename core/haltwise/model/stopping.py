@@ -1,11 +1,18 @@
 """What the core asks after each step: which segments have had enough?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import final
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, final
 
+import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import NDArray
 from torch import Tensor
+
+from haltwise.errors import HaltwiseError
+from haltwise.model.indexing import Flags, to_device
+from haltwise.model.kv import KVStore
+from haltwise.model.layout import ActiveSegments
 
 
 @final
@@ -23,6 +30,31 @@ class Running:
     sizes: Int[Tensor, " running"]  # How many of those tokens each has.
     memory: Tensor | None = None  # Their rows of what the rule kept in its last `Scores`.
     _steps: Float[Tensor, "batch 1"] | None = None  # In place of `step`, for a rule that takes mixed steps.
+    _step: "Step | None" = None  # None in an export's graph.
+
+    @property
+    def positions(self) -> Float[Tensor, "running axis"]:
+        """Where each begins, in the positions of the tokens. One that lies nowhere in its input is at infinity."""
+        active = self._known.active
+        return to_device(active.layout.corners[active.inputs, active.ids], self.means).float()
+
+    def neighbours(self, window: int = 1) -> Int[Tensor, "running neighbour"]:
+        """For each, the running segments within `window` segments along each axis, by their row here, and then -1."""
+        return to_device(self._known.active.neighbours(window), self.means)
+
+    @property
+    def _known(self) -> "Step":
+        if self._step is None:
+            raise HaltwiseError("its stop rule compares segments with one another, which a graph cannot do.")
+        return self._step
+
+
+class Step(NamedTuple):
+    """What lies behind `Running`, with a row for every running token, pinned ones too."""
+
+    active: ActiveSegments
+    reads: Float[Tensor, "row dim"]
+    store: KVStore
 
 
 @final
@@ -34,11 +66,24 @@ class Scores:
     memory: Tensor | None = None
     shares: Float[Tensor, " running"] | None = None
     """If a segment goes on, this step's share in its final read-out. The step at which it halts takes the rest."""
+    _are_logits: bool = False  # In float32, scores above 1 - 6e-8 are all 1, but their logits stay distinct.
+
+    def _reach(self, thresholds: NDArray[np.float64]) -> Flags:
+        reached: Flags = self.values.float().numpy(force=True) >= on_scale(thresholds, are_logits=self._are_logits)
+        return reached
 
     def _only_for(self, is_asked: Bool[Tensor, " running"]) -> "Scores":
         """The others are left with a memory of zeros and no share, as if they had not been scored."""
         memory = None if self.memory is None else self.memory * is_asked.view(-1, *[1] * (self.memory.dim() - 1))
-        return Scores(self.values, memory, None if self.shares is None else self.shares * is_asked)
+        return replace(self, memory=memory, shares=None if self.shares is None else self.shares * is_asked)
+
+
+def on_scale(thresholds: NDArray[np.float64], *, are_logits: bool) -> NDArray[Any]:
+    """Thresholds as they are compared with scores. Nothing reaches an infinite one."""
+    if not are_logits:
+        return thresholds.astype(np.float32)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.log(thresholds / (1 - thresholds)))
 
 
 Scorer = Callable[[Running], Tensor | Scores]

@@ -42,12 +42,23 @@ def convert(
     """
     folder = Path(out).expanduser()
     check_destination(folder, overwrite=overwrite)
-    if folder.exists() and Path(model).expanduser().resolve() == folder.resolve():
-        raise HaltwiseError(f"{folder} holds the original, whose weights would be overwritten. Choose another --out.")
+    check_not_original(model, folder)
     return convert_with(os.fspath(model), folder, Registry(plugins))
 
 
+def check_not_original(model: str | os.PathLike[str], folder: Path) -> None:
+    if folder.exists() and Path(model).expanduser().resolve() == folder.resolve():
+        raise HaltwiseError(f"{folder} holds the original, whose weights would be overwritten. Choose another --out.")
+
+
 def convert_with(name: str, folder: Path, registry: Registry, *, is_for_training: bool = False) -> Model:
+    loaded = converted(name, registry, is_for_training=is_for_training)
+    with claiming(folder):
+        write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
+    return Model({ALONE: loaded}, folder)
+
+
+def converted(name: str, registry: Registry, *, is_for_training: bool = False) -> LoadedModel:
     family = find_family(name, registry)
     with located(f"{name} cannot be converted"), torch.random.fork_rng(devices=[]):
         try:
@@ -62,10 +73,7 @@ def convert_with(name: str, folder: Path, registry: Registry, *, is_for_training
             notice(f"{name} is taken without its {left_out}, so its answers are not the original's.")
         source = {"model": family.pretrained.reference, "has_head": bool(conversion.head)}
         error_found = _check(replace(loaded, source=source), family, conversion.labels)
-    loaded = replace(loaded, source={**source, "error": error_found})
-    with claiming(folder):
-        write_folder(folder, {ALONE: loaded}, {ALONE: {"train": [], "validation": []}})
-    return Model({ALONE: loaded}, folder)
+    return replace(loaded, source={**source, "error": error_found})
 
 
 def find_family(name: str, registry: Registry) -> Family:

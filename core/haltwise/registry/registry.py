@@ -17,6 +17,8 @@ from haltwise.registry.plugins import Entry, Plugin, PluginSource, given_entries
 
 Plugins = Iterable[PluginSource] | PluginSource
 SWITCH_OFF = "no:"
+# Built-ins that came after users could give their own plugins these names.
+_YIELDING = {("stop_rule", "margin"), ("stop_rule", "redundancy"), ("family", "distilbert"), ("family", "mpnet")}
 
 _registered: dict[tuple[Kind, str], Entry] = {}
 
@@ -79,6 +81,9 @@ class Registry:
 
     def find(self, kind: Kind, name: str) -> Entry:
         found = [entry for entry in self.entries if (entry.kind, entry.name) == (kind, name)]
+        if len(found) > 1 and (kind, name) in _YIELDING:
+            found = [entry for entry in found if not entry.plugin.is_built_in]
+            notice(f"the {spoken(kind)} {name!r} of {found[0].plugin} takes the place of the built-in one.")
         if len(found) > 1:
             owners = " and ".join(sorted(str(entry.plugin) for entry in found))
             raise HaltwiseError(

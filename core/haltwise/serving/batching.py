@@ -95,7 +95,7 @@ class DepthWise(Batcher):
     def turn(self) -> Results:
         if not self._running and len(self.waiting) == 1:  # There is nothing to batch.
             return self._one_by_one(self._admitted(1))
-        batches, results = self._running.pop(queue := self._most_awaited(), []), Results()
+        batches, results = self._running.pop(queue := self._most_awaited(), []), list[tuple[QueuedRequest, Outcome]]()
         requests = _requests(batches)
         new = self._admitted(self._room(len(requests))) if queue == self._first else []
         if not (requests := requests + new):
@@ -108,9 +108,11 @@ class DepthWise(Batcher):
                 results += zip(_requests([each]), self._runner.outcomes(each, self._task.decode), strict=True)
         except Exception:
             return self._one_by_one(requests)
+        settled = [(request, request.settle(outcome)) for request, outcome in results]
+        self.waiting.extendleft(request for request, outcome in settled if outcome is None)  # For a second pass.
         for its_queue, batch in left:
             self._running.setdefault(its_queue, []).append(batch)
-        return results
+        return [(request, outcome) for request, outcome in settled if outcome is not None]
 
     def _room(self, taken: int) -> int:
         """For new inputs. No more than two batches are ever under way, which bounds both memory and any one step."""

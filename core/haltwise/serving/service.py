@@ -120,7 +120,9 @@ class Service:
             raise HaltwiseError(f"steps is {budget.steps}; this server takes at most {cap}.")
         is_own = budget.threshold is not None or budget.steps is not None
         policy = self.loaded.policy_for(budget.threshold, budget.steps) if is_own else self.policy(own=count)
-        return replace(policy, max_steps=min(policy.max_steps, budget.max_steps or cap))
+        if budget.max_steps is None or budget.max_steps >= policy.most_steps:
+            return policy
+        return replace(policy, max_steps=min(policy.max_steps, budget.max_steps), retry=None)
 
     async def _outcomes(
         self, inputs: Sequence[NamedInput], policy: HaltingPolicy, notices: dict[str, None]

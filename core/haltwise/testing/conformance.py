@@ -39,6 +39,7 @@ _OF_MODELS: _Checks = {
     "padding": invariance.padding,
     "one token": invariance.one_token,
     "masked against packed": invariance.masked_and_packed,
+    "stores": invariance.stores,
     "gradients": learning.gradients,
     "overfit": learning.overfit,
     "save and load": invariance.save_and_load,  # Last, so that there is something learned to lose.
@@ -46,6 +47,7 @@ _OF_MODELS: _Checks = {
 _NEEDS = {
     "another process": "repeatable",
     "padding": "neighbours",
+    "stores": "masked against packed",
     "save and load": "neighbours",
     "overfit": "gradients",
 }

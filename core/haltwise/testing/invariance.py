@@ -1,10 +1,11 @@
 """Checks that an input's result is the same however it is batched, executed or stored."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from haltwise.config.layers import ALONE
 from haltwise.inference.folder import read_folder, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.options import Execution
+from haltwise.model.options import Execution, StoreKind, Unsupported
 from haltwise.model.stopping import Running, Scores, as_scores
 from haltwise.testing.harness import STEPS, Fault, Harness, Skip, demand
 
@@ -130,6 +131,24 @@ def masked_and_packed(harness: Harness) -> None:
     )
     for pair in zip(packed, masked, strict=True):
         _compare(*pair, "when halted tokens are computed and thrown away, rather than left out", _ROWS_ALONE)
+
+
+def stores(harness: Harness) -> None:
+    """Packed against masked again, with halted segments hidden or merged, and with a window."""
+    loaded = harness.loaded
+    for store in get_args(StoreKind):
+        network, core = copy(loaded.network), copy(loaded.network.core)
+        core.options = replace(core.options, store=store, window=int(store == "keep"))
+        network._modules = {**network._modules, "core": core}
+        try:
+            packed, masked = (
+                observe(replace(loaded, network=network), harness.samples, harness.encoded(), each)
+                for each in get_args(Execution)
+            )
+        except Unsupported:  # A clear refusal is right, from a block that reads neighbours or a task that writes.
+            continue
+        for pair in zip(packed, masked, strict=True):
+            _compare(*pair, f"between the packed and the masked path, under core.store={store}", _ROWS_ALONE)
 
 
 def save_and_load(harness: Harness) -> None:

@@ -83,7 +83,7 @@ def test_the_paired_interval_matches_the_normal_approximation():
 def test_verdicts(adaptive, fixed, advice):
     rows = {"adaptive": (*adaptive, 1.3), "fixed": (*fixed, 2), "full": (0.9, 3.0, 4)}
     rows = [
-        scores(accuracy, name=name, seconds=seconds, mean_steps=steps, batch_size=8)
+        scores(accuracy, name=name, seconds=seconds, mean_steps=steps, flops=steps, batch_size=8)
         for name, (accuracy, seconds, steps) in rows.items()
     ]
     assert verdict(TASK, rows).startswith(f"At batch 8, {advice}")
@@ -124,9 +124,12 @@ def test_the_verdict_names_a_baseline_that_beats_the_choice():
         "unshared": (0.8, 0.1),
     }
     rows = [
-        scores(accuracy, name=name, seconds=time, mean_steps=2, batch_size=8) for name, (accuracy, time) in rows.items()
+        scores(accuracy, name=name, seconds=time, mean_steps=2, flops=time, batch_size=8)
+        for name, (accuracy, time) in rows.items()
     ]
     assert "Better still, the confidence rule (calibrate --stop-rule confidence) runs at 1.25x" in verdict(TASK, rows)
+    rows[3]["flops"] = rows[2]["flops"]  # At a threshold of 1 it saves nothing, however the clock ran.
+    assert "confidence" not in verdict(TASK, rows)
 
 
 def test_times_and_memory_by_hand():

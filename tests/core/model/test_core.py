@@ -20,6 +20,8 @@ FOLDED = {"schedule": "AABB", "own_norms": True, "norm": "after", "layer_scale":
 PADDED = {"fillers": 2, "injection": True, "schedule": "AABB", "cap": "linear"}
 PINNED = {"pinned": True, "pooling": "first", "schedule": "ABBC", "exits": "token"}
 HIDDEN = {"store": "hide", "pinned": True, "fillers": 1}
+MERGED = {"store": "merge", "pinned": True, "schedule": "ABBC", "exits": "token", "injection": True}
+WINDOWED = {"window": 1, "pinned": True}
 DEVICES = ["cpu", *([torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else [])]
 
 
@@ -74,7 +76,19 @@ def rows_through_feed_forward(core, *arguments, **options):
 @given(batches(), st.sampled_from([0.3, 0.5, 0.7, 1.0]), st.booleans(), st.sampled_from(["both", "segment", "input"]))
 @pytest.mark.parametrize(
     "options",
-    [{}, {"schedule": "ABBA"}, {"checkpointing": True}, {"backprop_steps": 2}, FOLDED, PADDED, PINNED, HIDDEN],
+    [
+        {},
+        {"schedule": "ABBA"},
+        {"checkpointing": True},
+        {"backprop_steps": 2},
+        FOLDED,
+        PADDED,
+        PINNED,
+        HIDDEN,
+        MERGED,
+        {"store": "merge"},
+        WINDOWED,
+    ],
 )
 def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, threshold, rotary, gates):
     core, rule = make_core(rotary=rotary, **options), make_gate().rule(gates=gates)
@@ -86,7 +100,7 @@ def test_packed_equals_masked_in_outputs_depths_and_gradients(options, tokens, t
             readout.values.sin().sum(), [tokens.values, *core.parameters()], materialize_grads=True
         )
         results.append((readout.values, readout.depths, gradients))
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, atol=1e-6, rtol=1e-6)  # The weights of merged keys are float32.
     with torch.no_grad():  # Here the packed path writes into its cache in place.
         torch.testing.assert_close(core(tokens, rule, threshold=threshold).values, results[0][0])
 
@@ -108,13 +122,16 @@ def test_neighbours_and_padding_change_nothing(tokens):
 
 @pytest.mark.parametrize(("exits", "pinned"), [("token", False), ("pooled", False), ("token", True)])
 @pytest.mark.parametrize("pooling", ["mean", "first+mean", "first+second"])
-def test_a_rule_sees_the_pooled_read_out_that_the_head_would_get(exits, pinned, pooling):
-    core, seen = make_core(exits=exits, pinned=pinned, pooling=pooling), []
+@pytest.mark.parametrize("store", ["keep", "merge"])
+@torch.no_grad()
+def test_a_rule_sees_the_pooled_read_out_that_the_head_would_get(exits, pinned, pooling, store):
+    core, seen = make_core(exits=exits, pinned=pinned, pooling=pooling, store=store), []
     tokens = Tokens.from_sequences(torch.randn(2, 6, DIM, dtype=torch.double), torch.tensor([6, 5]), segment_size=2)
     rule, state = forced_depths(torch.tensor([[1, 4, 2], [3, 1, 4]])), core.start(tokens)
     for _ in range(3):
+        wanted = core.finish(core.step(copy.deepcopy(state))).pooled()
         state = core.step(state, lambda running: seen.append(running.pooled) or rule(running))
-        torch.testing.assert_close(seen[-1].float(), core.finish(state).pooled().float())
+        torch.testing.assert_close(seen[-1].float(), wanted.float())
 
 
 @settings(max_examples=30)
@@ -161,7 +178,7 @@ def test_matches_a_token_by_token_calculation(execution, store, pinned, depths):
 @settings(max_examples=15)
 @given(st.lists(st.tuples(batches(), st.sampled_from([0.3, 0.6, 1]), st.sampled_from([2, 4])), min_size=2, max_size=4))
 @pytest.mark.parametrize(
-    "options", [{"min_steps": 2, "injection": True}, FOLDED | {"own_norms": False}, PINNED, HIDDEN]
+    "options", [{"min_steps": 2, "injection": True}, FOLDED | {"own_norms": False}, PINNED, HIDDEN, MERGED, WINDOWED]
 )
 @torch.no_grad()
 def test_inputs_that_come_and_go_at_any_step_get_what_they_get_in_a_masked_batch_of_their_own(options, arrivals):

@@ -1,0 +1,1 @@
+"""Makes a pretrained model faster: `haltwise accelerate`."""

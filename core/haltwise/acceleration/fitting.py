@@ -1,0 +1,137 @@
+"""Fits the exits and the gate to a frozen model's own answers, on states that are computed once."""
+
+import math
+import random
+import time
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.halting.rollouts import both_logits
+from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.head import Head, probabilities_of
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.state import State
+from haltwise.model.tokens import Readout
+from haltwise.progress import tracked
+
+_CACHE_BYTES = 1 << 30
+_EXIT_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 6, 200, 1500
+_LOOKS = 10  # At the rows that are kept aside, to stop an exit before it overfits.
+_GATE_UPDATES = 600
+_LR = 3e-3
+
+
+class Trajectory(NamedTuple):
+    """A batch at full depth: its state before the first step, and its rows after each, in half precision."""
+
+    start: State
+    rows: list[Tensor]
+
+    def after(self, step: int) -> State:
+        steps = np.full_like(self.start.steps, step)
+        return self.start._replace(rows=self.rows[step - 1].float(), steps=steps, step=step)
+
+
+@torch.no_grad()
+def cache_states(loaded: LoadedModel, batches: Sequence[Sequence[Sample]]) -> list[Trajectory]:
+    """For as many batches as the cache holds."""
+    network, found, room = loaded.network, list[Trajectory](), _CACHE_BYTES
+    for samples in tracked(batches, "Running the model"):
+        tokens = network.encoder(Batch.of(samples).to(loaded.device))
+        rows, start = [each.bfloat16() for each in network.core.trajectory(tokens)], network.core.start(tokens)
+        layout = start.layout.select(np.ones(len(samples), np.bool_))  # Without the encoder's values.
+        found.append(Trajectory(start._replace(active=start.active.of(layout), rows=rows[0], injected=None), rows))
+        if (room := room - sum(each.nbytes for each in rows)) < 0:
+            break
+    return found
+
+
+def fit_exits(network: Network, trajectories: Sequence[Trajectory], seconds: float) -> None:
+    """Each learns to give the head what the last step does. The last first, in case time runs short."""
+    exits, cap, deadline = network.core.exits, network.core.options.max_steps, time.monotonic() + seconds
+    final = _given_to_exit(network, trajectories, cap)
+    for step in tracked(range(len(exits.steps), 0, -1), "Fitting the exits"):
+        rows, share = _given_to_exit(network, trajectories, step), (deadline - time.monotonic()) / step
+        (layer := exits.layers[step - 1]).standardise(rows)
+        _fit_exit(layer, network.head, rows, final, share)
+
+
+@torch.no_grad()
+def _given_to_exit(network: Network, trajectories: Sequence[Trajectory], step: int) -> Tensor:
+    core, parts = network.core, []
+    for each in trajectories:
+        active, reads = each.start.active, core.read_out(each.rows[step - 1].float())
+        is_pooled, every = core.options.exits == "pooled", np.arange(len(reads))
+        parts.append(each.start.accumulator.pooled(active, reads, every, None) if is_pooled else active.own_rows(reads))
+    return torch.cat(parts)
+
+
+def _fit_exit(layer: nn.Module, head: Head, rows: Tensor, final: Tensor, seconds: float) -> None:
+    count = len(rows) - max(1, len(rows) // 10)
+    size = min(max(count // 10, 16), 128)
+    updates = min(max(_EXIT_EPOCHS * count // size, _FEWEST_UPDATES), _MOST_UPDATES)
+    with torch.no_grad():
+        wanted, spread = head.beliefs(final), final.var(dim=0, correction=0).mean() + 1e-12
+
+    def loss(chosen: Tensor | slice) -> Tensor:
+        """A pooled exit has few rows to learn from, and the read-out itself tells it more than the answer does."""
+        given = layer(rows[chosen])
+        distance = F.mse_loss(given, final[chosen]) / spread
+        if wanted is None:
+            return distance
+        logs = probabilities_of(head, given).clamp(min=1e-12).log()
+        return F.kl_div(logs, wanted[chosen], reduction="batchmean") + distance * head.is_pooled
+
+    best = math.inf, layer.state_dict()
+    batches = (torch.randint(count, (size,), device=rows.device) for _ in range(updates))
+    for update in _descend(list(layer.parameters()), map(loss, batches), updates, seconds):
+        if update % (updates // _LOOKS) == 0 or update == updates:
+            with torch.no_grad():
+                best = min(best, (float(loss(slice(count, None))), deepcopy(layer.state_dict())), key=lambda x: x[0])
+    layer.load_state_dict(best[1])
+
+
+def fit_gate(network: Network, trajectories: Sequence[Trajectory], seconds: float) -> None:
+    """It learns the head's adequacy, as under the supervised objective."""
+    cap, generator = network.core.options.max_steps, random.Random(0)
+
+    @torch.no_grad()
+    def readout(trajectory: Trajectory, step: int) -> Readout:
+        return network.core.finish(trajectory.after(step))
+
+    def loss(trajectory: Trajectory, step: int) -> Tensor:
+        early = readout(trajectory, step)
+        with torch.no_grad():
+            adequacy = network.head.adequacy(early, readout(trajectory, cap))
+        (own, of_inputs), is_real = both_logits(network, early, step), early.sizes > 0
+        if network.gates == "input":
+            return F.binary_cross_entropy_with_logits(of_inputs, adequacy.inputs)
+        return F.binary_cross_entropy_with_logits(own[is_real], adequacy.segments[is_real])
+
+    losses = (loss(generator.choice(trajectories), generator.randrange(1, cap)) for _ in range(_GATE_UPDATES))
+    for _ in _descend(list(network.gate.parameters()), losses, _GATE_UPDATES, seconds):
+        pass
+
+
+def _descend(weights: list[nn.Parameter], losses: Iterable[Tensor], updates: int, seconds: float) -> Iterable[int]:
+    """Yields each update's number, from 0, and `updates` at the end. The rate falls to 0 as updates or time run out."""
+    optimizer, started = torch.optim.AdamW(weights, _LR, weight_decay=0.1, fused=True), time.monotonic()
+    yield 0
+    for update, loss in enumerate(losses, start=1):
+        progress = max(update / updates, (time.monotonic() - started) / max(seconds, 1e-9))
+        if progress >= 1:
+            break
+        optimizer.param_groups[0]["lr"] = _LR * min(20 * progress, 1 - progress)
+        loss.backward(inputs=weights)
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield update
+    yield updates

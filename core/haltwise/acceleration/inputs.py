@@ -1,0 +1,89 @@
+"""Deals the user's inputs into those that fit the exits, those that choose a policy, and those that certify it."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from haltwise.data.splits import Record, fingerprints, seen_in
+from haltwise.errors import HaltwiseError, notice
+from haltwise.interfaces.examples import Example
+
+_Item = TypeVar("_Item")
+_FEWEST_FITTED = 32
+_MOST_INPUTS = 6000
+_BLOCKS = 20
+
+
+class Dealt(NamedTuple, Generic[_Item]):
+    fitted: _Item
+    held: _Item
+    certifying: _Item
+
+
+_SHARES = Dealt(0.6, 0.4, 0.4)
+_USES = Dealt("fit the exits", "choose a policy", "certify it")
+
+
+class TooFew(HaltwiseError):
+    pass
+
+
+class Inputs:
+    """The distinct examples outside any test split. Those that the model has trained on come first."""
+
+    def __init__(self, examples: Sequence[Example], record: Record, *, fits: bool, held: int, certifying: int) -> None:
+        """At least so many must be `held` out, and so many be `certifying`."""
+        usable = [each for each in examples if each.split != "test"]
+        if not usable:
+            raise HaltwiseError("this data is all a test split, which is never read here. Give validation or train.")
+        has_validation, tests = any(each.split == "validation" for each in usable), set(record.get("test", ()))
+        known = seen_in(record) if certifying else {*record["train"], *record.get("inherited", ())}
+        sides: dict[bool, list[Example]] = {True: [], False: []}
+        for each in usable:
+            sides[has_validation and each.split == "train"].append(each)
+        most = max(_MOST_INPUTS, 3 * certifying)
+        keyed = {
+            key: (example, is_train or key in known)
+            for is_train, side in sides.items()
+            for example, key in fingerprints(evenly(side, most))
+            if key not in tests
+        }
+        self.keys = sorted((key for key in keyed if fits or not keyed[key][1]), key=lambda key: not keyed[key][1])
+        self._given, self._is_thinned = len(usable), max(map(len, sides.values())) > most
+        self.examples = [keyed[key][0] for key in self.keys]
+        self._trained = sum(keyed[key][1] for key in self.keys)
+        self.fewest, self._owed = (
+            Dealt(_FEWEST_FITTED * fits, held, certifying),
+            max(_FEWEST_FITTED * fits - self._trained, 0),
+        )
+        self._needed = needed = self._owed + held + certifying
+        if (fresh := len(self.keys) - self._trained) < needed:
+            uses = [f"{count:,} to {use}" for count, use in zip(self.fewest, _USES, strict=True) if count]
+            others = f" that are distinct, and new to the model, among {len(usable):,}" if fresh < len(usable) else ""
+            raise TooFew(
+                f"this needs at least {needed:,} inputs ({', '.join(uses)}), and there are {fresh:,}{others}. "
+                "Give more: several hundred choose well."
+            )
+
+    def deal(self, most: int) -> Dealt[list[int]]:
+        """About `most` of them at the most, by index. Neighbours are often alike, so whole blocks are fitted or not."""
+        fewest, generator, fresh = self.fewest, random.Random(0), range(self._trained, len(self.keys))
+        size = math.ceil(len(fresh) / _BLOCKS)
+        blocks = [fresh[start : start + size] for start in range(0, len(fresh), size)]
+        shuffled = [index for block in generator.sample(blocks, len(blocks)) for index in block]
+        certifying = fewest.certifying and fewest.certifying + (len(fresh) - self._needed) // (3 if self._owed else 2)
+        others = len(fresh) - certifying
+        borrowed = self._owed and min(max(round(_SHARES.fitted * others), self._owed), others - fewest.held)
+        rest = generator.sample(shuffled[borrowed:], len(fresh) - borrowed)
+        parts = [*range(self._trained), *shuffled[:borrowed]], sorted(rest[certifying:]), sorted(rest[:certifying])
+        shares = _SHARES if fewest.fitted else _SHARES._replace(held=1)
+        limits = (max(least, round(share * most)) for least, share in zip(fewest, shares, strict=True))
+        dealt = Dealt(*map(evenly, parts, limits))
+        if (used := sum(map(len, dealt))) < (given := self._given if self._is_thinned else len(self.keys)):
+            notice(f"{used:,} of the {given:,} inputs are used, to keep to --max-time and to bounded memory.")
+        return dealt
+
+
+def evenly(items: Sequence[_Item], most: int) -> list[_Item]:
+    return list(items) if len(items) <= most else [items[index * len(items) // most] for index in range(most)]

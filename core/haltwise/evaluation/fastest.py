@@ -1,0 +1,158 @@
+"""Times the cheapest policies that keep a promise, and gives a model the fastest."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, get_args
+
+import torch
+
+from haltwise.data.store import SampleStore
+from haltwise.evaluation.ladders import Kind
+from haltwise.evaluation.scoring import drop
+from haltwise.evaluation.search import Search, Trial, describe_policy
+from haltwise.evaluation.selection import learn_then_test, statement
+from haltwise.evaluation.sweep import Sweep
+from haltwise.evaluation.timing import Timed, batches_of, time_runs
+from haltwise.inference.assembly import with_stop_rule
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.interfaces.policy import mean_steps
+from haltwise.progress import say
+
+_CLEAR_GAIN = 1.03  # Within timing's noise, the simpler policy is taken.
+_FINALISTS = 3
+_REPEATS = 3
+_CERTIFIED_RUNGS = 5
+
+
+def choose_fastest(
+    search: Search,
+    batch_size: int,
+    seconds: float,
+    source: Callable[[Sequence[Any]], object] | None = None,
+    guarantee: tuple[SampleStore, float] | None = None,
+) -> LoadedModel:
+    """Timing takes about so many `seconds`. A `guarantee` has inputs that nothing has used, and a confidence."""
+    simple = [*search.best("fixed"), *search.best("static")[:2]]
+    adaptive = [*search.best("whole inputs")[:1], *search.best("segments")[:_FINALISTS]]
+    adaptive = [each for each in adaptive if each.cost < simple[0].cost]
+    say("Timing the best policies")
+    times = _seconds(search, [search.full, *simple, *adaptive], source, batch_size, seconds)
+    chosen, certificate = simple[0], dict[str, Any]()
+    for trials in (simple, adaptive):
+        best = min(trials, key=lambda each: times[each.policy], default=chosen)
+        chosen = best if times[best.policy] * _CLEAR_GAIN < times[chosen.policy] else chosen
+    if guarantee is not None:
+        say("Certifying the fastest")
+        chosen, certificate = _certified(search, chosen, *guarantee)
+        if chosen.policy not in times:
+            again = _seconds(search, [search.full, chosen], None, batch_size, seconds / 3)
+            times[chosen.policy] = times[search.full.policy] * again[chosen.policy] / again[search.full.policy]
+        if times[chosen.policy] > times[search.full.policy]:
+            chosen, certificate = search.full, certificate | {"risk": 0.0}
+
+    rivals = {"full": search.full} | {
+        kind: min(trials, key=lambda each: times.get(each.policy, math.inf))
+        for kind in get_args(Kind)
+        if (trials := search.best(kind))
+    }
+    reference = times.get("source", times[search.full.policy])
+    rows = [_row(search, name, each, times.get(each.policy), reference) for name, each in rivals.items()]
+    if source is not None:
+        rows.insert(0, rows[0] | {"name": "source", "ms": 1000 * reference, "speedup": 1.0, "policy": None})
+    ours = _row(search, chosen.kind, chosen, times[chosen.policy], reference)
+    report = {
+        **{key: value for key, value in ours.items() if key != "name"},
+        "kind": chosen.kind,
+        "description": describe_policy(chosen.config),
+        "threshold": chosen.config.threshold,
+        "max_steps": search.sweep.cap,
+        "examples": len(search.sweep.store),
+        "goal": search.promise.as_json(),
+        "guaranteed": guarantee is not None,
+        **certificate,
+        "batch_size": batch_size,
+        "device": str(search.loaded.device),
+        "threads": torch.get_num_threads(),
+        "rows": rows,
+    }
+    return _with_choice(search, chosen, rivals, report)
+
+
+def _seconds(
+    search: Search, trials: Sequence[Trial], source: Timed | None, batch_size: int, seconds: float
+) -> dict[object, float]:
+    """For an input, by policy. Whole batches are taken from among all, so that they are padded as all would be."""
+    store = search.sweep.store
+    runs: dict[object, Timed] = {each.policy: (search.loaded, each.policy) for each in trials}
+    runs |= {} if source is None else {"source": source}
+    a_round = search.pass_seconds * (sum(each.cost for each in trials) + (source is not None))
+    batches = batches_of(store, range(len(store)), batch_size)
+    stride = min(math.ceil(a_round / (seconds / 1.5)), len(batches))  # One batch is also run to warm up.
+    indices = [index for batch in batches[(stride - 1) // 2 :: stride] for index in batch]
+    repeats = min(max(int(seconds / a_round) - 1, 1), _REPEATS)
+    times, _ = time_runs(runs, store, indices, batch_size, repeats)
+    return {name: each.seconds / len(indices) for name, each in times.items()}
+
+
+def _certified(search: Search, chosen: Trial, store: SampleStore, confidence: float) -> tuple[Trial, dict[str, Any]]:
+    """The boldest that the new inputs certify, on the way from full depth to the choice."""
+    sweep, task, tolerance = Sweep(search.loaded, store), search.loaded.task, search.promise.tolerance
+    stride = max(1, math.ceil(len(chosen.safer) / _CERTIFIED_RUNGS))
+    configs = [*chosen.safer[::-1][stride - 1 :: stride][::-1], chosen.config]
+
+    def risks_of(config: PolicyConfig) -> list[float]:
+        return sweep.risks(sweep.under(search.policy(config)))
+
+    config = learn_then_test(configs, risks_of, tolerance, confidence, search.full.config)
+    certificate = {"risk": fmean(risks_of(config)), "guarantee": statement(task, tolerance, confidence)}
+    return search.full if config is search.full.config else search.trial(chosen.kind, config), certificate
+
+
+def _row(search: Search, name: str, trial: Trial, seconds: float | None, reference: float) -> dict[str, Any]:
+    sweep, task = search.sweep, search.loaded.task
+    row = {
+        "name": name,
+        "policy": trial.config.as_json(),
+        "agreement": sweep.agreement(trial.outcomes),
+        "mean_steps": mean_steps(trial.outcomes),
+        "flops_share": trial.cost,
+        "ms": seconds and 1000 * seconds,
+        "speedup": seconds and reference / seconds,
+    }
+    if not sweep.store.is_labelled:
+        return row
+    ours, full = (sweep.scores(each.outcomes)["metrics"] for each in (trial, search.full))
+    return row | {"metric": task.metric, "metrics": ours, "full_metrics": full, "drop": drop(task, ours, full)}
+
+
+def _with_choice(search: Search, chosen: Trial, rivals: dict[str, Trial], report: dict[str, Any]) -> LoadedModel:
+    """Where a fixed depth has won, the best halting is saved behind it, for `bench` and for other thresholds."""
+    loaded, is_fixed = search.loaded, chosen.config.threshold is None and not chosen.config.retry
+    adaptive = [rivals[kind] for kind in ("segments", "whole inputs") if kind in rivals]
+    halting = min(adaptive, key=lambda each: each.cost).config if adaptive else None
+    halting = halting if is_fixed else chosen.config
+    if halting is not None and halting.stop_rule is not None:
+        loaded = with_stop_rule(loaded, halting.stop_rule)
+    validation = {
+        "examples": len(search.sweep.store),
+        "max_drop": search.promise.tolerance,
+        "goal": search.promise.as_json(),
+        "fixed_steps": rivals["fixed"].policy.max_steps,
+        "rivals": {name: rivals[name].config.as_json() for name in ("static", "whole inputs") if name in rivals},
+        "by_threshold": [
+            {"threshold": each.config.threshold, "mean_steps": mean_steps(each.outcomes)}
+            for each in search.like(halting)
+        ],
+    }
+    calibration = replace(
+        loaded.calibration,
+        threshold=(1.0 if search.rules else None) if halting is None else halting.threshold,
+        policy=PolicyConfig() if halting is None else halting.changed(stop_rule=None, threshold=None),
+        steps=chosen.policy.max_steps if is_fixed else None,
+        scale=chosen.config.scale if is_fixed else 1.0,
+        validation=validation,
+        report=report | {"stop_rule": loaded.config.stop_rule.name},
+    )
+    return replace(loaded, calibration=calibration)

@@ -1,0 +1,79 @@
+"""The policies worth trying on a model, as ladders that each go from cautious to bold."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from haltwise.config.schema import Component
+from haltwise.data.store import SampleStore
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.options import StoreKind, Window
+
+Kind = Literal["fixed", "static", "whole inputs", "segments"]
+"""What a policy adapts to. The first two treat all inputs alike."""
+
+_LOGITS, _MERGE_LOGITS = np.arange(13, -5.1, -0.25), np.arange(7, -0.1, -0.25)
+_MERGE_RATES = 24  # Up to one that would leave nothing by two thirds of the depth.
+_SMALLEST_SCALE = 0.4
+_BY_SEGMENT: tuple[tuple[StoreKind, Window], ...] = (("keep", 1), ("keep", 0), ("keep", 2), ("hide", 1), ("merge", 1))
+
+
+class Ladder(NamedTuple):
+    kind: Kind
+    rungs: Sequence[PolicyConfig]
+    retried_kind: Kind | None = None  # What a rung becomes with a second pass, if not the same.
+
+
+def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
+    """Those that can say when an answer has settled."""
+    own, gate = loaded.config.stop_rule, loaded.calibration.has_gate
+    if loaded.driver:
+        return [] if loaded.calibration.threshold is None else [own]
+    rules = [Component(name="margin" if has_leads else "change")]
+    if own.name != "redundancy" and (gate or not loaded.network.stop_rule.needs_gate):
+        rules.append(own)
+    return list({each.name: each for each in rules}.values())
+
+
+def ladders(loaded: LoadedModel, store: SampleStore, rules: Sequence[Component]) -> Iterator[Ladder]:
+    """The likeliest to win come first, for time may run out."""
+    samples = [each for index in range(min(len(store), 8)) if isinstance(each := store[index], Sample)]
+    is_segmented, head = any(len(each.segments.places) > 1 for each in samples) or not samples, loaded.network.head
+    if loaded.driver or not loaded.task._is_one_pass:  # These halt only as they were made to.
+        yield from (Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule)) for rule in rules)
+        return
+    for rule in rules:
+        yield Ladder("whole inputs", _by_threshold(_LOGITS, stop_rule=rule, window="input"))
+    if is_segmented and head.is_pooled and loaded.registry.find("stop_rule", "redundancy").plugin.is_built_in:
+        yield from _merging(loaded.config.core.max_steps)
+    if head.is_pooled and loaded.modality.is_scalable and samples:
+        yield _scaling(loaded, samples[0])
+    if head.is_pooled:  # Its answer is the same for every segment, so only a segment's own gate tells them apart.
+        rules = [each for each in rules if each.name != "margin" and loaded.network.gates != "input"]
+    for kind, window in _BY_SEGMENT if is_segmented else ():
+        for rule in rules:
+            yield Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule, store=kind, window=window))
+
+
+def _by_threshold(logits: Sequence[float] | np.ndarray, **settings: Any) -> list[PolicyConfig]:
+    return [PolicyConfig(threshold=round(1 / (1 + math.exp(-each)), 9), **settings) for each in logits]
+
+
+def _merging(cap: int) -> Iterator[Ladder]:
+    yield Ladder("segments", _by_threshold(_MERGE_LOGITS, stop_rule={"name": "redundancy"}, store="merge", window=0))
+    ranked = PolicyConfig(
+        stop_rule=Component.model_validate({"name": "redundancy", "ranked": True}), store="merge", window=0
+    )
+    rates = np.linspace(0, min(1.5 / cap, 0.5), _MERGE_RATES + 1)[1:]
+    yield Ladder("static", [ranked.changed(threshold=round(1 - each, 4)) for each in rates.tolist()], "segments")
+
+
+def _scaling(loaded: LoadedModel, sample: Sample) -> Ladder:
+    """By a row of tokens at a time."""
+    stride = loaded.network.encoder(Batch.of([sample]).to(loaded.device)).stride
+    rows = max(sample.segments.ids.shape) // stride
+    scales = [each / rows for each in range(rows - 1, math.ceil(_SMALLEST_SCALE * rows) - 1, -1)]
+    return Ladder("static", [PolicyConfig(scale=each) for each in scales], "whole inputs")

@@ -1,0 +1,175 @@
+"""Finds the policy of each kind that executes least and keeps a promise."""
+
+import math
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple, final
+
+from haltwise.config.schema import Component
+from haltwise.data.store import SampleStore
+from haltwise.errors import HaltwiseError, notice
+from haltwise.evaluation.flops import Flops
+from haltwise.evaluation.ladders import Kind, Ladder, ladders, stop_rules
+from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.scoring import run_depth
+from haltwise.evaluation.sweep import Sweep
+from haltwise.inference.assembly import build_policy
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.inference.predictor import BATCH_SIZE
+from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.progress import say
+
+_PROBED_INPUTS = 16
+_PROBE_ERROR = 1.02
+_PROMISING = 1.1  # A ladder whose best costs no more than this, against the best of all, is looked at closely.
+
+
+class Trial(NamedTuple):
+    kind: Kind
+    config: PolicyConfig
+    policy: HaltingPolicy
+    outcomes: list[Outcome]
+    cost: float  # Its FLOPs, over those of full depth.
+    safer: Sequence[PolicyConfig] = ()  # Others like it, the most cautious first.
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@final
+class Search:
+    def __init__(self, loaded: LoadedModel, store: SampleStore, promise: Promise, deadline: float = math.inf) -> None:
+        """It starts no try that would end after the `deadline`, on the monotonic clock."""
+        self.loaded, self.promise, self._deadline, self._store = loaded, promise, deadline, store
+        self.rules = stop_rules(loaded, has_leads=Sweep(loaded, store).has_leads)
+        self._rule = cache(lambda text: build_policy(loaded, PolicyConfig.model_validate_json(text)).rule)
+        watched = [self.policy(PolicyConfig(stop_rule=each)).rule for each in self.rules]
+        self.sweep, self._flops, started = (
+            Sweep(loaded, store, BATCH_SIZE, watched),
+            Flops(loaded, store),
+            time.monotonic(),
+        )
+        self._full = self.sweep.at(1.0)
+        self.pass_seconds = time.monotonic() - started
+        self._may_retry = self.sweep.has_leads and all(each.lead is not None for each in self._full)
+        self._tried: list[Trial] = []
+        self.full = self.trial("fixed", PolicyConfig(steps=self.sweep.cap))
+        self.kept: list[Trial] = []  # The cheapest of each ladder and kind.
+
+    def policy(self, config: PolicyConfig) -> HaltingPolicy:
+        """Equal configs share their rule, by which the sweep knows them."""
+        rule: Component = config.stop_rule or self.loaded.config.stop_rule
+        return config.build(self.loaded.config.core, self._rule(PolicyConfig(stop_rule=rule).model_dump_json()))
+
+    def trial(self, kind: Kind, config: PolicyConfig, safer: Sequence[PolicyConfig] = ()) -> Trial:
+        policy = self.policy(config)
+        outcomes = self.sweep.under(
+            self.policy(config.changed(retry=config.retry or 0.0)) if self._may_retry else policy
+        )
+        self._tried.append(Trial(kind, config, policy, outcomes, self._cost(policy, outcomes, self._full), safer))
+        return self._tried[-1]
+
+    def _cost(self, policy: HaltingPolicy, outcomes: Sequence[Outcome], full: Sequence[Outcome]) -> float:
+        return self._flops.under(policy, outcomes) / self._flops.under(policy.fixed(self.sweep.cap), full)
+
+    def best(self, *kinds: Kind) -> list[Trial]:
+        """The cheapest first."""
+        return sorted((each for each in self.kept if each.kind in kinds), key=lambda each: each.cost)
+
+    def like(self, config: PolicyConfig | None) -> list[Trial]:
+        """Those that were tried and differ from it in their threshold alone."""
+        same = config and config.changed(threshold=None)
+        return [each for each in self._tried if each.config.threshold and each.config.changed(threshold=None) == same]
+
+    def run(self) -> None:
+        depths = [PolicyConfig(steps=steps) for steps in range(self.sweep.cap, 0, -1)]
+        fixed = (self.trial("fixed", depths[index], depths[1:index]) for index in reversed(range(len(depths))))
+        self._keep([next(t for t in fixed if self.promise.is_kept(self.sweep, t.outcomes, is_one_of_many=False))])
+        try:
+            for ladder in ladders(self.loaded, self._store, self.rules):
+                with suppress(HaltwiseError):  # As when a block or an encoder does not allow it.
+                    self._climb(ladder)
+        except _OutOfTime:
+            notice("time ran out before every policy had been tried. A longer --max-time may find a faster one.")
+
+    def _keep(self, trials: Sequence[Trial]) -> None:
+        for kind in dict.fromkeys(each.kind for each in trials):
+            best = min((each for each in trials if each.kind == kind), key=lambda each: each.cost)
+            if best.cost < self._bar(kind) and best.cost < 1:
+                say(f"  {best.cost:.0%} of the FLOPs: {describe_policy(best.config)}")
+            self.kept += [best] if best.cost < 1 or kind == "fixed" else []
+
+    def _bar(self, kind: Kind) -> float:
+        return min((each.cost for each in self.best(kind)), default=1.0)
+
+    def _climb(self, ladder: Ladder) -> None:
+        """Halve toward the boldest rung that holds. A second pass may mend a bolder one, so look round the best."""
+        tried: dict[int, list[Trial] | None] = {}
+
+        def breaks(index: int) -> bool:
+            tried[index] = found = self._try(ladder, index, [t for each in tried.values() for t in each or ()])
+            return found is not None and not any(each.config.retry is None for each in found)
+
+        try:
+            bisect_left(range(len(ladder.rungs)), True, key=breaks)
+            while costs := {min(t.cost for t in each): index for index, each in tried.items() if each}:
+                near = {costs[min(costs)] + move for move in (1, -1)} & {*range(len(ladder.rungs))} - tried.keys()
+                if not near or min(costs) > _PROMISING * min(each.cost for each in self.kept):
+                    break
+                breaks(max(near))
+        finally:
+            self._keep([trial for each in tried.values() for trial in each or ()])
+
+    def _try(self, ladder: Ladder, index: int, found: Sequence[Trial]) -> list[Trial] | None:
+        """The rung if it keeps the promise, or else with a second pass. `None` if it is too dear to matter."""
+        config, cost = ladder.rungs[index], 0.0
+        if config.window != "input":  # Or else the sweep knows its outcomes already.
+            self._check_time(0)
+            bar = min([self._bar(ladder.kind), *(each.cost for each in found if each.kind == ladder.kind)])
+            if (cost := self._probed_cost(self.policy(config))) >= min(bar * _PROBE_ERROR, 1):
+                return None
+            self._check_time(cost)
+        trial = self.trial(ladder.kind, config, ladder.rungs[:index])
+        if self.promise.is_kept(self.sweep, trial.outcomes, is_one_of_many=True):
+            return [trial]
+        return self._retried(trial, ladder.retried_kind or ladder.kind) if self._may_retry else []
+
+    def _probed_cost(self, policy: HaltingPolicy) -> float:
+        some = range(0, len(self._store), max(1, len(self._store) // _PROBED_INPUTS))
+        outcomes = run_depth(self.loaded, self._store.part(some), policy, BATCH_SIZE, "Trying a policy")
+        return self._cost(policy, outcomes, [self._full[index] for index in some])
+
+    def _check_time(self, cost: float) -> None:
+        if time.monotonic() + cost * self.pass_seconds > self._deadline:
+            raise _OutOfTime
+
+    def _retried(self, first: Trial, kind: Kind) -> list[Trial]:
+        """With the fewest second passes that keep the promise, of as many as could still save anything."""
+        leads = sorted(each.lead or 0.0 for each in first.outcomes)[: math.ceil(len(first.outcomes) * (1 - first.cost))]
+        configs = [first.config.changed(retry=round(each, 4)) for each in leads if each > 1e-4]
+
+        def holds(config: PolicyConfig) -> bool:
+            return self.promise.is_kept(self.sweep, self.sweep.under(self.policy(config)), is_one_of_many=True)
+
+        index = bisect_left(configs, True, key=holds)
+        return [self.trial(kind, each, configs[:index:-1]) for each in configs[index : index + 1]]
+
+
+def describe_policy(config: PolicyConfig) -> str:
+    rule, threshold = config.stop_rule, config.threshold or 0
+    if rule is not None and rule.options.get("ranked"):
+        parts = [f"{1 - threshold:.1%} of the segments merge at each step"]
+    elif config.threshold is not None:
+        who = "whole inputs halt" if config.window == "input" else "segments halt"
+        parts = [f"{who} by {rule.name if rule else 'its rule'} at {threshold:.7g}"]
+        parts += [f"window {config.window}"] if config.window not in (None, 0, "input") else []
+        parts += [f"store {config.store}"] if config.store not in (None, "keep") else []
+    else:
+        parts = [f"a fixed depth of {config.steps}"] if config.steps else []
+    parts += [f"{config.scale:.0%} of the resolution"] if config.scale < 1 else []
+    parts += [f"a second pass under a lead of {config.retry:.2f} nats"] if config.retry else []
+    return ", ".join(parts)

@@ -1,0 +1,62 @@
+"""The store in which a halted token joins a running one, and the likeness by which it chooses."""
+
+from typing import final
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from haltwise.model.attention import KV
+from haltwise.model.indexing import Flags, Indices, PaddedIndex, take, to_device
+from haltwise.model.kv import KVStore
+from haltwise.model.layout import ActiveSegments
+
+_LAST_RESORT = -4.0  # Added to a cosine: a pinned token is a host only where there is no other.
+
+
+@final
+class MergeStore(KVStore):
+    """Like tokens become one, whose state is their mean and whose key counts once for each (Bolya et al., ToMe)."""
+
+    kind = "merge"
+
+    def merge(self, active: ActiveSegments, stays: Flags, rows: Tensor, reads: Tensor) -> tuple[Tensor, KVStore]:
+        guests, hosts = choose_hosts(active, stays, reads)
+        store = self._rehosted(active, guests, hosts)
+        shares = self.counts(active)[guests] / store.counts(active)[hosts]
+        pulls = (take(rows, guests) - take(rows, hosts)) * to_device(shares[:, None], rows).to(rows.dtype)
+        return rows.index_add(0, to_device(hosts, rows), pulls), store
+
+    def retire(self, active: ActiveSegments) -> KVStore:
+        return self._holding(active.tokens, None)
+
+    def view(self, active: ActiveSegments, step: int) -> KV:
+        kv = super().view(active, step)
+        return kv if self.hosts is None else kv._replace(log_weight=np.log(self.counts(active), dtype=np.float32))
+
+
+@torch.no_grad()
+def choose_hosts(active: ActiveSegments, stays: Flags, reads: Float[Tensor, "row dim"]) -> tuple[Indices, Indices]:
+    """The rows that leave an input that goes on, and for each the most like row of that input that stays."""
+    index, inputs = active.index, active.layout.inputs[active.tokens]
+    guests = (~stays & (np.bincount(inputs, stays)[inputs] > 0)).nonzero()[0]
+    if not len(guests):
+        return guests, guests
+    penalties = np.where(stays, _LAST_RESORT * ~active.is_free, -np.inf)[index.rows]
+    penalties[~index.is_real] = -np.inf
+    owners = active.running.searchsorted(inputs[guests])
+    asking, padded = PaddedIndex(np.bincount(owners, minlength=len(active.running))), directions(active, reads)
+    chosen = guests[asking.rows.clip(max=len(guests) - 1)]
+    cosines = take(index.unpad(padded), chosen.ravel()).view(*chosen.shape, -1) @ padded.mT
+    places = (cosines + to_device(penalties[:, None].astype(np.float32), cosines)).argmax(dim=2).numpy(force=True)
+    return guests, index.rows[owners, places[asking.is_real]]
+
+
+def directions(active: ActiveSegments, reads: Float[Tensor, "row dim"]) -> Float[Tensor, "input row dim"]:
+    """Unit vectors from each input's mean read-out. What all of its tokens share would make them all look alike."""
+    index = active.index
+    padded, is_counted = index.pad(reads, reads.shape[1]), active.is_free[index.rows] & index.is_real
+    weights = (is_counted / is_counted.sum(axis=1, keepdims=True).clip(min=1)).astype(np.float32)
+    return F.normalize(padded - to_device(weights[:, None], padded) @ padded, dim=2)
