@@ -79,6 +79,9 @@ IN_TRANSFORMERS = {
     "multilabel": ("BertForSequenceClassification", word_pieces, TEXT | LABELS | SEVERAL),
     "roberta": ("RobertaForSequenceClassification", byte_pairs, TEXT | LABELS | {"type_vocab_size": 1}),
     "albert": ("AlbertForSequenceClassification", word_pieces, TEXT | LABELS | {"embedding_size": 8}),
+    "distilbert": ("DistilBertForSequenceClassification", word_pieces, TEXT | LABELS | {"hidden_dim": 48}),
+    "names-distilbert": ("DistilBertForTokenClassification", marked_pieces, NAMES | {"hidden_dim": 48}),
+    "mpnet": ("MPNetForSequenceClassification", byte_pairs, TEXT | LABELS | {"max_position_embeddings": 300}),
     "vit": ("ViTForImageClassification", scaled, PATCHES | LABELS),
     "multilabel-vit": ("ViTForImageClassification", scaled, PATCHES | LABELS | SEVERAL),
     "dinov2": ("Dinov2ForImageClassification", cropped, PATCHES | LABELS | {"image_size": 24}),
@@ -86,13 +89,19 @@ IN_TRANSFORMERS = {
     "xls-r": ("Wav2Vec2ForCTC", letters, WAVE | {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
 }
 IN_TIMM = {"timm-vit": "vit_tiny_patch16_224", "deit": "deit_tiny_distilled_patch16_224"}
-IN_TIMM |= {"deit3": "deit3_small_patch16_224"}
+IN_TIMM |= {"deit3": "deit3_small_patch16_224", "registers": "vit_small_patch14_reg4_dinov2"}
+IN_TIMM |= {"registers-mean": "vit_medium_patch16_reg4_gap_256", "no-class-token": "vit_medium_patch16_gap_240"}
+IN_TIMM |= {"class-token-and-mean": "vit_base_patch16_gap_224"}
+TIMM_VARIANTS = {"registers": {"num_classes": 1000}, "no-class-token": {"num_classes": 1000}}
+TIMM_VARIANTS |= {"class-token-and-mean": {"class_token": True, "fc_norm": False, "num_classes": 1000}}
+TIMM_VARIANTS |= {"registers-mean": {"num_classes": 1000}}
 
 
 def write(kind, folder, timm_shape=TIMM, shape=SHAPE):
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     if kind in IN_TIMM:
+        timm_shape = TIMM_VARIANTS.get(kind, {}) | timm_shape
         model = timm.create_model(IN_TIMM[kind], **timm_shape)
         model.pretrained_cfg["input_size"] = (3, *model.patch_embed.img_size)
         timm.models._hub.save_for_hf(

@@ -18,3 +18,5 @@ def register_encoders(register: haltwise.Register) -> None:
 def register_families(register: haltwise.Register) -> None:
     register("bert", "haltwise.pretrained.text:Bert")
     register("albert", "haltwise.pretrained.text:Albert")
+    register("distilbert", "haltwise.pretrained.text:DistilBert")
+    register("mpnet", "haltwise.pretrained.text:MpNet")

@@ -23,10 +23,11 @@ class ClassHead(PooledHead):
         *,
         smoothing: float,
         dropout: float,
-        hidden: bool = False,
+        hidden: bool | str = False,
+        norm_eps: float | None = None,
         weights: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(dim, classes, dropout, hidden, weights)
+        super().__init__(dim, classes, dropout, hidden, weights, norm_eps)
         self.smoothing = smoothing
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[int]) -> Float[Tensor, " batch"]:

@@ -28,8 +28,10 @@ class Weighted(haltwise.Options):
 
 
 class Pooled(Weighted):
-    hidden: bool = False
-    """Put a layer and a tanh before the last one, as BERT's classifiers have."""
+    hidden: bool | Literal["relu"] = False
+    """Put a layer and a tanh before the last one, as BERT's classifiers have. DistilBERT's have `relu` in its place."""
+    norm_eps: float | None = Field(default=None, gt=0)
+    """If set, a layer norm with this epsilon comes first, as in timm's ViTs that pool by the mean."""
 
 
 @final

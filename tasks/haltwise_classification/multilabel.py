@@ -84,6 +84,7 @@ class MultiLabel(haltwise.Task):
             [count / total for count in counts],
             dropout=self.options.dropout,
             hidden=self.options.hidden,
+            norm_eps=self.options.norm_eps,
             weights=weights,
         )
 

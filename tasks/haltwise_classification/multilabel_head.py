@@ -22,10 +22,11 @@ class MultiLabelHead(PooledHead):
         *,
         dropout: float,
         weights: Sequence[float] | None,
-        hidden: bool = False,
+        hidden: bool | str = False,
+        norm_eps: float | None = None,
     ) -> None:
         """`shares` are how often each label applies in training, which is where its probability starts."""
-        super().__init__(dim, len(shares), dropout, hidden, weights)
+        super().__init__(dim, len(shares), dropout, hidden, weights, norm_eps)
         self.project.bias.data = torch.tensor(shares).logit(1e-4)
 
     def loss(self, output: Float[Tensor, "batch label"], targets: Sequence[Tensor]) -> Float[Tensor, " batch"]:

@@ -15,10 +15,20 @@ class PooledHead(haltwise.Head):
 
     is_pooled = reads_pooled_only = True
 
-    def __init__(self, dim: int, labels: int, dropout: float, hidden: bool, weights: Sequence[float] | None) -> None:
+    def __init__(
+        self,
+        dim: int,
+        labels: int,
+        dropout: float,
+        hidden: bool | str,
+        weights: Sequence[float] | None,
+        norm_eps: float | None,
+    ) -> None:
         super().__init__()
         self.dropout = nn.Dropout(dropout)
-        self.hidden = nn.Sequential(nn.Linear(dim, dim), nn.Tanh()) if hidden else nn.Identity()
+        self.norm = nn.LayerNorm(dim, norm_eps) if norm_eps else nn.Identity()
+        activation = nn.ReLU() if hidden == "relu" else nn.Tanh()
+        self.hidden = nn.Sequential(nn.Linear(dim, dim), activation) if hidden else nn.Identity()
         self.project = nn.Linear(dim, labels)
         self.weights: Tensor | None
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
@@ -27,7 +37,7 @@ class PooledHead(haltwise.Head):
         return self._logits(self.dropout(readout.pooled()))
 
     def _logits(self, pooled: Tensor) -> Tensor:
-        logits: Tensor = self.project(self.hidden(pooled))
+        logits: Tensor = self.project(self.hidden(self.norm(pooled)))
         return logits
 
     def adequacy(self, early: haltwise.Readout, final: haltwise.Readout) -> haltwise.Adequacy:

@@ -66,6 +66,7 @@ class Classification(haltwise.Task):
             smoothing=options.label_smoothing,
             dropout=options.dropout,
             hidden=options.hidden,
+            norm_eps=options.norm_eps,
             weights=classes.weights(options),
         )
 

@@ -28,7 +28,7 @@ STORED = toys.ROOT / "tests/released/format-1"
 
 
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "names-distilbert"])
 def test_entities_are_those_of_the_pipeline(converted, kind):
     original, folder = converted(kind)
     pipeline = transformers.pipeline("ner", str(original), aggregation_strategy="first", device="cpu")

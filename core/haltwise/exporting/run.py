@@ -102,7 +102,7 @@ def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, b
     example = samples.pop()
     with torch.no_grad():
         tokens = network.encoder(Batch.of([example]))
-        channels = network.core.block.project(tokens.values[0], None)[1].shape[1]
+        channels = network.core.block.project(tokens.values[0], None)[1].shape[1] + bool(loaded.config.core.bias_reach)
     stages, routes = stages_of(network, tokens.stride, is_gated=loaded.calibration.threshold is not None)
     fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": channels}
     graphs = model_graphs(encoder_graph(network.encoder, example, is_fixed=is_fixed), stages, fixed)

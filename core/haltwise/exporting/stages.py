@@ -5,7 +5,7 @@ The names of their parameters are the graphs' inputs, and so a part of the expor
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, final
 
 import torch
@@ -19,7 +19,7 @@ from haltwise.interfaces.network import Network
 from haltwise.model.attention import onnx_attention
 from haltwise.model.block import Context, Weigh
 from haltwise.model.options import CoreOptions
-from haltwise.model.positions import rotation
+from haltwise.model.positions import offset_bias, rotation
 from haltwise.model.stopping import Running, as_scores
 from haltwise.model.tokens import Readout
 
@@ -52,6 +52,7 @@ class StepStage(Stage):
         options = self.options
         turn = rotation(positions, options.dim // options.heads) if options.rotary else None
         asked, kv = self.own.project(rows, turn)
+        kv = torch.cat([kv, positions], dim=1) if options.bias_reach else kv  # So that a kept key has its position.
         if options.block_count > 1:
             rows, asked = (each.narrow(0, 0, back.shape[0]) for each in (rows, asked))
         context = _Attention(torch.cat([kv, kept]), keys, key_bias, queries, back)
@@ -68,13 +69,19 @@ class _Attention(Context):
     key_bias: Tensor
     queries: Tensor
     back: Tensor
+    by_offset: Tensor | None = None
+
+    def _biased(self, by_offset: Tensor) -> Context:
+        return replace(self, by_offset=by_offset)
 
     def attend(self, queries: Tensor, heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None) -> Tensor:
         if weigh is not None:
             raise HaltwiseError("its attention is not plain softmax.")
         halves = self.kv[:, : 2 * (dim := queries.shape[1])].reshape(-1, dim)
         asked, keys = F.embedding(self.queries, queries), F.embedding(2 * self.keys, halves)
-        attended = onnx_attention(asked, keys, F.embedding(2 * self.keys + 1, halves), self.key_bias, heads)
+        places = (F.embedding(each, self.kv[:, -1:])[..., 0] for each in (self.queries, self.keys))
+        added = None if self.by_offset is None else offset_bias(self.by_offset, *places)
+        attended = onnx_attention(asked, keys, F.embedding(2 * self.keys + 1, halves), self.key_bias, heads, added)
         return F.embedding(self.back, attended.reshape(-1, dim))
 
     def neighbours(self, *given: object, **named: object) -> NoReturn:
@@ -163,6 +170,8 @@ def _weighted_sums(rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
 
 def _pooled(options: CoreOptions, reads: Tensor, grid: Tensor, weights: Tensor) -> Tensor:
     parts = [F.embedding(grid[:, index], reads) for index in range(options.leading_tokens)]
+    if options.unpooled:
+        grid, weights = grid[:, options.unpooled :], F.normalize(weights[:, options.unpooled :], p=1)
     parts += [_weighted_sums(reads, grid, weights)] if options.pools_mean else []
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 

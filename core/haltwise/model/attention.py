@@ -61,9 +61,11 @@ def onnx_attention(
     values: Float[Tensor, "input key dim"],
     log_weight: Float[Tensor, "input key"],
     heads: int,
+    added: Float[Tensor, "input head query key"] | None = None,
 ) -> Float[Tensor, "input query dim"]:
     """One operator, which splits the heads itself without a copy. A graph is given its padding as indices."""
     bias = log_weight[:, None, None].expand(-1, -1, queries.shape[1], -1)
+    bias = bias if added is None else bias + added
     return torch.onnx.ops.attention(queries, keys, values, bias, q_num_heads=heads, kv_num_heads=heads)[0]
 
 

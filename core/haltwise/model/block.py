@@ -36,6 +36,10 @@ class Context(ABC):
         `weigh` takes softmax's place.
         """
 
+    def _biased(self, by_offset: Float[Tensor, "head offset"]) -> "Context":
+        """One whose attention adds to each score the bias for that key's offset from that query."""
+        raise NotImplementedError
+
     @abstractmethod
     def neighbours(self, offsets: Sequence[int] | Sequence[Sequence[int]]) -> Float[Tensor, "row offset channel"]:
         """The `kv` at each offset from a row's position, or zero: `[-1, 0, 1]`, or `(y, x)` pairs on a grid."""
@@ -102,6 +106,7 @@ class TransformerBlock(Block):
         self.attention_scale, self.feed_forward_scale = (
             nn.Parameter(torch.ones(dim)) if core.layer_scale else None for _ in range(2)
         )
+        self.by_offset = nn.Parameter(torch.zeros(core.heads, 2 * core.bias_reach + 1)) if core.bias_reach else None
         if core.locality:
             self._favour_neighbours(core.locality)
 
@@ -141,6 +146,7 @@ class TransformerBlock(Block):
     ) -> Float[Tensor, "row dim"]:
         # Fresh memory costs a CPU more than a sum or an activation does, so a layer's result is written over.
         in_place = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        context = context if self.by_offset is None else context._biased(self.by_offset)
         attended = context.attend(queries, self.heads, is_rotated=self.rotary, weigh=self._weigh)
         rows = self._add(rows, self.attention_out, attended, self.attention_scale, in_place)
         norm, widen, activate, narrow = self.feed_forward

@@ -1,6 +1,7 @@
 """How a block's rows see the other tokens of their inputs."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import final
 
@@ -15,11 +16,13 @@ from haltwise.model.block import Context, Weigh
 from haltwise.model.indexing import Flags, Indices, take, to_device
 from haltwise.model.layout import ActiveSegments
 from haltwise.model.options import Unsupported
-from haltwise.model.positions import rotate_, rotation
+from haltwise.model.positions import offset_bias, rotate_, rotation
 
 
 @final
 class RowContext(Context):
+    _by_offset: Tensor | None = None
+
     def __init__(self, active: ActiveSegments, kv: KV, held: Indices, kind: str) -> None:
         """`held` are the tokens behind the rows of `kv`, which comes from a store of this `kind`."""
         self._active, self._layout, self._kv, self._held, self._kind = active, active.layout, kv, held, kind
@@ -28,10 +31,28 @@ class RowContext(Context):
         self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None
     ) -> Float[Tensor, "row dim"]:
         active, layout = self._active, self._layout
+        if self._by_offset is not None:
+            weigh = partial(self._weigh_offsets, self._by_offset, weigh)
         if is_rotated and layout.tokens.part is not None:
             weigh = partial(self._weigh_parts, layout.tokens.part.flatten(), queries, heads, weigh)
         turns = None if self._kv.turns is None or layout.turns is None else layout.turns[active.tokens]
         return attention(Queries(queries, active.index, turns, layout.tokens.reach), self._kv, heads, weigh)
+
+    def _biased(self, by_offset: Float[Tensor, "head offset"]) -> Context:
+        tokens = self._layout.tokens
+        if tokens.written or tokens.part is not None or tokens.positions.shape[2] != 1:
+            raise HaltwiseError("core.bias_reach is for one sequence: not for a grid, fused parts or written tokens.")
+        (biased := copy(self))._by_offset = by_offset
+        return biased
+
+    def _weigh_offsets(self, by_offset: Tensor, weigh: Weigh | None, scores: Tensor) -> Tensor:
+        """A merged key lies where its host does."""
+        layout, sides = self._layout, ((self._active.tokens, self._active.index), (self._held, self._kv.index))
+        places = (
+            index.pad(take(layout.tokens.positions.flatten(0, 1), layout.cells[own]), 1)[..., 0] for own, index in sides
+        )
+        scores = scores + offset_bias(by_offset, *places)
+        return weigh(scores) if weigh else scores.softmax(dim=3)
 
     def _weigh_parts(self, parts: Tensor, queries: Tensor, heads: int, weigh: Weigh | None, within: Tensor) -> Tensor:
         """Positions mean nothing between the parts of a fused input, so there the rotation is undone."""

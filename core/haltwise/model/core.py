@@ -47,7 +47,8 @@ class Core(nn.Module):
         self.block, self.other_blocks = blocks[0], nn.ModuleList(blocks[1:])
         self.step_embedding = StepEmbedding(options.dim)
         self.fillers = nn.Parameter(0.1 * torch.randn(options.fillers, options.dim)) if options.fillers else None
-        self.read_out = nn.LayerNorm(options.dim, options.norm_eps) if options.norm == "before" else nn.Identity()
+        has_last_norm = options.norm == "before" and options.final_norm
+        self.read_out = nn.LayerNorm(options.dim, options.norm_eps) if has_last_norm else nn.Identity()
         self._has_token_exits = options.exits in ("token", "auto")
         width = options.dim if self._has_token_exits else options.pooled_dim
         self.exits = Exits(0 if options.exits == "none" else options.max_steps - 1, width, options.exit_ratio)
@@ -219,6 +220,9 @@ class Core(nn.Module):
         options = self.options
         if tokens.written:
             return mean.new_zeros(len(mean), options.pooled_dim)
+        if options.unpooled:
+            counts = (~tokens.is_padding[:, tokens._unread + options.unpooled :]).sum(dim=1, keepdim=True)
+            mean = values[:, options.unpooled :].sum(dim=1) / counts.clamp(min=1)
         if options.leading_tokens:
             leading = values[:, : options.leading_tokens].flatten(1)
             mean = torch.cat([leading, mean], dim=1) if options.pools_mean else leading

@@ -79,8 +79,8 @@ def masked_pass(block: Block, state: State, changes_block: Flags | None) -> tupl
     if store.rows is not None:
         is_fresh = is_running if changes_block is None else is_running | changes_block[layout.inputs]
         kv = torch.where(to_device(is_fresh[:, None], kv), kv, store.rows)
-    seen = kv if store.hosts is None else take(kv, store.hosts)
+    seen, held = (kv, store.tokens) if store.hosts is None else (take(kv, store.hosts), store.hosts)
     is_over = state.active.counts[layout.inputs] == 0  # Such an input's queries still need something to see.
     log_weight = as_bias(is_running | is_over) if store.imitated == "hide" else None
-    context = RowContext(everyone, KV(seen, everyone.index, log_weight, layout.turns), store.tokens, store.imitated)
+    context = RowContext(everyone, KV(seen, everyone.index, log_weight, layout.turns), held, store.imitated)
     return take(block.update(rows, queries, context), state.active.tokens), store.write(store.tokens, kv, state.step)

@@ -98,7 +98,10 @@ class Layout:
         """Each token's weight in each part of its input's pooled read-out."""
         options = self._options
         weights = [self._columns == column for column in range(options.leading_tokens)]
-        means = [(self.segments >= 0) / self.sizes.sum(axis=1)[self.inputs]] if options.pools_mean else []
+        is_counted = self._columns >= options.unpooled
+        means = (
+            [is_counted / np.bincount(self.inputs, is_counted).clip(min=1)[self.inputs]] if options.pools_mean else []
+        )
         return [each.astype(np.float32) for each in (*weights, *means)]
 
     def token_depths(self, depths: Indices) -> Indices:

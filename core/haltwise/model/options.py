@@ -43,6 +43,10 @@ class Architecture:
     activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
     layer_scale: bool = False
     """Multiply each layer's output by a learned weight for each channel."""
+    final_norm: bool = True
+    """Where norms come before their layers, one more follows the last step."""
+    bias_reach: int = 0
+    """If set, each head learns a bias for each offset from query to key. Longer offsets count as this one."""
     min_steps: int = 1
     max_steps: int = 4
     step_embedding: bool = True
@@ -53,6 +57,8 @@ class Architecture:
     """Steps with the same letter share only their matrices, and each keeps its own norms and biases."""
     pooling: Literal["mean", "first", "first+mean", "first+second"] = "mean"
     """What stands for a whole input, side by side: the mean of its tokens, or leading ones such as a class token."""
+    unpooled: int = 0
+    """How many leading tokens, such as registers, that mean leaves out."""
     exits: Literal["none", "auto", "pooled", "token"] = "none"
     """Give each step before the cap a small network of its own, on the pooled read-out or on every token's."""
     exit_ratio: float = 0.5
@@ -69,6 +75,8 @@ class Architecture:
     def __post_init__(self) -> None:
         for name in ("dim", "heads", "min_steps", "max_steps"):
             _require(self, name, getattr(self, name) >= 1, "be at least 1")
+        for name in ("bias_reach", "unpooled"):
+            _require(self, name, getattr(self, name) >= 0, "be at least 0")
         is_scheduled = self.schedule is None or len(self.schedule) == self.max_steps
         _require(self, "schedule", is_scheduled, f"have a letter for each of the {self.max_steps} steps")
         multiple = f"be a multiple of {2 * self.heads}, which is twice core.heads"

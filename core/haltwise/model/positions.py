@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Complex, Float, Inexact
 from torch import Tensor, nn
 
@@ -47,6 +48,15 @@ def rotate_(heads: Float[Tensor, "row channel"], by: Complex[Tensor, "row 1 pair
         torch.view_as_complex(pairs).mul_(by)
     else:  # Half precision has no complex arithmetic.
         pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.float()) * by))
+
+
+def offset_bias(
+    by_offset: Float[Tensor, "head offset"], queries: Float[Tensor, "input query"], keys: Float[Tensor, "input key"]
+) -> Float[Tensor, "input head query key"]:
+    """From the positions in a sequence. A mark at -1 - n lies as far along as a token at n - 1."""
+    reach, (queries, keys) = by_offset.shape[1] // 2, ((each + 1).abs().long() for each in (queries, keys))
+    offsets = (keys[:, None] - queries[:, :, None]).clamp(-reach, reach) + reach
+    return F.embedding(offsets, by_offset.T).permute(0, 3, 1, 2)
 
 
 class StepEmbedding(nn.Module):

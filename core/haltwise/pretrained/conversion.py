@@ -79,7 +79,7 @@ def converted(name: str, registry: Registry, *, is_for_training: bool = False) -
 def find_family(name: str, registry: Registry) -> Family:
     if (Path(name).expanduser() / DESCRIPTION).is_file():
         raise HaltwiseError(f"{name} is already a haltwise model.")
-    families = list(registry.load_all("family").values())
+    families = sorted(registry.load_all("family").values(), key=lambda each: each._gives_way)
     short, at, revision = name.partition("@")
     if "/" not in short and not Path(name).expanduser().exists():
         name = next(filter(None, (each.repository(short) for each in families)), short) + at + revision

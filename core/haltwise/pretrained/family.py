@@ -60,6 +60,7 @@ class Family(ABC):
 
     model_types: ClassVar[tuple[str, ...]] = ()
     """The values of `model_type` in a config.json that it takes."""
+    _gives_way: ClassVar[bool] = False  # To a user's family for the same models, which may be older than it.
 
     def __init__(self, pretrained: Pretrained) -> None:
         self.pretrained = pretrained
@@ -88,7 +89,7 @@ class Family(ABC):
 
     def core_settings(self, **others: Any) -> dict[str, Any]:
         """The shape of the core, from a config of transformers."""
-        config = self.pretrained.load("AutoConfig")
+        config = self._config()
         if config.hidden_act not in _ACTIVATIONS:
             raise HaltwiseError(f"its activation is {config.hidden_act!r}; ours are {', '.join(_ACTIVATIONS)}.")
         return {
@@ -100,6 +101,10 @@ class Family(ABC):
             "max_steps": config.num_hidden_layers,
             **others,
         }
+
+    def _config(self) -> Any:
+        """With the names that BERT's has."""
+        return self.pretrained.load("AutoConfig")
 
     def run(self, model: Any, **inputs: Any) -> tuple[Tensor, Tensor | None]:
         """The last states of a model of transformers, and its logits if it has a head."""

@@ -1,6 +1,7 @@
 """BERT and its kin, from transformers and sentence-transformers."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, final
@@ -15,6 +16,8 @@ from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labelled, labels_of
 from haltwise.pretrained.sentences import SentenceSettings, read_sentence_settings
 
+_POSITIONS = "embeddings.position_embeddings.weight"
+_MPNET_REACH = 128  # Its last bucket has begun by this offset.
 _AUTO_CLASSES = {"embedding": "AutoModel", "tagging": "AutoModelForTokenClassification"}
 
 
@@ -32,18 +35,20 @@ class Bert(Family):
     }
     _prefix: ClassVar[str] = "encoder.layer.{}."
     _encoder: ClassVar[Layers] = {"norm": "embeddings.LayerNorm"}
+    _hidden: ClassVar[bool | str] = True
 
     def convert(self) -> Conversion:
         pretrained, config, weights = self.pretrained, self.pretrained.config, self.pretrained.weights
-        if config.get("is_decoder") or config.get("position_embedding_type", "absolute") != "absolute":
-            raise HaltwiseError("it is a decoder, or has relative positions.")
-        first = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
-        positions, (task, head) = weights["embeddings.position_embeddings.weight"][first:], self._head()
+        if config.get("is_decoder"):
+            raise HaltwiseError("it is a decoder, and we lack causal attention for pretrained models.")
+        if (kind := config.get("position_embedding_type", "absolute")) != "absolute":
+            raise HaltwiseError(f"we lack its kind of positions, {kind!r}.")
+        positions, (task, head) = self._positions(), self._head()
         if not head and not all(name.endswith("Model") for name in config.get("architectures") or ()):
             notice("its head serves none of our tasks and is left out, so `predict` will give embeddings.")
         encoder = pretrained.take(self._encoder) | {
             "embedding.weight": weights["embeddings.word_embeddings.weight"],
-            "positions.weight": positions + weights["embeddings.token_type_embeddings.weight"][0],  # One text, no pair.
+            "positions.weight": positions,
         }
         sentences, tokenizer = self._sentences, self._tokenizer()
         core = self.core_settings(norm="after", pooling="first" if "hidden" in task else sentences.pooling, dropout=0.1)
@@ -71,11 +76,19 @@ class Bert(Family):
             },
             state={"tokenizer": tokenizer} | ({"prompt": sentences.prompt} if sentences.prompt else {}),
             encoder=encoder,
-            blocks=[pretrained.take(self._block, self._prefix.format(index)) for index in range(block_count)],
+            blocks=[self._block_weights(index) for index in range(block_count)],
             head=head,
             labels=self.distinct(pretrained.labels(len(head.get("project.bias", ())))),
             left_out=sentences.left_out,
         )
+
+    def _positions(self) -> Tensor:
+        config, weights = self.pretrained.config, self.pretrained.weights
+        first = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
+        return weights[_POSITIONS][first:] + weights["embeddings.token_type_embeddings.weight"][0]  # One text, no pair.
+
+    def _block_weights(self, index: int) -> dict[str, Tensor]:
+        return self.pretrained.take(self._block, self._prefix.format(index))
 
     def _sharing(self, layers: int) -> tuple[int, dict[str, str]]:
         """How many blocks it has, and the core's schedule if layers share them."""
@@ -87,11 +100,11 @@ class Bert(Family):
             head = pretrained.take({"project": "classifier"})
             return {"name": "tagging", "per": "segment", "first_token": True}, head
         if pretrained.has_architecture("ForSequenceClassification"):
-            hidden = self._first_of("classifier.dense", "pooler", "pooler.dense")
+            hidden = self._first_of("classifier.dense", "pre_classifier", "pooler", "pooler.dense")
             head = pretrained.take({"hidden.0": hidden, "project": self._first_of("classifier.out_proj", "classifier")})
             if len(head["project.bias"]) > 1 and kind != "regression":
                 name = "multilabel" if kind == "multi_label_classification" else "classification"
-                return {"name": name, "hidden": True}, head
+                return {"name": name, "hidden": self._hidden}, head
         return {"name": "embedding"}, {}
 
     def _first_of(self, *layers: str) -> str:
@@ -154,3 +167,57 @@ class Albert(Bert):
         if self.pretrained.config.get("inner_group_num", 1) != 1:
             raise HaltwiseError("it has several layers in a group.")
         return groups, {"schedule": "".join(chr(ord("A") + index * groups // layers) for index in range(layers))}
+
+
+@final
+class DistilBert(Bert):
+    """DistilBERT, from transformers or sentence-transformers."""
+
+    model_types = ("distilbert",)
+    _gives_way = True
+    _block: ClassVar[Layers] = {
+        "attention_in": [f"attention.{each}_lin" for each in "qkv"],
+        "attention_out": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "feed_forward.1": "ffn.lin1",
+        "feed_forward.3": "ffn.lin2",
+        "feed_forward.0": "output_layer_norm",
+    }
+    _prefix = "transformer.layer.{}."
+    _hidden = "relu"
+
+    def _config(self) -> Any:
+        config = super()._config()
+        config.hidden_act, config.intermediate_size, config.layer_norm_eps = config.activation, config.hidden_dim, 1e-12
+        return config
+
+    def _positions(self) -> Tensor:
+        return self.pretrained.weights[_POSITIONS]
+
+
+@final
+class MpNet(Bert):
+    """MPNet, from transformers or sentence-transformers."""
+
+    model_types = ("mpnet",)
+    _gives_way = True
+    _block: ClassVar[Layers] = {
+        **Bert._block,
+        "attention_in": [f"attention.attn.{each}" for each in "qkv"],
+        "attention_out": "attention.attn.o",
+        "attention_norm": "attention.LayerNorm",
+    }
+
+    def core_settings(self, **others: Any) -> dict[str, Any]:
+        return super().core_settings(bias_reach=_MPNET_REACH, **others)
+
+    def _positions(self) -> Tensor:
+        return self.pretrained.weights[_POSITIONS][2:]  # They follow that of its padding, which is always 1.
+
+    def _block_weights(self, index: int) -> dict[str, Tensor]:
+        """On each side, offsets up to 7 have a bucket each, and eight more buckets widen in even ratios."""
+        offsets = torch.arange(-_MPNET_REACH, _MPNET_REACH + 1)
+        far = 8 + ((offsets.abs().clamp(min=8) / 8).log() / math.log(_MPNET_REACH / 8) * 8).long()
+        buckets = torch.where(offsets.abs() < 8, offsets.abs(), far.clamp(max=15)) + 16 * (offsets > 0)
+        by_offset = self.pretrained.weights["encoder.relative_attention_bias.weight"][buckets].T
+        return super()._block_weights(index) | {"by_offset": by_offset}

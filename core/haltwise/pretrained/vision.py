@@ -67,9 +67,12 @@ class Vit(Family):
         given = self.pretrained.load("AutoImageProcessor")
         is_cropped = bool(getattr(given, "do_center_crop", False))
         size, shorter = given.crop_size if is_cropped else given.size, given.size.get("shortest_edge")
-        is_square = size.get("height") is not None and size["height"] == size["width"]
-        if not (is_square and bool(shorter) == is_cropped and int(given.resample) in _RESAMPLING):
-            raise HaltwiseError("its images are neither scaled to a square nor cut to the middle one.")
+        if size.get("height") is None or size["height"] != size["width"]:
+            raise HaltwiseError("its images are not made square, and we lack any other way to size them.")
+        if bool(shorter) != is_cropped:
+            raise HaltwiseError("its images are scaled to a fixed shape and then cropped, which we lack.")
+        if int(given.resample) not in _RESAMPLING:
+            raise HaltwiseError(f"we lack its way of scaling images, Pillow's filter {int(given.resample)}.")
         channels = self.pretrained.config.get("num_channels", 3)
         scale = 255 * given.rescale_factor if given.do_rescale else 255
         mean, std = (given.image_mean, given.image_std) if given.do_normalize else (0.0, 1.0)
@@ -122,8 +125,10 @@ def vision_transformer(
 ) -> Conversion:
     """Completes the settings from the weights, and lays the positions out as a grid. `parts` are a `Conversion`'s."""
     grid, (*_, height, width) = math.isqrt(len(encoder["positions"])), encoder["embed.proj.weight"].shape
-    if grid**2 != len(encoder["positions"]) or height != width:
-        raise HaltwiseError("its patches or its images are not square.")
+    if height != width:
+        raise HaltwiseError(f"its patches are {height} by {width} pixels, and ours are square.")
+    if grid**2 != len(encoder["positions"]):
+        raise HaltwiseError("its positions were learned for images that are not square.")
     options = {"name": "image_vit", "patch_px": height, "grid": grid, "leading": len(encoder["leading"])}
     mean, std = settings["encoder"]["pixel_mean"], settings["encoder"]["pixel_std"]
     state = {"size": settings["modality"]["size"], "channels": len(mean), "mean": mean[0], "std": std[0], "range": None}

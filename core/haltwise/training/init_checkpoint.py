@@ -28,6 +28,8 @@ SHAPE = (
     "norm_eps",
     "activation",
     "layer_scale",
+    "final_norm",
+    "bias_reach",
     "schedule",
     "own_norms",
     "fillers",

@@ -27,7 +27,7 @@ from haltwise.registry.registry import Registry
 from haltwise.training.preparation import prepare_streams
 
 TEXTS = ["spy", "The kitten ate salt, 42 times!", "  Ünknown ねこ agent"]
-CLASSIFIERS = ["bert", "roberta", "albert", "vit", "dinov2", *originals.IN_TIMM]
+CLASSIFIERS = ["bert", "roberta", "albert", "distilbert", "mpnet", "vit", "dinov2", *originals.IN_TIMM]
 
 
 def sources(kind):
@@ -125,6 +125,7 @@ def pickle_code(folder):
             r"(?s)'gpt2', which cannot be converted.*(?=.*wav2vec2)(?=.*DeiT)(?=.*MiniLM)",
         ),
         (edit_config(is_decoder=True), "it is a decoder"),
+        (edit_config(position_embedding_type="relative_key"), "we lack its kind of positions, 'relative_key'"),
         (edit_config(hidden_act="silu"), "its activation is 'silu'"),
         (edit_config(intermediate_size=64), "do not have the shapes"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
