@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import final
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 import haltwise
 
@@ -51,4 +52,16 @@ class BertEmbedding(haltwise.Encoder):
         if self.closing:
             is_mark = is_mark | F.pad(tokens.is_padding, (0, 1), value=True)[:, 1:, None]
         # A mark lies nowhere in the text. Its position, -1 less its column, still says how far it is from each word.
-        return replace(tokens, positions=torch.where(is_mark, -tokens.positions, tokens.positions) - 1)
+        positions = torch.where(is_mark, -tokens.positions, tokens.positions) - 1
+        return replace(tokens, positions=positions, is_read=None if torch.compiler.is_exporting() else _read(batch))
+
+
+def _read(batch: haltwise.Batch) -> Tensor | None:
+    """The first token of each piece and of each segment, and the one that answers for that segment."""
+    is_read = np.zeros(batch.segment_ids.shape, np.bool_)
+    for row, segments in zip(is_read, batch.segments, strict=True):
+        if not (pieces := segments.wording and segments.wording.pieces):
+            return None
+        ids = np.where(pieces.spans[:, 0] < 0, -1, segments.ids.numpy())
+        row[: len(ids)] = pieces.begins | pieces.leads | ((np.diff(ids, prepend=-1) != 0) & (ids >= 0))
+    return torch.from_numpy(is_read).to(batch.values.device)

@@ -50,6 +50,12 @@ def test_a_word_in_brackets_has_the_tag_of_its_first_letters(converted, kind):
     assert haltwise.load(folder).predict([text])[0].scores[1] == pytest.approx(wanted, 1e-4)
 
 
+def test_the_tokens_that_a_tagger_reads_are_marked(converted):
+    loaded = haltwise.load(converted("names")[1])._loaded
+    tokens = loaded.network.encoder(haltwise.Batch.of([loaded.modality.read(each) for each in ("(saltsalt) abc", "a")]))
+    assert tokens.is_read.int().tolist() == [[0, 1, 1, 0, 1, 1, 0, 0, 0], [0, 1, 0, 0, 0, 0, 0, 0, 0]]
+
+
 def sentence(generator, length):
     words, tags = [], []
     for _ in range(length):

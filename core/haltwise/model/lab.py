@@ -28,6 +28,7 @@ def with_fillers(tokens: Tokens, fillers: Float[Tensor, "filler dim"]) -> Tokens
         segment=F.pad(tokens.segment.long(), (count, 0), value=-1),
         positions=torch.cat([places[:, None].expand(batch, -1, axes), tokens.positions], dim=1),
         part=None if tokens.part is None else F.pad(tokens.part, (count, 0), value=-1),
+        is_read=None if tokens.is_read is None else F.pad(tokens.is_read, (count, 0)),
         _unread=count,
     )
 

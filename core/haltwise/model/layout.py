@@ -17,7 +17,7 @@ from haltwise.model.indexing import Flags, Indices, PaddedIndex, starts_of, take
 from haltwise.model.options import MOST_WINDOW, Architecture, Window
 from haltwise.model.tokens import Tokens
 
-_PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0}
+_PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0, "is_read": False}
 
 
 @final

@@ -30,6 +30,8 @@ class Tokens:
     """How many of the last columns are causal. Each sees the prefix and those before it, and the prefix sees none."""
     reach: int | None = None
     """How many tokens a written one sees, itself included. The prefix counts as one."""
+    is_read: Bool[Tensor, "batch token"] | None = None
+    """The tokens at which a head that reads words by their first tokens may answer, if the encoder knows them."""
     _unread: int = 0  # How many of the first columns belong to no segment, and are left out of the read-out.
 
     @classmethod
@@ -63,6 +65,7 @@ class Tokens:
             segment=torch.cat([self.segment, first + place], dim=1),
             positions=torch.cat([self.positions, start + place[:, None]], dim=1),
             part=None,
+            is_read=None,
             written=values.shape[1],
             reach=reach,
         )
