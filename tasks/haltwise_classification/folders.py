@@ -10,6 +10,7 @@ import haltwise
 
 _LITTER = frozenset({"__macosx", "@eadir", "__pycache__", "thumbs.db", "desktop.ini"})
 _NOTES = re.compile(r"(readme|licen[cs]e)(\.(txt|md|rst))?", re.IGNORECASE)
+_MASKS = re.compile(r"(.*[-_ ])?(masks?|labels?|annotations?|segmentations?|ground[-_ ]?truth|gt)", re.IGNORECASE)
 _SPLITS = frozenset({"train", "training", "validation", "valid", "val", "dev", "test", "testing"})
 
 
@@ -38,6 +39,12 @@ class ClassFolders(haltwise.Reader):
             haltwise.notice(
                 f"{len(inner):,} folder(s) inside classes, such as {inner[0]}, are not taken for splits. "
                 "To use them so, put the classes inside the splits."
+            )
+        masks = [each for folder in folders for each in _classes(folder) if _MASKS.fullmatch(each.name)]
+        if masks and request.is_training:
+            haltwise.notice(
+                f"{len(masks):,} folder(s) inside classes, such as {masks[0]}, are read like the rest of their class. "
+                "If they hold masks or labels, and not inputs, move them away."
             )
         strays = [file for file in sorted(path.iterdir()) if file.is_file() and _is_visible(file.name)]
         strays, empty = [file for file in strays if not _NOTES.fullmatch(file.name)], []

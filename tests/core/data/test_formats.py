@@ -338,3 +338,25 @@ def test_inputs_are_read_in_flat_memory(tmp_path, monkeypatch, name):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_excels_escaped_line_ends_are_line_ends(tmp_path):
+    FRAME.replace("\n", "_x000D_\n", regex=True).to_excel(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx") == ROWS
+
+
+def test_a_path_copied_on_windows_loses_its_quotes(tmp_path):
+    (tmp_path / "list.txt").write_text('"photos\\a b.png"\n')
+    assert [each.source for each in inputs(tmp_path / "list.txt", modality="image")] == [tmp_path / "photos/a b.png"]
+
+
+def test_links_are_not_taken_for_text_in_silence():
+    frame = pd.DataFrame({"image": ["s3://bucket/1?v=2", "https://example.org/2"], "label": ["cat", "dog"]})
+    assert ["'image' holds links" in each for each in read(frame)[1]] == [True]
+
+
+def test_masks_inside_class_folders_are_named(tmp_path):
+    for folder in ("ill/images", "ill/masks", "well/images", "well/lung masks"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "1.png").touch()
+    assert ["2 folder(s) inside classes" in each for each in read(tmp_path, modality="image")[1]] == [True]

@@ -219,3 +219,19 @@ def test_any_text_is_read_or_refused_by_name(tmp_path_factory, text, suffix, is_
             assert read_table(path, ("a", "b"), is_lazy=is_lazy).rows
     except HaltwiseError as error:
         assert str(error).startswith(str(path))
+
+
+@pytest.mark.parametrize("again", ["\ufefftext,label", '\ufeff"text","label"', "Text, LABEL"])
+def test_the_header_of_a_joined_file_is_no_example(read, again):
+    with pytest.warns(Notice, match="rows.csv:3: the header is repeated"):
+        assert texts(read(f"\ufefftext,label\na,x\n{again}\nb,y\n")) == ["a", "b"]
+
+
+def test_files_joined_with_their_columns_in_two_orders_are_refused(read):
+    with pytest.raises(HaltwiseError, match=r"rows\.csv:3: .*another order"):
+        read("text,label\na,x\nlabel,text\ny,b\n")
+
+
+def test_rows_taken_for_a_title_are_counted(read):
+    with pytest.warns(Notice, match=r"rows\.csv:4: .* 2 row\(s\) are not used"):
+        assert texts(read("Survey\nof May\n\ntext,label\na,x\n")) == ["a"]

@@ -32,6 +32,7 @@ _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path
 _SOURCE_COLUMNS = ("source", "src", "prompt", "question", "instruction", "article", "document")  # Of a text to write.
 _START_COLUMNS = ("start", "begin", "onset")
 _NESTED = re.compile(r'(?:\{"([^"]*)": |\[["{]).*[\]}]', re.DOTALL)
+_LINK = re.compile(r"(https?|s3|gs)://\S+")
 _FILE_GROUP_COLUMNS = ("subject",)  # Beside text, a "subject" is a message's title rather than a person.
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
 _FLAG = re.compile(r"([01]([.,]0+)?(e\+?0+)?|true|false|yes|no)?")
@@ -99,6 +100,8 @@ class TableReader(Reader):
         is_settled = request.is_inline is not None or parts or not paths  # Else it is read again, for one modality.
         if is_settled:
             _name_unused(table, unused, list(inputs), request)
+        if request.is_training and not paths:
+            _name_links(table, source_column)
 
         required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
         has_splits = SPLIT_COLUMN in table.columns and request.needs_targets
@@ -177,6 +180,16 @@ def _name_nested(table: Table, request: ReadRequest) -> None:
                 f"a name such as {name}.{found[0][1] or 0} in data.input_column or data.target_column.",
                 where=table.name,
             )
+
+
+def _name_links(table: Table, column: str) -> None:
+    """Annotation tools export links in the place of pictures and recordings."""
+    if all(_LINK.fullmatch(row.cells[column].strip()) for row in table.rows[:_PROBED_ROWS]):
+        notice(
+            f"the column {column!r} holds links, which are read as text and not followed. "
+            "To learn from the files, download them and list their paths.",
+            where=table.name,
+        )
 
 
 def _source(
@@ -320,6 +333,6 @@ def _joined(column: str) -> str:
 
 
 def _resolve(cell: str, folder: Path) -> Path:
-    """Paths count from the table's folder, and may have been written on Windows. Common Voice leaves out `clips/`."""
-    places = (folder / cell, folder / cell.replace("\\", "/"), folder / "clips" / cell)
+    """Paths count from the table's folder, and may have been copied on Windows. Common Voice leaves out `clips/`."""
+    places = (folder / cell, folder / cell.strip('"').replace("\\", "/"), folder / "clips" / cell)
     return next(filter(os.path.exists, places), places[1])

@@ -133,12 +133,12 @@ def column_name(header: str) -> str:
 
 
 def _unfenced(lines: Iterable[str]) -> Iterator[str]:
-    """Blank the fence around a table that was copied from Markdown. Lines keep their numbers."""
+    """Without Markdown's fence, and the byte-order marks of joined files. Lines keep their numbers."""
     is_fenced = False
     for number, line in enumerate(lines):
         is_fence = (is_fenced or number == 0) and re.fullmatch(r"```\w*\s*", line) is not None
         is_fenced |= is_fence
-        yield "\n" if is_fence else line
+        yield "\n" if is_fence else line.removeprefix("\ufeff")
 
 
 def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callable[[str], bool], is_lazy: bool) -> Rows:
@@ -175,9 +175,14 @@ def _is_headless(header: Header, path: Path) -> bool:
 def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, chosen: str | None) -> Rows:
     import openpyxl
 
+    def cell(value: Any) -> str:
+        """Excel escapes control characters, as in `_x000D_` for a carriage return, and openpyxl leaves them so."""
+        text = re.sub("_x(00[01][0-9A-Fa-f])_", lambda match: chr(int(match[1], 16)), as_cell(value))
+        return re.sub("\r\n?", "\n", text)
+
     def records(sheet: Any) -> Iterator[Record]:
         sheet.reset_dimensions()  # Some writers declare them wrongly.
-        return (Record(number, [*map(as_cell, row)] or [""]) for number, row in enumerate(sheet.values, start=1))
+        return (Record(number, [*map(cell, row)] or [""]) for number, row in enumerate(sheet.values, start=1))
 
     try:
         check_zip(path)
@@ -218,12 +223,14 @@ def _in_split(rows: Rows, split: str) -> Rows:
 def _under(top: Record, body: Iterator[Record], path: Path | str, titles: int = 0) -> Rows:
     """The rows below a header, up to the last that holds something."""
     if titles:
-        notice("this line was taken for the header, and those above it for a title.", where=f"{path}:{top.line}")
+        cause = f"this line was taken for the header, and those above it for a title: {-titles} row(s) are not used."
+        notice(cause, where=f"{path}:{top.line}")
     width, head = top.width, list(islice(body, SAMPLE_ROWS))
     # pandas leaves its index column unnamed.
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(top.cells[:width], start=1)]
     # Spare empty cells are harmless on every row. On one row alone, they betray cells that have shifted right.
     most_cells = max(len(top.cells), min((len(each.cells) for each in head if each.width), default=0))
+    spelt = [column_name(cell) for cell in top.cells[:width]]
     empty: list[int] = []
     firsts, counts = dict[str, str](), Counter[str]()
     for record in chain(head, body):
@@ -241,7 +248,9 @@ def _under(top: Record, body: Iterator[Record], path: Path | str, titles: int = 
                 f"{cause} Put double quotes around a cell that holds the delimiter, or name every column.",
             )
             continue
-        is_repeat = width > 1 and cells == top.cells
+        is_repeat = width > 1 and column_name(cells[0]) in spelt and {*map(column_name, cells[:width])} == {*spelt}
+        if is_repeat and [*map(column_name, cells[:width])] != spelt:
+            raise HaltwiseError(f"{where}: the header is repeated in another order. Put joined files' columns alike.")
         if is_repeat or len(cells) < width:
             cause = _REPEATED if is_repeat else _SHORT
             firsts.setdefault(cause, where)
