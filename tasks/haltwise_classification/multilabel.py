@@ -60,9 +60,10 @@ class MultiLabel(haltwise.Task):
             raise haltwise.HaltwiseError("no training example has a label. Check data.target_column.")
         if unused := [label for label, count in counts.items() if not count]:
             haltwise.notice(f"no training example has the label {unused[0]!r}, so it cannot be learned.")
-        words = {label: label.split() for label in counts if " " in label}
-        if joined := [label for label, parts in words.items() if all(part in counts for part in parts)]:
-            haltwise.notice(f"{joined[0]!r} is taken for one label. If spaces part labels, set task.separator=' '.")
+        for mark in " #/+" + _SEPARATORS:
+            split = {label: {*map(str.strip, label.split(mark))} for label in counts if mark in label}
+            if joined := [label for label, parts in split.items() if parts <= counts.keys()]:
+                haltwise.notice(f"{joined[0]!r} is taken for one label. If it is several, set task.separator={mark!r}.")
         if torn := [label for label in counts if any(label.count(a) != label.count(b) for a, b in ("()", "[]", "{}"))]:
             haltwise.notice(f"{torn[0]!r} is taken for a label. If it is only a part of one, set task.separator.")
         return {**Classes.fit(counts), "examples": len(examples), "form": self._form}
@@ -172,7 +173,9 @@ class MultiLabel(haltwise.Task):
                     f"this row has {len(listed)} flags; training's have {self._form['flags']}."
                 )
             target = dict(enumerate(listed))
-        if (flags := as_mapping(target)) is not None:
+        if (flags := as_mapping(target)) is not None and [*flags] == ["choices"] and isinstance(flags["choices"], list):
+            listed = flags["choices"]  # As Label Studio writes several.
+        elif flags is not None:
             target = {name: "" if flag is None else _ZEROS.sub("", str(flag)) for name, flag in flags.items()}
             if odd := [name for name, flag in target.items() if flag.lower() not in _FLAGS]:
                 raise haltwise.HaltwiseError(f"the label {odd[0]!r} is marked {target[odd[0]]!r}; it must be 0 or 1.")

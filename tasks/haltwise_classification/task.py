@@ -38,7 +38,7 @@ class Classification(haltwise.Task):
         if 2 * len(set(labels)) > len(labels) + 10:
             haltwise.notice("most labels occur only once. If they are transcripts, use the preset transcribe.")
         known = set(labels)
-        for mark in ";|,":
+        for mark in ";|,#":
             parts = ([part.strip() for part in label.split(mark)] for label in known if mark in label)
             if any(known.issuperset(each) for each in parts):
                 haltwise.notice(

@@ -49,6 +49,7 @@ FORMS = {
     "numpy": cells(lambda held: str(np.array(held))),
     "tuples": cells(lambda held: repr(tuple(held))),
     "sets": cells(lambda held: repr(set(held))),
+    "label studio": cells(lambda held: json.dumps({"choices": held}) if len(held) > 1 else "".join(held)),
     "postgres": cells(lambda held: "{" + ",".join(held) + "}"),
     "spark": cells(lambda held: "[" + ", ".join(held) + "]"),
     "objects": cells(lambda held: json.dumps({label: float(label in held) for label in TOPICS})),
@@ -330,3 +331,10 @@ def test_an_object_of_flags_is_never_a_class_and_a_bracketed_name_still_is():
     with pytest.raises(HaltwiseError, match="preset multilabel"):
         fitted(Classification, ['{"a": 1, "b": 1}', "c"])
     assert fitted(MultiLabel, ["[laughs]", "[sighs]"]).check("[laughs]", None) == ["[laughs]"]
+
+
+@pytest.mark.parametrize("mark", " #/+,")
+def test_labels_that_another_mark_joins_get_a_notice(mark):
+    with pytest.warns(haltwise.Notice) as caught:
+        fitted(MultiLabel, ["art;sport", f"art{mark}sport"])
+    assert [str(each.message).endswith(f"task.separator={mark!r}.") for each in caught] == [True]
