@@ -18,7 +18,7 @@ _MOST_TRIED = 32  # Some tools write a JSON file for each image.
 # What is read, and the bookkeeping that says nothing about the picture.
 _KNOWN_FIELDS = {
     "images": {"id", "file_name", "coco_url", "flickr_url", "url", "width", "height", "license", "date_captured"},
-    "annotations": {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "difficult"},
+    "annotations": {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "difficult", "bbox_mode"},
 }
 _FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "1": True, "1.0": True, "true": True}
 
@@ -180,7 +180,7 @@ def _boxes(lists: Mapping[str, list[Record]], images: Mapping[str, Record]) -> d
                 raise haltwise.HaltwiseError("no image has its 'image_id'. Add the image, or remove this annotation.")
             if category not in labels:
                 raise haltwise.HaltwiseError(f"no category has the id {category}. Add it, or mend this annotation.")
-            corners = _corners(record.fields.get("bbox"))
+            corners = _corners(record.fields.get("bbox"), record.fields.get("bbox_mode"))
             corners = corners if math.isnan(degrees := _rotation(record)) else rotated(corners, degrees)
             is_crowd, is_difficult = _flag(record, "iscrowd"), _flag(record, "difficult")
             boxes[image].append(Box(corners, *labels[category], is_crowd, record.where, is_difficult))
@@ -215,11 +215,16 @@ def _unused_fields(lists: Mapping[str, list[Record]]) -> Iterator[str]:
                     yield repr(key[:40])
 
 
-def _corners(bbox: Any) -> Corners:
+def _corners(bbox: Any, mode: Any) -> Corners:
+    """Detectron2's `bbox_mode` is 0 for two corners, and 1 for COCO's own form."""
+    if mode not in (None, 0, 1):
+        raise haltwise.HaltwiseError(
+            f"its 'bbox_mode' is {mode!r:.40}. Give 0 for two corners, or 1 for x, y and size."
+        )
     if isinstance(bbox, list) and len(bbox) == 4:
         x, y, width, height = map(as_number, bbox)
         if math.isfinite(x + y + width + height):
-            return x, y, x + width, y + height
+            return (x, y, width, height) if mode == 0 else (x, y, x + width, y + height)
     found = "missing" if bbox is None else "not four numbers"
     raise haltwise.HaltwiseError(f"its 'bbox' is {found}. Give x, y, width and height.")
 

@@ -184,3 +184,13 @@ def test_other_json_is_not_recognised(tmp_path, text):
     write(tmp_path, {"train.json": text})
     assert not CocoFiles().recognises(tmp_path, REQUEST)
     assert not CocoFiles().recognises(tmp_path / "train.json", REQUEST)
+
+
+def test_detectrons_box_modes(tmp_path):
+    def with_modes(*modes):
+        boxes = [{"image_id": 0, "category_id": 1, "bbox": [1, 2, 3, 4], "bbox_mode": mode} for mode in modes]
+        write(tmp_path, {"a.json": coco(annotations=boxes), "a.jpg": ""})
+        return read(tmp_path / "a.json")
+
+    assert [box.corners for box in with_modes(0, 1)[0][0].target.boxes] == [(1, 2, 3, 4), (1, 2, 4, 6)]
+    assert "'bbox_mode' is 2" in str(with_modes(2)[1])
