@@ -21,14 +21,14 @@ def test_classify_learns(real_data, tmp_path, name, epochs, examples, floor, has
 @pytest.mark.parametrize(
     ("preset", "name", "splits", "notices"),
     [
-        ("detect", "bccd", [205, 87, 72], 2),
-        ("tinyshakespeare", "tinyshakespeare", [3813, 109, 436], 0),
-        ("transcribe", "an4", [948, 130], 0),
-        ("transcribe", "librispeech", [876, 100], 0),
+        ("detect", "bccd", [205, 87, 72], ["<truncated> (1,131)", *["a box with no area was dropped"] * 2]),
+        ("tinyshakespeare", "tinyshakespeare", [3813, 109, 436], []),
+        ("transcribe", "an4", [948, 130], []),
+        ("transcribe", "librispeech", [876, 100], []),
     ],
 )
 def test_speech_boxes_and_plain_text_are_read_as_they_lie(real_data, preset, name, splits, notices):
     report = haltwise.check_data(preset, real_data / name)
     train, validation, test = report["splits"].values()
     assert ([train, validation, test] if len(splits) == 3 else [train + validation, test]) == splits
-    assert [each["cause"] for each in report["problems"]] == ["a box with no area was dropped."] * notices
+    assert [each["cause"].rpartition(": ")[2].rstrip(".") for each in report["problems"]] == notices
