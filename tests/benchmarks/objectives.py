@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 
 import haltwise
 from haltwise.evaluation.scoring import score
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from haltwise.inference.running import infer
 from haltwise.interfaces.policy import shuffle_depths
 

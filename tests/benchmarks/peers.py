@@ -31,7 +31,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.store import read_input
 from haltwise.evaluation.scoring import paired_interval, run_depth, score
 from haltwise.evaluation.timing import batches_of
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from haltwise.inference.running import infer
 from haltwise.pretrained.conversion import original
 

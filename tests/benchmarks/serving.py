@@ -29,7 +29,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import haltwise
 from approximate import approximately
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from processes import HALTWISE, running
 
 CLIENTS = 64

@@ -30,9 +30,10 @@ from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.evaluation.search import Search
 from haltwise.evaluation.selection import examples_needed
 from haltwise.inference.assembly import assemble
+from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.folder import DESCRIPTION, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel, choose_device
-from haltwise.inference.predictor import BATCH_SIZE, Model, data_examples, open_model, unlabelled_examples
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.inference.running import infer
 from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.samples import Batch, Sample

@@ -20,8 +20,9 @@ from haltwise.evaluation.scoring import FEW_EXAMPLES, drop, interval, paired_int
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import Timed, Times, peak_bytes, time_runs
 from haltwise.inference.assembly import build_policy
+from haltwise.inference.datasets import by_stream, split_store
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.inference.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps
 from haltwise.interfaces.task import Task
 from haltwise.outputs import check_output

@@ -28,9 +28,10 @@ from haltwise.evaluation.selection import (
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import time_runs
 from haltwise.inference.assembly import with_stop_rule
+from haltwise.inference.datasets import with_data
 from haltwise.inference.folder import write_stop_rules
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model, with_data
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.inference.running import chunk_size
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.policy import mean_steps as executed_steps

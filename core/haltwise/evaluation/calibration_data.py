@@ -10,8 +10,9 @@ from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, seen_in, 
 from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import FEW_EXAMPLES
+from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.folder import read_record
-from haltwise.inference.predictor import Model, data_examples, unlabelled_examples
+from haltwise.inference.predictor import Model
 from haltwise.interfaces.examples import Example
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
+from haltwise.inference.datasets import by_stream, split_store
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model, by_stream, open_model, split_store
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.inference.running import chunks, infer
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.task import Task

@@ -15,8 +15,9 @@ from haltwise.data.store import SampleStore
 from haltwise.errors import encodable
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.evaluation.sweep import Sweep
+from haltwise.inference.datasets import split_store, with_data
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model, split_store, with_data
+from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.inference.running import infer
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Sample

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.data.store import read_input, windows_of
+from haltwise.data.store import windows_of
 from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.exporting.stages import tensors_in
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.policy import HaltingPolicy, Request
-from haltwise.interfaces.samples import Batch, Sample, check_values, windows
+from haltwise.interfaces.samples import Batch, Sample, windows
 from haltwise.model.stopping import Running, Scores, as_scores
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and a graph that is wrong far more.
@@ -29,9 +29,7 @@ def toy_samples(loaded: LoadedModel) -> list[Sample]:
     samples = []
     for source in loaded.modality.toy_sources():
         with suppress(HaltwiseError), diverted_notices():
-            sample = next(iter(windows_of(read_input(loaded.modality, loaded.task, source))))
-            check_values(sample, loaded.channels)
-            samples.append(sample)
+            samples.append(next(iter(windows_of(loaded.read(source)))))
     return samples
 
 

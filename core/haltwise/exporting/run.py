@@ -19,9 +19,10 @@ from haltwise.engine.sessions import Manifest, Sessions
 from haltwise.errors import HaltwiseError, import_extra
 from haltwise.exporting.parity import check_parity, stress_samples, toy_samples
 from haltwise.exporting.stages import stages_of
+from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import Model, open_model, unlabelled_examples
+from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.outputs import claiming

@@ -1,7 +1,7 @@
 """A model in memory, and where and in what precision it runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, final
 
@@ -9,13 +9,18 @@ import torch
 from pydantic import Field, PositiveInt
 
 from haltwise.config.schema import Component, Config
+from haltwise.data.discovery import read_request
+from haltwise.data.store import Input, read_input
 from haltwise.engine.driver import Driver
 from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.interfaces.options import Options
 from haltwise.interfaces.policy import HaltingPolicy
+from haltwise.interfaces.reader import ReadRequest
 from haltwise.interfaces.runner import Runner
+from haltwise.interfaces.samples import Sample, check_values
 from haltwise.interfaces.task import Task
 from haltwise.model.options import MOST_WINDOW, CoreOptions, StoreKind
 from haltwise.registry.registry import Registry
@@ -92,6 +97,19 @@ class LoadedModel:
     @property
     def runner(self) -> Runner:
         return Runner(self.network, self.device, self.autocast, None if self.driver is None else self.driver.run)
+
+    @property
+    def read_request(self) -> ReadRequest:
+        """To read data as training did, though its format and its headers may differ."""
+        parts = self.modality.parts if isinstance(self.modality, Fused) else {}
+        kinds = {name: [type(each)] for name, each in parts.items()}
+        return replace(read_request(self.config.data, type(self.task), [type(self.modality)], kinds), is_training=False)
+
+    def read(self, source: Any) -> Input:
+        """A checked sample, or the windows of a long input."""
+        if isinstance(item := read_input(self.modality, self.task, source), Sample):
+            check_values(item, self.channels)
+        return item
 
     @cached_property
     def halting(self) -> HaltingPolicy:

@@ -1,7 +1,7 @@
 """A trained model, as users hold it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from operator import length_hint
@@ -12,24 +12,18 @@ from typing import Any, NamedTuple, final
 import torch
 
 from haltwise.config.layers import ALONE, Overrides, parse_overrides
-from haltwise.data.cache import SampleCache
 from haltwise.data.datasets import source_of
-from haltwise.data.discovery import DataSource, find_examples, iter_examples, read_request
+from haltwise.data.discovery import iter_examples
 from haltwise.data.formats.typed import is_table
-from haltwise.data.layouts import files_in
 from haltwise.data.problems import reporting
-from haltwise.data.splitnames import split_name
-from haltwise.data.splits import select_split
-from haltwise.data.store import Input, SampleStore, read_input
+from haltwise.data.store import Input
 from haltwise.errors import HaltwiseError, as_known, describe
-from haltwise.inference.folder import check_stream, read_folder, read_record
+from haltwise.inference.folder import check_stream, read_folder
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
 from haltwise.inference.running import chunk_size, infer
 from haltwise.interfaces.examples import Example, located
-from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
-from haltwise.interfaces.reader import ReadRequest
-from haltwise.interfaces.samples import Sample, check_values
+from haltwise.interfaces.samples import Sample
 from haltwise.progress import progress_bar
 from haltwise.registry.registry import Plugins, Registry
 
@@ -121,6 +115,24 @@ class Model:
         return [each.prediction for each in answers(model, examples, batch_size, threshold, steps, skip_errors)]
 
 
+def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
+    is_inline = model._loaded.modality.is_inline
+    sources = [Path(each) if isinstance(each, str) and not is_inline else each for each in inputs]
+    return [
+        Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
+        for index, source in enumerate(sources)
+    ]
+
+
+def row_examples(model: Model, data: Any) -> Iterator[Example]:
+    """One for each row, an empty one too. A table is read only as far as it is used."""
+    loaded = model._loaded
+    request = replace(loaded.read_request, needs_targets=False, keeps_empty_rows=True)
+    with reporting():  # Most other readers do all of their work here.
+        first = list(islice(examples := iter_examples(data, request, loaded.registry, loaded.config.data), 1))
+    return chain(first, examples)
+
+
 def answers(
     model: Model,
     examples: Iterable[Example],
@@ -179,11 +191,9 @@ def _read(loaded: LoadedModel, example: Example) -> Input | Exception:
     if example.error:
         return HaltwiseError(example.error)
     try:
-        if isinstance(item := read_input(loaded.modality, loaded.task, source_of(example)), Sample):
-            check_values(item, loaded.channels)
+        return loaded.read(source_of(example))
     except Exception as error:
         return error
-    return item
 
 
 def _infer_sound(
@@ -247,75 +257,3 @@ def open_model(
     if device is not None or plugins:
         raise HaltwiseError("this model is already loaded: give the device and the plugins to haltwise.load.")
     return model.stream(stream)
-
-
-def with_data(model: Model, data: DataSource) -> list[tuple[Model, DataSource]]:
-    """Each stream that `data` is for, with its part of it. A joint model's data is a dict by stream."""
-    if not (model.streams and isinstance(data, Mapping) and (len(model.streams) > 1 or model.streams[0] in data)):
-        return [(model.stream(model._stream), data)]
-    names = data if len(model.streams) > 1 else model.streams
-    return [(model.stream(name), data[name]) for name in names]
-
-
-def by_stream(model: Model, data: DataSource, report: Callable[[Model, DataSource], dict[str, Any]]) -> dict[str, Any]:
-    """One stream's report as it is, and those of several under "streams"."""
-    reports = {each._stream: report(each, its_data) for each, its_data in with_data(model, data)}
-    return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
-
-
-def input_examples(model: Model, inputs: Iterable[Any]) -> list[Example]:
-    is_inline = model._loaded.modality.is_inline
-    sources = [Path(each) if isinstance(each, str) and not is_inline else each for each in inputs]
-    return [
-        Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
-        for index, source in enumerate(sources)
-    ]
-
-
-def row_examples(model: Model, data: Any) -> Iterator[Example]:
-    """One for each row, an empty one too. A table is read only as far as it is used."""
-    loaded = model._loaded
-    request = replace(_request(loaded), needs_targets=False, keeps_empty_rows=True)
-    with reporting():  # Most other readers do all of their work here.
-        first = list(islice(examples := iter_examples(data, request, loaded.registry, loaded.config.data), 1))
-    return chain(first, examples)
-
-
-def data_examples(
-    model: Model, data: DataSource, *, needs_targets: bool = True, skips_test: bool = False
-) -> list[Example]:
-    loaded = model._loaded
-    request = replace(_request(loaded), needs_targets=needs_targets, skips_test=skips_test)
-    return find_examples(data, request, loaded.registry, loaded.config.data)
-
-
-def _request(loaded: LoadedModel) -> ReadRequest:
-    """To read data as training did, though its format and its headers may differ."""
-    parts = (
-        {name: [type(each)] for name, each in loaded.modality.parts.items()}
-        if isinstance(loaded.modality, Fused)
-        else {}
-    )
-    request = read_request(loaded.config.data, type(loaded.task), [type(loaded.modality)], parts)
-    return replace(request, is_training=False)
-
-
-def unlabelled_examples(model: Model, data: DataSource, *, skips_test: bool = False) -> list[Example]:
-    """Without labels, a folder may also be nothing but the inputs."""
-    try:
-        return data_examples(model, data, needs_targets=False, skips_test=skips_test)
-    except HaltwiseError:
-        is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
-        if not (is_folder and (files := files_in(folder, model._loaded.modality.suffixes))):
-            raise
-        return input_examples(model, files)
-
-
-def split_store(model: Model, data: DataSource, split: str | None, *, is_labelled: bool = True) -> SampleStore:
-    """A split of some data, checked."""
-    loaded, name = model._loaded, None if split is None else split_name(split)
-    with reporting():
-        examples = (data_examples if is_labelled else unlabelled_examples)(model, data)
-        examples = select_split(examples, read_record(model._folder, model._stream), name)
-        given = examples, loaded.modality, loaded.task, SampleCache.of(loaded.config.data)
-        return SampleStore(*given, channels=loaded.channels, is_labelled=is_labelled)

@@ -9,7 +9,6 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from haltwise.data.datasets import source_of
-from haltwise.data.store import read_input
 from haltwise.errors import HaltwiseError, diverted_notices, encodable
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.examples import Example
@@ -61,6 +60,6 @@ def check_explainable(path: Path, count: int) -> None:
 def explain(loaded: LoadedModel, answered: Sequence[tuple[Example, Outcome]], cap: int, path: Path) -> None:
     exhibits = []
     for example, outcome in answered:
-        item = read_input(loaded.modality, loaded.task, source_of(example))
+        item = loaded.read(source_of(example))
         exhibits.append(exhibit(loaded, example, item, outcome, cap, kind="given"))
     write_outputs({path.expanduser(): render("explanation.html", exhibits=exhibits, cap=cap)})

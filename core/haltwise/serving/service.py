@@ -15,13 +15,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from haltwise.data.store import Input, Windows, read_input
+from haltwise.data.store import Input, Windows
 from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import prediction_of
 from haltwise.inference.running import joined, span_of
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
-from haltwise.interfaces.samples import Sample, check_values
+from haltwise.interfaces.samples import Sample
 from haltwise.serving.batching import Batcher, DepthWise, WholeBatches
 from haltwise.serving.latency import controller_for
 from haltwise.serving.requests import Budget, NamedInput, RequestParser
@@ -139,12 +139,10 @@ class Service:
         ]
 
     def _read(self, inputs: Sequence[NamedInput], notices: dict[str, None]) -> list[Input]:
-        loaded, items = self.loaded, list[Input]()
+        items = []
         for index, given in enumerate(inputs):
             with _named(given, index, notices):
-                items.append(item := read_input(loaded.modality, loaded.task, given.source))
-                if isinstance(item, Sample):
-                    check_values(item, loaded.channels)
+                items.append(self.loaded.read(given.source))
         return items
 
     async def _windows(self, given: NamedInput, index: int, windows: Windows, policy: HaltingPolicy) -> Outcome:

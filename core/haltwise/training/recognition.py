@@ -13,9 +13,10 @@ from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import run_depth
 from haltwise.inference.assembly import build
+from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import check_stream
 from haltwise.inference.loaded import choose_device
-from haltwise.inference.predictor import Model, unlabelled_examples
+from haltwise.inference.predictor import Model
 from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import FUSED, part_of
 from haltwise.interfaces.modality import Modality

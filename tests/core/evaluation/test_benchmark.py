@@ -16,7 +16,7 @@ from haltwise.benchmark.bench import verdict
 from haltwise.evaluation.scoring import paired_interval, score
 from haltwise.evaluation.selection import pick_steps, pick_threshold
 from haltwise.evaluation.timing import LiveTensors, Times
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from haltwise.interfaces.policy import Outcome, shuffle_depths
 
 Classification = built_in("tasks", "classification")

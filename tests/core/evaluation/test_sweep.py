@@ -2,7 +2,7 @@ import pytest
 
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.sweep import Sweep
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from haltwise.interfaces.policy import shuffle_depths
 
 

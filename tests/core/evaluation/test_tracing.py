@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import haltwise
 import toys
 from haltwise import HaltwiseError
-from haltwise.inference.predictor import split_store
+from haltwise.inference.datasets import split_store
 from haltwise.report.tracefile import as_csv, checked, read_trace
 from haltwise_detection.scoring import disagreement
 from traces import planted
