@@ -3,6 +3,7 @@ import io
 import json
 import warnings
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,6 +85,27 @@ def test_excels_unicode_text_is_read(read):
 def test_title_rows_are_passed_over_with_a_notice(read, title, expected):
     with pytest.warns(Notice, match=f"rows.csv:{title.count(chr(10)) + 1}: .*header"):
         assert cells(read(title + "text;label\nHi, you;007\ncafé;NA\n", expected=expected)) == PLANTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "first_line"),
+    [
+        ("a.csv", "good day\n\ntext\nbye now\n", 1),
+        ("a.xlsx", "good day\n\ntext\nbye now\n", 1),
+        ("a.csv", "good day\nbye now\ntext, please\nyes, do\n", 1),
+        ("a.csv", "good day\nbye now\nwell,ok\nyes,do\n", 1),
+        ("a.csv", "body\ngood day\n\ntext\nbye now\n", 2),
+        ("a.csv", "kind,text\nx,good day\nlabel,text\ny,bye now\n", 2),
+        ("a.csv", "Survey\n\nid,text\n1,good day\n", 4),
+    ],
+)
+def test_an_input_that_looks_like_a_header_costs_no_row_above_it(tmp_path, name, text, first_line):
+    (path := tmp_path / name).write_text(text)
+    if path.suffix == ".xlsx":
+        pd.Series(text.splitlines()).to_excel(path, header=False, index=False)
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        lines = [int(row.where.rpartition(":")[2]) for row in read_table(path, HINT, is_lazy=True).rows]
+    assert lines == list(range(first_line, text.count("\n") + 1))
 
 
 def test_a_value_that_looks_like_a_column_name_is_no_header(read):

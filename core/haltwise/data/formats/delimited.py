@@ -48,7 +48,9 @@ class Header(NamedTuple):
     delimiter: str = ""
 
 
-def find_header(lines: Iterable[str], path: Path, is_expected: Callable[[str], bool]) -> Header | None:
+def find_header(
+    lines: Iterable[str], path: Path, is_expected: Callable[[str], bool], *, of_inputs: bool = False
+) -> Header | None:
     """Try each delimiter on the first rows, and keep the likeliest header. None means that the text has no cells."""
     usual, head = "," if ".csv" in path.name.lower() else "\t", list(islice(lines, 10 * SAMPLE_ROWS))
     delimiters = usual + _DELIMITERS.replace(usual, "")
@@ -56,18 +58,19 @@ def find_header(lines: Iterable[str], path: Path, is_expected: Callable[[str], b
         delimiters, head[0] = declared[1], "\n"
     found = []
     for delimiter in delimiters:
-        if (header := header_among(_split(head, delimiter), is_expected)) is None:
+        if (header := header_among(_split(head, delimiter), is_expected, of_inputs)) is None:
             return None
         is_single = len(header.record.cells) == 1 and delimiter != "\t"
         found.append(header._replace(delimiter=NO_DELIMITER if is_single else delimiter))
     return max(found, key=lambda header: (*header[:4], header.record.width))
 
 
-def header_among(records: Iterable[Record], is_expected: Callable[[str], bool]) -> Header | None:
+def header_among(records: Iterable[Record], is_expected: Callable[[str], bool], of_inputs: bool) -> Header | None:
     if not (sample := list(islice((record for record in records if record.width), SAMPLE_ROWS))):
         return None
     hits = [sum(map(is_expected, record.cells)) for record in sample[: _MAX_TITLE_ROWS + 1]]
     candidates = [index for index, count in enumerate(hits) if _may_be_header(sample, index, count)]
+    candidates = [index for index in candidates if not (of_inputs and index and _may_be_input(sample, index, hits))]
     index = max(candidates, key=lambda index: (hits[index], sample[index].width > 1))
     top = sample[index]
     return Header(hits[index], (top.width > 1, len(top.cells) > 1), _regularity(sample[index:]), -index, top)
@@ -86,6 +89,17 @@ def _may_be_header(sample: Sequence[Record], index: int, hits: int) -> bool:
         return False
     # A comma and then a space is prose, as in a one-column table of sentences.
     return follows_gap or (widest_title == 1 and not top.cells[1].startswith(" "))
+
+
+def _may_be_input(sample: Sequence[Record], index: int, hits: Sequence[int]) -> bool:
+    """Every input needs its answer, so a title is dropped only from above what is plainly a table of named columns."""
+    top, below = sample[index], sample[index:]
+    if not hits[index] or top.width < 2 or len(below) < 2 or _regularity(below) < 0.9:
+        return True
+    is_wider = all(record.width < top.width for record in sample[:index])
+    if hits[index] == 1:
+        return not is_wider or top.cells[1].startswith(" ")
+    return not is_wider and hits[0] > 0
 
 
 def _regularity(records: Sequence[Record]) -> float:

@@ -142,7 +142,7 @@ def _unfenced(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callable[[str], bool], is_lazy: bool) -> Rows:
-    if (header := find_header(_unfenced(lines), path, is_expected)) is None:
+    if (header := find_header(_unfenced(lines), path, is_expected, of_inputs=is_lazy)) is None:
         return ()
     if is_lazy and is_text and not (header.known_names and header.record.width > 1 and not _is_prose(header)):
         return _under(_NO_HEADER, (Record(at, [line.removesuffix("\n")]) for at, line in enumerate(lines, 1)), path)
@@ -187,7 +187,8 @@ def _sheet_rows(path: Path, is_expected: Callable[[str], bool], is_lazy: bool, c
     try:
         check_zip(path)
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            found = {each.title: its for each in book.worksheets if (its := header_among(records(each), is_expected))}
+            headers = {each.title: header_among(records(each), is_expected, is_lazy) for each in book.worksheets}
+            found = {title: header for title, header in headers.items() if header}
             if chosen is not None and chosen not in found:
                 raise HaltwiseError(f"{path}: no sheet {chosen!r} has cells. {suggest(chosen, found)}")
             most = max((each.known_names for each in found.values()), default=0)
