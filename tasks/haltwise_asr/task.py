@@ -130,7 +130,7 @@ class Transcription(haltwise.Task):
 
     def obstacle(self, target: str, sample: haltwise.Sample, stride: int) -> str | None:
         if target and sample.is_blank:
-            return "the clip is silent, but its transcript is not."
+            return "the clip is silence or one steady sound, such as a hum or a tone, but its transcript has words."
         if frames_needed(self._vocabulary.encode(target)) > math.ceil(sample.segments.ids.shape[-1] / stride):
             return (
                 "the clip is too short for its transcript: CTC needs a token for each unit, and one between repeats. "

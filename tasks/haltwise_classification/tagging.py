@@ -269,10 +269,22 @@ def _own(tags: _Row, segments: haltwise.Segments) -> _Row:
     return tags[first : first + len(segments.places)]
 
 
+def _is_span(tag: Any) -> bool:
+    """As doccano and spaCy write one, or as Label Studio and Prodigy do."""
+    match tag:
+        case [int(), int(), str(), *_] | {"start": _} | {"start_offset": _}:
+            return True
+    return False
+
+
 def _tags(target: Any) -> list[str]:
     listed = as_list(target)
     if listed is None and not isinstance(target, str):
         raise haltwise.HaltwiseError(f"tagging needs a list of labels for each input, but one has {str(target)[:60]}.")
+    if listed and _is_span(listed[0]):
+        raise haltwise.HaltwiseError(
+            "these are spans of characters, but tagging takes a tag for each word. Export CoNLL or IOB tags."
+        )
     if listed and isinstance(listed[0], list):
         raise haltwise.HaltwiseError("each tag is a row of numbers. If they are one-hot, give y.argmax(-1).")
     tags = [as_label(tag) for tag in (target.split() if listed is None else listed)]

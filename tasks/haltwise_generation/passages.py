@@ -1,6 +1,7 @@
 """Cuts plain text into passages for a language model."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import final
 
@@ -15,6 +16,7 @@ _NOTES = ("readme", "license", "licence")
 _MOST_BYTES = 200_000_000
 _MOST_HELD_OUT = 2000
 _FEWEST_PASSAGES = 5
+_PROBED_LINES = 100
 
 
 @final
@@ -56,6 +58,12 @@ class Passages(haltwise.Reader):
             haltwise.notice(
                 f"{len(others):,} file(s) are not used, such as {others[0]}. Text ends in {', '.join(_SUFFIXES)}."
             )
+        if request.is_training and (tabular := next(filter(_has_columns, files), None)):
+            haltwise.notice(
+                "every line has columns parted by tabs, but no header names them, so this is read as plain text, for a "
+                "language model. To learn one column from another, add a first line that names them input and target.",
+                where=str(tabular),
+            )
         passages = [each for file in files for each in self._cut(file)]
         tested, validated = (
             min(max(1, round(share * len(passages))), _MOST_HELD_OUT)
@@ -74,6 +82,12 @@ class Passages(haltwise.Reader):
             if (passage := text[start : start + size]).strip():
                 yield passage, f"{file}:{line}"
             line += passage.count("\n")
+
+
+def _has_columns(file: Path) -> bool:
+    with file.open("rb") as opened:
+        lines = [line.replace(b"\0", b"").strip() for line in islice(opened, _PROBED_LINES)]
+    return {b"\t" in line for line in lines if line} == {True}
 
 
 def _files(path: Path) -> list[Path]:

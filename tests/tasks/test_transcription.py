@@ -141,7 +141,9 @@ def test_a_clip_too_short_for_its_transcript_is_listed_and_left_out(tmp_path):
 def test_a_silent_clip_with_a_transcript_is_listed_in_validation_too_and_kept():
     data = [((samples, SAMPLE_RATE_HZ), text) for samples, text in utterances(12)]
     report = haltwise.check_data("transcribe", {"train": data, "val": [((np.zeros(8000), SAMPLE_RATE_HZ), "up")]})
-    assert ["scored all the same: the clip is silent" in each["cause"] for each in report["problems"]] == [True]
+    assert [
+        "scored all the same: the clip is silence or one steady" in each["cause"] for each in report["problems"]
+    ] == [True]
     assert report["splits"]["validation"] == 1
 
 

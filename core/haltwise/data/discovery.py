@@ -142,6 +142,12 @@ def _readers(
         if not any(field.is_required() for field in cls.Options.model_fields.values())
     }
     readers = {name: each for name, each in everyone.items() if each.target_kind in (None, request.target_kind)}
+    if (
+        request.needs_targets
+        and request.target_kind == "boxes"
+        and not (request.target_columns or request.target_column)
+    ):
+        readers.pop("table", None)  # It would take any tool's annotations for a table, and ask for their columns.
     return readers, {name: each for name, each in everyone.items() if name not in readers}
 
 
