@@ -78,7 +78,7 @@ class Data(Options):
     cache_mb: int = Field(default=64, ge=0)
     disk_cache_mb: int = Field(default=8192, ge=0)
     labels: Literal["given", "model"] = "given"
-    class_names: bool = True
+    class_names: bool = False
 
 
 class Optimizer(Options):

@@ -24,7 +24,10 @@ def data_examples(
 ) -> list[Example]:
     loaded = model._loaded
     request = replace(loaded.read_request, needs_targets=needs_targets, skips_test=skips_test)
-    return find_examples(data, request, loaded.registry, loaded.config.data)
+    # A ClassLabel gives whichever the model knows, as it may have been trained on a file of the same data.
+    knows_names = not all(str(label).isdigit() for label in loaded.states["task"].get("labels", ()))
+    options = loaded.config.data.model_copy(update={"class_names": True}) if knows_names else loaded.config.data
+    return find_examples(data, request, loaded.registry, options)
 
 
 def unlabelled_examples(model: Model, data: DataSource, *, skips_test: bool = False) -> list[Example]:

@@ -161,7 +161,6 @@ def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
         described = dict(description.get("streams") or {ALONE: description})
         for each in described.values():
             _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"], each["stop_rule"]
-            each["config"].setdefault("data", {}).setdefault("class_names", False)  # As format 1 read them.
         return described
 
 

@@ -92,8 +92,6 @@ def _prepare(
     like: RunFingerprint | None,
 ) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
-    if like is not None and "data.class_names" not in like.settings:  # A run of format 1 goes on as it began.
-        layers = Layers(({"data": {"class_names": False}}, *layers.layers))
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.

@@ -172,7 +172,7 @@ def test_media_inside_parquet_reach_their_modality(tmp_path, modality, name):
 def test_a_hugging_face_dataset_reads_like_its_table():
     datasets = pytest.importorskip("datasets")
     named = datasets.Dataset.from_pandas(FRAME).class_encode_column("label")
-    examples, notices = read(datasets.DatasetDict(train=named, unsupervised=named))
+    examples, notices = read(datasets.DatasetDict(train=named, unsupervised=named), class_names=True)
     assert [(each.source, each.target) for each in examples] == ROWS
     assert ["not used: unsupervised" in each for each in notices] == [True]
     assert [each.source for each in inputs(named.select([2, 0]).remove_columns("label"))] == ["猫", ROWS[0][0]]
@@ -266,10 +266,25 @@ class HubDataset(list):
         return SimpleNamespace(iter=pa.Table.from_pylist(self).to_batches)
 
 
+def test_a_class_label_gives_its_numbers_until_its_names_are_asked_for():
+    dataset = HubDataset([{"text": "nope", "label": 0}, {"text": "sure", "label": 1}])
+    examples, notices = read(dataset)
+    assert [each.target for each in examples] == [0, 1]
+    assert ["data.class_names=true" in each for each in notices] == [True]
+    assert pairs(dataset, class_names=True) == [("nope", "no"), ("sure", "yes")]
+
+
+@pytest.mark.slow
+def test_a_model_that_knows_names_is_scored_on_those_of_a_class_label(tmp_path):
+    rows = [{"text": text, "label": int(label == "NA")} for text, label in toys.texts(15)]
+    named = [(row["text"], ("no", "yes")[row["label"]]) for row in rows]
+    toys.train(named, tmp_path, {"trainer.max_epochs": 1})
+    assert haltwise.evaluate(tmp_path, HubDataset(rows)) == haltwise.evaluate(tmp_path, named)
+
+
 @pytest.mark.slow
 def test_a_run_that_was_stored_with_a_class_labels_numbers_keeps_them(tmp_path):
     rows = [{"text": text, "label": int(label == "NA")} for text, label in toys.texts(15)]
-    assert {target for _, target in pairs(HubDataset(rows))} == {"no", "yes"}
     toys.train(rows, tmp_path, {"trainer.max_epochs": 1})  # Format 1 read a Dataset as this list.
     described, saved = json.loads((tmp_path / "model.json").read_text()), checkpoint.read_checkpoint(tmp_path)
     del described["config"]["data"]["class_names"], saved.fingerprints[""].settings["data.class_names"]
@@ -360,3 +375,29 @@ def test_masks_inside_class_folders_are_named(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "1.png").touch()
     assert ["2 folder(s) inside classes" in each for each in read(tmp_path, modality="image")[1]] == [True]
+
+
+@pytest.mark.parametrize("span", [[0, 3, "PER"], {"start": 0, "end": 3, "label": "PER"}])
+def test_spans_of_characters_are_refused_as_such(tmp_path, span):
+    rows = [{"text": f"Ann is {number}", "label": [span]} for number in range(20)]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    report = haltwise.check_data("tag", path)
+    assert {"spans of characters" in each["cause"] for each in report["problems"] if each["is_error"]} == {True}
+
+
+@pytest.mark.parametrize("given", ["", "a.json"])
+def test_boxes_in_an_unknown_format_are_not_taken_for_a_table(tmp_path, given):
+    shapes = [{"label": "cat", "points": [[1, 1], [5, 5]], "shape_type": "rectangle"}]
+    for stem in "ab":
+        toys.picture("red", np.random.default_rng(0)).save(tmp_path / f"{stem}.png")
+        (tmp_path / f"{stem}.json").write_text(json.dumps({"flags": {}, "shapes": shapes, "imagePath": f"{stem}.png"}))
+    with pytest.raises(HaltwiseError, match=r"(?s)no reader recognises.*COCO"):
+        read(tmp_path / given, "detection", "image")
+
+
+def test_pairs_without_a_header_get_a_notice_whose_advice_works(tmp_path):
+    lines = "".join(f"number {number}\tnombre {number}\n" for number in range(200))
+    for header, task, count in (("", "language_model", 1), ("input\ttarget\n", "generation", 0)):
+        (path := tmp_path / "a.txt").write_text(header + lines)
+        report = haltwise.check_data("generate", path)
+        assert (report["task"], sum("parted by tabs" in each["cause"] for each in report["problems"])) == (task, count)

@@ -13,7 +13,7 @@ from torch import is_tensor
 
 from haltwise.data.datasets import TARGET_KEYS, check_class_names
 from haltwise.data.formats.archives import as_file
-from haltwise.errors import HaltwiseError
+from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.reader import ReadRequest
 
 _BATCH_ROWS = 64  # Each may hold a recording.
@@ -85,8 +85,11 @@ def rows_in_memory(data: Any, name: str, request: ReadRequest, *, names_classes:
     features = data.features.to_dict()
     targets, inputs = features.keys() & TARGET_KEYS, features.keys() - {*TARGET_KEYS, "group"}
     is_pair = len(targets) == 1 and (inputs == request.parts.keys() if request.parts else len(inputs) == 1)
-    is_typed = any((names_classes and _class_names(each)) or "sampling_rate" in each for each in features.values())
+    has_names = any(map(_class_names, features.values()))
+    is_typed = (has_names and names_classes) or any("sampling_rate" in each for each in features.values())
     if is_pair and request.needs_targets and not is_typed:
+        if has_names and request.is_training:
+            notice("the classes are the ClassLabel's numbers. For its names, set data.class_names=true.", where=name)
         return None
     return _arrow_rows(data.with_format("arrow").iter(_BATCH_ROWS), features, name)
 
