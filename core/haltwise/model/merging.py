@@ -54,7 +54,7 @@ def choose_hosts(active: ActiveSegments, stays: Flags, reads: Float[Tensor, "row
     return guests, index.rows[owners, places[asking.is_real]]
 
 
-def directions(active: ActiveSegments, reads: Float[Tensor, "row dim"]) -> Float[Tensor, "input row dim"]:
+def directions(active: ActiveSegments, reads: Float[Tensor, "row dim"]) -> Float[Tensor, "input place dim"]:
     """Unit vectors from each input's mean read-out. What all of its tokens share would make them all look alike."""
     index = active.index
     padded, is_counted = index.pad(reads, reads.shape[1]), active.is_free[index.rows] & index.is_real
