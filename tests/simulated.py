@@ -16,9 +16,9 @@ RISKS = {
 }
 
 
-def by_the_mean(thresholds, risks_at, tolerance, confidence):
+def by_the_mean(thresholds, risks_at, tolerance, confidence, full):
     """What picking on validation data does."""
-    return [1, *takewhile(lambda each: np.mean(risks_at(each)) <= tolerance, thresholds)][-1]
+    return [full, *takewhile(lambda each: np.mean(risks_at(each)) <= tolerance, thresholds)][-1]
 
 
 def calibrations(shape, tolerance, confidence, *, examples, choose=learn_then_test):
@@ -27,7 +27,9 @@ def calibrations(shape, tolerance, confidence, *, examples, choose=learn_then_te
 
     def once():
         ease, harm = generator.random(examples), draw(generator, examples)
-        return choose(FINE_THRESHOLDS, lambda each: ((ease < 0.3 * (1 - each)) * harm).tolist(), tolerance, confidence)
+        return choose(
+            FINE_THRESHOLDS, lambda each: ((ease < 0.3 * (1 - each)) * harm).tolist(), tolerance, confidence, full=1
+        )
 
     thresholds = np.array([once() for _ in range(1000)])
     return 0.3 * (1 - thresholds) * mean, 1 + (CAP - 1) * thresholds**8

@@ -44,7 +44,7 @@ def test_a_drop_holds_on_validation_and_changes_a_loaded_model_too(copied):
 
 def test_a_latency_is_met_or_refused(copied, monkeypatch):
     folder, data = copied("text")
-    assert haltwise.calibrate(folder, data, latency_ms=1e6)["threshold"] == 1
+    assert haltwise.calibrate(folder, data, latency_ms=1e6).items() >= {"threshold": 1, "batch_size": 1}.items()
     with pytest.raises(HaltwiseError, match=r"cannot be met on .* with --steps 1"):
         haltwise.calibrate(folder, data, latency_ms=1e-6)
 

@@ -26,8 +26,8 @@ def test_the_examples_needed_are_just_enough(tolerance, confidence):
 
 def test_testing_stops_at_the_first_failure():
     risks = {0.9: [0] * 99, 0.8: [1] * 99, 0.7: [0] * 99}
-    assert learn_then_test(risks, risks.get, 0.05, 0.95) == 0.9
-    assert learn_then_test([0.8, 0.7], risks.get, 0.05, 0.95) == 1
+    assert learn_then_test(risks, risks.get, 0.05, 0.95, full=1) == 0.9
+    assert learn_then_test([0.8, 0.7], risks.get, 0.05, 0.95, full=1) == 1
 
 
 @pytest.mark.parametrize("shape", simulated.RISKS)
