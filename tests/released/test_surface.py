@@ -28,8 +28,6 @@ from haltwise.serving.app import make_app
 
 STORED = Path(__file__).with_name("surface.json")
 POSITIONAL = ("positional_only", "positional_or_keyword")
-# Their None still means the released default, in every call that could be made then.
-NOW_OPTIONAL = ("calibrate(batch_size)", "calibrate(--batch-size)")
 MAY_GROW = ("bases", "choices", "methods")
 SPECIAL = ("__call__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__")
 NOT_BUILT_BY_USERS = ("Model",)  # It comes from `load` and `train`.
@@ -187,7 +185,7 @@ def breaks(old, new, where):
             yield from (f"{where}.{each} has become abstract" for each in now or () if each not in was)
         elif fact in MAY_GROW:
             yield from (f"{where} has lost {each} from its {fact}" for each in was if each not in (now or ()))
-        elif now != was and not (where in NOW_OPTIONAL and (fact, now) == ("default", "null")):
+        elif now != was:
             yield f"{where}: {fact} was {was}, and is now {now}"
 
 

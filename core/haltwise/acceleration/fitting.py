@@ -1,9 +1,9 @@
-"""Fits the exits and the gate to a frozen model's own answers, on states that are computed once."""
+"""Fits the exits, the drift and the gate to a frozen model's own answers, on states that are computed once."""
 
 import math
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -14,18 +14,21 @@ from torch import Tensor, nn
 
 from haltwise.halting.rollouts import both_logits
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.head import Head, probabilities_of
+from haltwise.interfaces.head import Head, leads_of, probabilities_of
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.exits import Exit
 from haltwise.model.state import State
 from haltwise.model.tokens import Readout
 from haltwise.progress import tracked
 
 _CACHE_BYTES = 1 << 30
-_EXIT_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 6, 200, 1500
+_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 6, 200, 1500
 _LOOKS = 10  # At the rows that are kept aside, to stop an exit before it overfits.
 _GATE_UPDATES = 600
 _LR = 3e-3
+_SURE_LEAD, _FEWEST_ROWS = 5, 500
+_Loss = Callable[[Tensor, Tensor | slice], Tensor]  # Of what a layer gives for some of its rows.
 
 
 class Trajectory(NamedTuple):
@@ -56,11 +59,10 @@ def cache_states(loaded: LoadedModel, batches: Sequence[Sequence[Sample]]) -> li
 def fit_exits(network: Network, trajectories: Sequence[Trajectory], seconds: float) -> None:
     """Each learns to give the head what the last step does. The last first, in case time runs short."""
     exits, cap, deadline = network.core.exits, network.core.options.max_steps, time.monotonic() + seconds
-    final = _given_to_exit(network, trajectories, cap)
+    loss = _exit_loss(network.head, _given_to_exit(network, trajectories, cap))
     for step in tracked(range(len(exits.steps), 0, -1), "Fitting the exits"):
         rows, share = _given_to_exit(network, trajectories, step), (deadline - time.monotonic()) / step
-        (layer := exits.layers[step - 1]).standardise(rows)
-        _fit_exit(layer, network.head, rows, final, share)
+        _fit(exits.layers[step - 1], rows, loss, share)
 
 
 @torch.no_grad()
@@ -73,28 +75,59 @@ def _given_to_exit(network: Network, trajectories: Sequence[Trajectory], step: i
     return torch.cat(parts)
 
 
-def _fit_exit(layer: nn.Module, head: Head, rows: Tensor, final: Tensor, seconds: float) -> None:
+def _exit_loss(head: Head, final: Tensor) -> _Loss:
+    """A pooled exit has few rows to learn from, and the read-out itself tells it more than the answer does."""
+    with torch.no_grad():
+        wanted, distance = head.beliefs(final), _distance_from(final)
+    if wanted is None:
+        return distance
+
+    def loss(given: Tensor, chosen: Tensor | slice) -> Tensor:
+        nats = F.kl_div(probabilities_of(head, given).clamp(min=1e-12).log(), wanted[chosen], reduction="batchmean")
+        return nats + distance(given, chosen) if head.is_pooled else nats
+
+    return loss
+
+
+def _distance_from(wanted: Tensor) -> _Loss:
+    spread = wanted.var(dim=0, correction=0).mean() + 1e-12
+    return lambda given, chosen: F.mse_loss(given, wanted[chosen]) / spread
+
+
+def fit_drift(network: Network, trajectories: Sequence[Trajectory], seconds: float) -> None:
+    """Each learns where a token would be by its step, from the state in which that token first became sure."""
+    core, deadline = network.core, time.monotonic() + seconds
+    if not core.drift.steps or network.head.beliefs(core.zeros(1, core.options.dim)) is None:
+        return
+
+    def states(step: int) -> Tensor:
+        return torch.cat([each.rows[step - 1][each.start.active.is_free] for each in trajectories]).float()
+
+    halted, is_halted = states(1), None
+    for step, layer in enumerate(tracked(core.drift.layers, "Fitting the halted tokens' keys"), start=1):
+        with torch.no_grad():
+            rows = states(step)
+            is_sure = leads_of(network.head, core.exits.at(step)(core.read_out(rows))) > _SURE_LEAD
+            halted = rows if is_halted is None else torch.where(is_halted[:, None], halted, rows)
+            is_halted = is_sure if is_halted is None else is_halted | is_sure
+        if is_halted.sum() >= _FEWEST_ROWS:
+            share = (deadline - time.monotonic()) / (len(core.drift.steps) + 1 - step)
+            _fit(layer, halted[is_halted], _distance_from(states(step + 1)[is_halted]), share)
+
+
+def _fit(layer: Exit, rows: Tensor, loss: _Loss, seconds: float) -> None:
+    """It keeps the weights that did best on the last tenth of the rows."""
     count = len(rows) - max(1, len(rows) // 10)
     size = min(max(count // 10, 16), 128)
-    updates = min(max(_EXIT_EPOCHS * count // size, _FEWEST_UPDATES), _MOST_UPDATES)
-    with torch.no_grad():
-        wanted, spread = head.beliefs(final), final.var(dim=0, correction=0).mean() + 1e-12
-
-    def loss(chosen: Tensor | slice) -> Tensor:
-        """A pooled exit has few rows to learn from, and the read-out itself tells it more than the answer does."""
-        given = layer(rows[chosen])
-        distance = F.mse_loss(given, final[chosen]) / spread
-        if wanted is None:
-            return distance
-        logs = probabilities_of(head, given).clamp(min=1e-12).log()
-        return F.kl_div(logs, wanted[chosen], reduction="batchmean") + distance * head.is_pooled
-
-    best = math.inf, layer.state_dict()
+    updates = min(max(_EPOCHS * count // size, _FEWEST_UPDATES), _MOST_UPDATES)
+    layer.standardise(rows)
+    best, aside = (math.inf, layer.state_dict()), slice(count, None)
     batches = (torch.randint(count, (size,), device=rows.device) for _ in range(updates))
-    for update in _descend(list(layer.parameters()), map(loss, batches), updates, seconds):
+    for update in _descend(list(layer.parameters()), (loss(layer(rows[n]), n) for n in batches), updates, seconds):
         if update % (updates // _LOOKS) == 0 or update == updates:
             with torch.no_grad():
-                best = min(best, (float(loss(slice(count, None))), deepcopy(layer.state_dict())), key=lambda x: x[0])
+                if (found := float(loss(layer(rows[aside]), aside))) < best[0]:
+                    best = found, deepcopy(layer.state_dict())
     layer.load_state_dict(best[1])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from haltwise.acceleration.fitting import cache_states, fit_exits, fit_gate
+from haltwise.acceleration.fitting import cache_states, fit_drift, fit_exits, fit_gate
 from haltwise.acceleration.inputs import Inputs, TooFew, evenly
 from haltwise.acceleration.salience import fit_salience
 from haltwise.benchmark.baselines import load_source
@@ -47,7 +47,8 @@ _EXIT_RATIO, _NARROWEST_EXIT = 0.125, 32
 _TOKENS_A_BATCH = 800  # Few enough to differentiate in a few hundred MB.
 _SALIENCE_TOKENS = 20_000
 # The shares of the time limit that a pass over all inputs, and each later part, may take.
-_PASS, _EXITS, _GATE, _SALIENCE, _TIMING, _CERTIFYING, _SPARE = 0.15, 0.1, 0.02, 0.06, 0.15, 0.15, 0.06
+_PASS, _TIMING, _CERTIFYING, _SPARE = 0.15, 0.15, 0.15, 0.06
+_EXITS, _DRIFT, _GATE, _SALIENCE = 0.1, 0.05, 0.02, 0.06
 
 
 def accelerate(
@@ -184,8 +185,9 @@ def _with_fresh_exits(loaded: LoadedModel) -> LoadedModel:
     """The same answers at full depth, from a model that has all that is to be fitted, and segments worth halting."""
     config, network, is_pooled = loaded.config, loaded.network, loaded.network.head.is_pooled
     ratio = min(max(_EXIT_RATIO, _NARROWEST_EXIT / config.core.dim), 1)
+    drifts = not is_pooled and config.core.block_count > 1  # Under one block, a halted token keeps its keys.
     changes = {
-        "core": replace(config.core, exits="auto", exit_ratio=ratio, salience=is_pooled, pinned=True),
+        "core": replace(config.core, exits="auto", exit_ratio=ratio, salience=is_pooled, drift=drifts, pinned=True),
         "halting": config.halting.model_copy(update={"gates": "input" if is_pooled else "segment"}),
         "stop_rule": Component(name="gate"),
     }
@@ -196,7 +198,11 @@ def _with_fresh_exits(loaded: LoadedModel) -> LoadedModel:
             finest = loaded.modality.finest_segments(network.encoder(Batch.of([sample]).to(loaded.device)).stride)
             changes["modality"] = Component(**config.modality.model_dump() | finest)
     fresh = assemble(config.model_copy(update=changes), loaded.registry, loaded.states)
-    kept = {name: each for name, each in network.state_dict().items() if not name.startswith(("core.exits.", "gate."))}
+    kept = {
+        name: each
+        for name, each in network.state_dict().items()
+        if not name.startswith(("core.exits.", "core.drift.", "gate."))
+    }
     fresh.network.to(loaded.device).eval().load_state_dict(kept, strict=False)
     return replace(fresh, channels=loaded.channels, source=loaded.source, calibration=loaded.calibration)
 
@@ -226,5 +232,6 @@ def _fitted(loaded: LoadedModel, samples: Sequence[Sample], limit: float) -> Loa
         network.requires_grad_(True)
     trajectories = cache_states(loaded, batches)
     fit_exits(network, trajectories, _EXITS * limit)
+    fit_drift(network, trajectories, _DRIFT * limit)
     fit_gate(network, trajectories, _GATE * limit)
     return replace(loaded, calibration=replace(loaded.calibration, has_gate=True))

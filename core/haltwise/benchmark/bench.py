@@ -152,7 +152,7 @@ def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
     runs = {"full": by_steps[-1], "fixed": by_steps[validation["fixed_steps"] - 1]}
     if (halting := loaded.halting).threshold is not None or halting.retry:
         runs = {"adaptive": _Run(loaded, halting, sweep.under(halting)), **runs}
-    for name, config in validation.get("rivals", {}).items():
+    for name, config in () if loaded.driver else validation.get("rivals", {}).items():
         policy = build_policy(loaded, PolicyConfig.model_validate(config))
         runs[name] = _Run(loaded, policy, sweep.under(policy))
     if halting.threshold is not None:

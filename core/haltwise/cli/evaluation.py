@@ -63,7 +63,9 @@ def add_calibrate(parser: ArgumentParser) -> None:
         "--confidence", type=float, metavar="C", help="guarantee a disagreement with full depth of at most --max-drop"
     )
     parser.add_argument("--fastest", action="store_true", help="try every kind of policy, and save the quickest")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="default: 1 for --latency-ms, 32 for --fastest")
+    parser.add_argument(
+        "--batch-size", type=int, default=1, metavar="N", help="for --latency-ms and --fastest; default: 1"
+    )
     parser.add_argument(
         "--stop-rule", metavar="NAME", help="also change the rule, as to confidence, patience or change"
     )

@@ -31,7 +31,7 @@ from haltwise.inference.assembly import with_stop_rule
 from haltwise.inference.datasets import with_data
 from haltwise.inference.folder import write_stop_rules
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
+from haltwise.inference.predictor import Model, open_model
 from haltwise.inference.running import chunk_size
 from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.policy import mean_steps as executed_steps
@@ -79,7 +79,7 @@ def calibrate(
     latency_ms: float | None = None,
     steps: int | None = None,
     fastest: bool = False,
-    batch_size: int | None = None,
+    batch_size: int = 1,
     stop_rule: str | None = None,
     split: str | None = None,
     stream: str | None = None,
@@ -90,9 +90,8 @@ def calibrate(
 
     `latency_ms` bounds the 95th percentile for a batch of `batch_size`. `stop_rule` also changes the rule.
     `steps` saves a fixed depth in place of halting, until the next calibration. `fastest` tries every kind of policy,
-    fixed depths too, and saves the one that is quickest at `batch_size`: by default 32, and 1 for a latency.
+    fixed depths too, and saves the one that is quickest at `batch_size`.
     """
-    batch_size = (BATCH_SIZE if fastest else 1) if batch_size is None else batch_size
     goal = _Goal(max_drop, confidence, mean_steps, latency_ms, steps, batch_size, fastest)
     opened = open_model(model, stream, device, plugins)
     done = {

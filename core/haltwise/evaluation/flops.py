@@ -77,6 +77,7 @@ class CoreFlops:
         self._own, self._per_key = 2 * one - two, two - one
         self._keys = _count(partial(core.block._kv, core.zeros(1, options.dim), None))
         width = options.pooled_dim if options.exits == "pooled" else options.dim
+        self._drift = _count(partial(core.drift.at(1), core.zeros(1, options.dim)))
         self._exit = _count(partial(core.exits.at(1), core.zeros(1, width)))
 
     def _start(self, tokens: int, segment_size: int = 1) -> State:
@@ -107,9 +108,10 @@ class CoreFlops:
         running, steps = halting[::-1].cumsum()[::-1] + self._fillers, np.arange(1, last + 1)
         seen = np.full(last, running[0]) if store == "keep" else running
         updated, renewed = running.copy(), (seen - running) * [options.changes_block(step) for step in steps.tolist()]
+        drifted = (renewed - np.pad(halting[:-1], (1, 0))).clip(min=0).sum()
         if last == trimmed and not options.pools_mean:
             updated[-1], renewed[-1] = options.leading_tokens, renewed[-1] + running[-1]
-        total = updated @ (self._own + self._per_key * seen) + self._keys * renewed.sum()
+        total = updated @ (self._own + self._per_key * seen) + self._keys * renewed.sum() + self._drift * drifted
         exits = int(last < options.max_steps) if options.exits == "pooled" else halting[: options.max_steps - 1].sum()
         if store == "merge":
             total += 2 * options.dim * ((halting[:-1] + 1) * (halting[:-1] > 0)) @ running[:-1]

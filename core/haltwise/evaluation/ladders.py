@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from haltwise.config.schema import Component
 from haltwise.data.store import SampleStore
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.options import StoreKind, Window
+from haltwise.model.options import StoreKind
 
 Kind = Literal["fixed", "static", "whole inputs", "segments"]
 """What a policy adapts to. The first two treat all inputs alike."""
@@ -18,7 +19,8 @@ Kind = Literal["fixed", "static", "whole inputs", "segments"]
 _LOGITS, _MERGE_LOGITS = np.arange(13, -5.1, -0.25), np.arange(7, -0.1, -0.25)
 _MERGE_RATES = 24  # Up to one that would leave nothing by two thirds of the depth.
 _SMALLEST_SCALE = 0.4
-_BY_SEGMENT: tuple[tuple[StoreKind, Window], ...] = (("keep", 1), ("keep", 0), ("keep", 2), ("hide", 1), ("merge", 1))
+_BY_SEGMENT: dict[StoreKind, tuple[int, ...]] = {"keep": (2, 1, 3, 0), "hide": (1,), "merge": (1,)}  # With windows.
+_EASED = Component.model_validate({"name": "margin", "easing": 6.0})
 
 
 class Ladder(NamedTuple):
@@ -33,7 +35,7 @@ def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     if loaded.driver:
         return [] if loaded.calibration.threshold is None else [own]
     rules = [Component(name="margin" if has_leads else "change")]
-    if own.name != "redundancy" and (gate or not loaded.network.stop_rule.needs_gate):
+    if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
         rules.append(own)
     return list({each.name: each for each in rules}.values())
 
@@ -47,15 +49,21 @@ def ladders(loaded: LoadedModel, store: SampleStore, rules: Sequence[Component])
         return
     for rule in rules:
         yield Ladder("whole inputs", _by_threshold(_LOGITS, stop_rule=rule, window="input"))
-    if is_segmented and head.is_pooled and loaded.registry.find("stop_rule", "redundancy").plugin.is_built_in:
+    if is_segmented and head.is_pooled and _is_built_in(loaded, "redundancy"):
         yield from _merging(loaded.config.core.max_steps)
     if head.is_pooled and loaded.modality.is_scalable and samples:
         yield _scaling(loaded, samples[0])
     if head.is_pooled:  # Its answer is the same for every segment, so only a segment's own gate tells them apart.
         rules = [each for each in rules if each.name != "margin" and loaded.network.gates != "input"]
-    for kind, window in _BY_SEGMENT if is_segmented else ():
-        for rule in rules:
+    elif _is_built_in(loaded, "margin"):
+        rules = [_EASED if each.name == "margin" else each for each in rules]
+    for kind, windows in _BY_SEGMENT.items() if is_segmented else ():
+        for rule, window in product(rules, windows):
             yield Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule, store=kind, window=window))
+
+
+def _is_built_in(loaded: LoadedModel, rule: str) -> bool:
+    return loaded.registry.find("stop_rule", rule).plugin.is_built_in
 
 
 def _by_threshold(logits: Sequence[float] | np.ndarray, **settings: Any) -> list[PolicyConfig]:

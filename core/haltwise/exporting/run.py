@@ -21,7 +21,7 @@ from haltwise.exporting.parity import check_parity, stress_samples, toy_samples
 from haltwise.exporting.stages import stages_of
 from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
-from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.loaded import LoadedModel, PolicyConfig
 from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
@@ -55,6 +55,9 @@ def export(
     if folder.exists() and folder.resolve() == model._folder.resolve():
         raise HaltwiseError(f"{folder} holds the model, whose weights would be overwritten. Choose another --out.")
     check_destination(folder, overwrite=overwrite)
+    if loaded.calibration.steps and not _halts_plainly(loaded):  # The halting behind its fixed depth is left out.
+        plain = replace(loaded.calibration, threshold=None, policy=PolicyConfig())
+        loaded = replace(loaded, calibration=plain)
     if loaded.device.type != "cpu":
         loaded = replace(loaded, network=deepcopy(loaded.network).cpu())
     has_record = (model._folder / SPLITS).exists()
@@ -70,11 +73,19 @@ def export(
     return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
 
 
+def _halts_plainly(loaded: LoadedModel) -> bool:
+    policy, is_pooled = loaded.halting, loaded.network.head.is_pooled
+    if policy.store == "merge" or policy.retry or policy.scale < 1:
+        return False
+    has_window = policy.window and not (is_pooled and policy.window == "input")
+    return policy.threshold is None or not (has_window or loaded.config.core.drift)
+
+
 def _check_exportable(loaded: LoadedModel) -> None:
     if not loaded.task._is_one_pass:
         raise HaltwiseError("it writes its answers token by token.")
-    if (policy := loaded.halting).store == "merge" or policy.window or policy.retry or loaded.policy.scale < 1:
-        raise HaltwiseError("it halts with a window, merging, a second pass or a lower resolution.")
+    if not _halts_plainly(loaded) or loaded.policy.scale < 1:
+        raise HaltwiseError("it runs with a window, drift, merging, a second pass or a lower resolution.")
     if loaded.config.parts:
         raise HaltwiseError("its inputs are fused from several parts.")
     if loaded.config.core.fillers or loaded.config.core.bits:

@@ -4,8 +4,10 @@ from typing import final
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
+from haltwise.interfaces import options as base
 from haltwise.interfaces.head import leads_of, probabilities_of
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.model.stopping import Running, Scores
@@ -64,12 +66,24 @@ class Margin(StopRule):
 
     _takes_mixed_steps = True
 
+    class Options(base.Options):
+        easing: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+        """The lead that is needed falls by so many nats on the way to the cap: an early key is stale for longest."""
+
+    options: Options
+
     def score(self, network: Network, running: Running) -> Tensor:
         return self._scores(network, running).values.sigmoid()
 
     def _scores(self, network: Network, running: Running) -> Scores:
         leads = leads_of(network.head, running.pooled if network.head.is_pooled else running.tokens)
-        return Scores(_least(network, running, leads), _are_logits=True)
+        if not network.head.is_pooled and (is_read := running._is_read) is not None:
+            leads = leads.masked_fill(~is_read, torch.inf)
+        logits = _least(network, running, leads)
+        if self.options.easing:
+            step = running.step if running._steps is None else running._steps[:, 0].index_select(0, running.inputs)
+            logits = logits + self.options.easing * (step / network.core.options.max_steps - 0.5)
+        return Scores(logits, _are_logits=True)
 
 
 @final

@@ -71,13 +71,14 @@ class Runner:
             for rows in readout._executed()
         )
         may_retry = any(each.policy.retry is not None for each in requests)
-        leads = self._leads(readout).tolist() if may_retry else None
+        leads = self._leads(readout, state.layout.tokens).tolist() if may_retry else None
         return Finished(requests, self.network.head(readout), depths, sizes, batch, leads)
 
-    def _leads(self, readout: Readout) -> Tensor:
+    def _leads(self, readout: Readout, tokens: Tokens) -> Tensor:
         if (head := self.network.head).is_pooled:
             return leads_of(head, readout.pooled())
-        return leads_of(head, readout.values).masked_fill(readout.is_padding, torch.inf).amin(dim=1)
+        is_passed = readout.is_padding if tokens.is_read is None else ~tokens.is_read[:, tokens._unread :]
+        return leads_of(head, readout.values).masked_fill(is_passed, torch.inf).amin(dim=1)
 
     def continuation(self, requests: Sequence[Request], prefix: Tokens) -> Continuation:
         thresholds, caps = map(torch.from_numpy, _limits(requests))

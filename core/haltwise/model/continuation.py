@@ -71,7 +71,7 @@ class Continuation:
         state = core._to_end(state._replace(store=store), self._numbered(inputs))
         # A later token may reach a block that none of these did.
         for step in filter(core.options.changes_block, range(state.step + 1, int(state.caps.max()) + 1)):
-            renewed(core._block_at(step), state._replace(step=step), np.ones(len(inputs), np.bool_))
+            renewed(core._block_at(step), core.drift, state._replace(step=step), np.ones(len(inputs), np.bool_))
         readout = core.finish(state)
         for index, depths, sizes in zip(inputs.tolist(), *readout._executed(), strict=True):
             count = len(np.trim_zeros(sizes, "b")) if len(sizes) > 1 else 1

@@ -52,6 +52,7 @@ class Core(nn.Module):
         self._has_token_exits = options.exits in ("token", "auto")
         width = options.dim if self._has_token_exits else options.pooled_dim
         self.exits = Exits(0 if options.exits == "none" else options.max_steps - 1, width, options.exit_ratio)
+        self.drift = Exits(max(options.max_steps - 2, 0) * options.drift, options.dim, options.exit_ratio)
         self.salience = nn.Buffer(torch.zeros(options.max_steps - 1, options.dim)) if options.salience else None
         for index, letter in enumerate(options.schedule or "") if options.own_norms else ():
             _share_matrices(blocks[index], blocks[(options.schedule or "").index(letter)])
@@ -95,7 +96,7 @@ class Core(nn.Module):
             changes = changes if state.is_mixed else np.full_like(changes, options.changes_block(state.step))
             if len({options.block_at(step) for step in state.steps[state.active.running].tolist()}) > 1:
                 raise HaltwiseError("these inputs need different blocks next, so they cannot take a step together.")
-        work = partial(_PASSES[state.execution], self._block_at(state.step), state, changes)
+        work = partial(_PASSES[state.execution], self._block_at(state.step), self.drift, state, changes)
         if not torch.is_grad_enabled():
             rows, store = work()
         elif options.backprop_steps is not None and state.step <= state.caps.max() - options.backprop_steps:

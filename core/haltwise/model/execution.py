@@ -9,6 +9,7 @@ from torch import Tensor
 from haltwise.model.attention import KV
 from haltwise.model.block import Block
 from haltwise.model.context import RowContext
+from haltwise.model.exits import Exits
 from haltwise.model.indexing import Flags, Indices, as_bias, put, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
@@ -16,9 +17,9 @@ from haltwise.model.merging import choose_hosts
 from haltwise.model.state import State
 
 
-def packed_pass(block: Block, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
+def packed_pass(block: Block, drift: Exits, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
     """Only running tokens are rows, so padding and halted segments cost no time. `changes_block` is by input."""
-    active, store = state.active, state.store if changes_block is None else renewed(block, state, changes_block)
+    active, store = state.active, state.store if changes_block is None else renewed(block, drift, state, changes_block)
     rows = state.embedded(state.rows, active.tokens)
     if (needed := state.needed_rows()) is not None:
         return _last_pass(block, state._replace(store=store), rows, needed)
@@ -38,13 +39,24 @@ def _last_pass(block: Block, state: State, rows: Tensor, needed: Indices) -> tup
     return put(state.rows.clone(), needed, block.update(rows, queries, context)), store
 
 
-def renewed(block: Block, state: State, changes_block: Flags) -> KVStore:
+def renewed(block: Block, drift: Exits, state: State, changes_block: Flags) -> KVStore:
     """One block's keys are of no use to another, so halted tokens that are still seen project their final states."""
     store, is_stale = state.store, changes_block[state.layout.inputs]
     is_stale[state.active.tokens] = False
     if not len(stale := store.tokens[is_stale[store.tokens]]):
         return store
-    return store.write(stale, block._kv(state.embedded(state.hidden(stale), stale), state.rotation(stale)), state.step)
+    rows = state.embedded(_drifted(drift, state, state.hidden(stale), stale), stale)
+    return store.write(stale, block._kv(rows, state.rotation(stale)), state.step)
+
+
+def _drifted(drift: Exits, state: State, rows: Tensor, tokens: Indices) -> Tensor:
+    """As they would be had they not halted. One that took the last step is exact already."""
+    if not drift.steps:
+        return rows
+    inputs = state.layout.inputs[tokens]
+    depths, steps = state.depths[inputs, state.layout.segments[tokens]], state.steps[inputs]
+    moved: Tensor = drift(rows, np.where(depths < steps - 1, steps - 2, 0))
+    return moved
 
 
 @final
@@ -69,12 +81,16 @@ class MaskedStore(KVStore):
         return self
 
 
-def masked_pass(block: Block, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
+def masked_pass(block: Block, drift: Exits, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:
     """Computes every token, and throws away what had halted."""
     layout, store, everyone = state.layout, state.store, ActiveSegments.of(state.layout)
     assert isinstance(store, MaskedStore)
     is_running = np.isin(everyone.tokens, state.active.tokens)
-    rows = state.embedded(state.hidden(), everyone.tokens)
+    hidden = state.hidden()
+    hidden = torch.where(
+        to_device(is_running[:, None], hidden), hidden, _drifted(drift, state, hidden, everyone.tokens)
+    )
+    rows = state.embedded(hidden, everyone.tokens)
     queries, kv = block.project(rows, state.rotations)
     if store.rows is not None:
         is_fresh = is_running if changes_block is None else is_running | changes_block[layout.inputs]

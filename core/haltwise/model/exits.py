@@ -13,19 +13,22 @@ from haltwise.model.indexing import Indices, to_device
 
 @final
 class Exits(nn.Module):
-    """A residual network for each step before the cap, into the space of the cap's read-out. Each starts as none."""
+    """A residual network for each step before the cap, into the space of the cap's read-out. Each starts as none.
+
+    The same serves for drift, where each leads into the space of a later step.
+    """
 
     def __init__(self, count: int, width: int, ratio: float) -> None:
         super().__init__()
-        self.steps = nn.ModuleList(_Exit(width, round(width * ratio)) for _ in range(count))
+        self.steps = nn.ModuleList(Exit(width, round(width * ratio)) for _ in range(count))
 
     @property
     def are_untrained(self) -> bool:
         return len(self.steps) > 0 and not any(each.narrow.weight.any() for each in self.layers)
 
     @property
-    def layers(self) -> list["_Exit"]:
-        return cast("list[_Exit]", list(self.steps))
+    def layers(self) -> list["Exit"]:
+        return cast("list[Exit]", list(self.steps))
 
     def standardise(self, inputs: Iterable[Float[Tensor, "row width"]]) -> None:
         """On a sample of what each will be given."""
@@ -47,7 +50,7 @@ class Exits(nn.Module):
 
 
 @final
-class _Exit(nn.Module):
+class Exit(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(width))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.errors import HaltwiseError
-from haltwise.model.indexing import Flags, to_device
+from haltwise.model.indexing import Flags, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
 
@@ -41,6 +41,14 @@ class Running:
     def neighbours(self, window: int = 1) -> Int[Tensor, "running neighbour"]:
         """For each, the running segments within `window` segments along each axis, by their row here, and then -1."""
         return to_device(self._known.active.neighbours(window), self.means)
+
+    @property
+    def _is_read(self) -> Bool[Tensor, " row"] | None:
+        """For each of `tokens`, if a head passes over some."""
+        if self._step is None or (is_read := (layout := self._step.active.layout).tokens.is_read) is None:
+            return None
+        active = self._step.active
+        return active.own_rows(take(is_read.flatten(), layout.cells[active.tokens]))
 
     @property
     def _known(self) -> "Step":

@@ -103,7 +103,7 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
     block = {"name": "transformer", **init.config.block.model_dump(exclude_none=True)}
     if layers.overrides.get("block", {}).get("name") not in (None, block["name"]):
         raise HaltwiseError(f"the core of {init.name} has the block {block['name']!r}. Leave `block` out.")
-    core["salience"] = False  # It was fitted to weights that are about to change.
+    core |= {"salience": False, "drift": False}  # They were fitted to weights that are about to change.
     if core["exits"] != "none":
         core["exits"] = "token" if layers.given("streams") else "auto"
     base = {"core": core, "optimizer": {"pretrained_lr": theirs["optimizer"]["pretrained_lr"]}}

@@ -21,7 +21,7 @@ PADDED = {"fillers": 2, "injection": True, "schedule": "AABB", "cap": "linear"}
 PINNED = {"pinned": True, "pooling": "first", "schedule": "ABBC", "exits": "token"}
 HIDDEN = {"store": "hide", "pinned": True, "fillers": 1}
 MERGED = {"store": "merge", "pinned": True, "schedule": "ABBC", "exits": "token", "injection": True}
-WINDOWED = {"window": 1, "pinned": True}
+WINDOWED = {"window": 1, "pinned": True, "schedule": "ABCD", "drift": True}
 DEVICES = ["cpu", *([torch.accelerator.current_accelerator().type] if torch.accelerator.is_available() else [])]
 
 
@@ -29,7 +29,7 @@ def make_core(**options):
     torch.manual_seed(0)
     core = Core(CoreOptions(**{"dim": DIM, "heads": 2, **options})).double()
     torch.nn.init.normal_(core.step_embedding.project.weight, std=0.3)
-    for weight in core.exits.parameters():
+    for weight in (*core.exits.parameters(), *core.drift.parameters()):
         torch.nn.init.normal_(weight, std=0.1)
     return core
 
