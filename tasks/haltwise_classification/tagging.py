@@ -146,6 +146,8 @@ class Tagging(haltwise.Task):
         return answer | self._entities(wording.text, pieces or words)
 
     def _entities(self, text: str, tagged: Sequence[Tagged]) -> dict[str, Any]:
+        if self._by_piece and not self._has_spans and self._default_tag == "O":  # Kinds alone, as PER and ORG.
+            return {"entities": entities(text, [e if e.tag == "O" else e._replace(tag=f"I-{e.tag}") for e in tagged])}
         return {"entities": entities(text, tagged)} if self._has_spans else {}
 
     def joins_for(self, modality: haltwise.Modality) -> bool:

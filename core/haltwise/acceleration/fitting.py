@@ -12,12 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from haltwise.errors import notice
 from haltwise.halting.rollouts import both_logits
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.head import Head, leads_of, probabilities_of
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.exits import Exit
+from haltwise.model.indexing import take
 from haltwise.model.state import State
 from haltwise.model.tokens import Readout
 from haltwise.progress import tracked
@@ -26,6 +28,7 @@ _CACHE_BYTES = 1 << 30
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 6, 200, 1500
 _LOOKS = 10  # At the rows that are kept aside, to stop an exit before it overfits.
 _GATE_UPDATES = 600
+_CUT_SHORT = 0.25  # Of the updates that were planned.
 _LR = 3e-3
 _SURE_LEAD, _FEWEST_ROWS = 5, 500
 _Loss = Callable[[Tensor, Tensor | slice], Tensor]  # Of what a layer gives for some of its rows.
@@ -56,10 +59,11 @@ def cache_states(loaded: LoadedModel, batches: Sequence[Sequence[Sample]]) -> li
     return found
 
 
-def fit_exits(network: Network, trajectories: Sequence[Trajectory], seconds: float) -> None:
+def fit_exits(loaded: LoadedModel, trajectories: Sequence[Trajectory], seconds: float) -> None:
     """Each learns to give the head what the last step does. The last first, in case time runs short."""
+    network = loaded.network
     exits, cap, deadline = network.core.exits, network.core.options.max_steps, time.monotonic() + seconds
-    loss = _exit_loss(network.head, _given_to_exit(network, trajectories, cap))
+    loss = _exit_loss(network.head, _given_to_exit(network, trajectories, cap), are_tags=loaded.task.labels_places)
     for step in tracked(range(len(exits.steps), 0, -1), "Fitting the exits"):
         rows, share = _given_to_exit(network, trajectories, step), (deadline - time.monotonic()) / step
         _fit(exits.layers[step - 1], rows, loss, share)
@@ -75,8 +79,8 @@ def _given_to_exit(network: Network, trajectories: Sequence[Trajectory], step: i
     return torch.cat(parts)
 
 
-def _exit_loss(head: Head, final: Tensor) -> _Loss:
-    """A pooled exit has few rows to learn from, and the read-out itself tells it more than the answer does."""
+def _exit_loss(head: Head, final: Tensor, *, are_tags: bool) -> _Loss:
+    """Tags are all in the probabilities. A box is not, and a pooled exit has too few rows to learn from them alone."""
     with torch.no_grad():
         wanted, distance = head.beliefs(final), _distance_from(final)
     if wanted is None:
@@ -84,7 +88,7 @@ def _exit_loss(head: Head, final: Tensor) -> _Loss:
 
     def loss(given: Tensor, chosen: Tensor | slice) -> Tensor:
         nats = F.kl_div(probabilities_of(head, given).clamp(min=1e-12).log(), wanted[chosen], reduction="batchmean")
-        return nats + distance(given, chosen) if head.is_pooled else nats
+        return nats if are_tags else nats + distance(given, chosen)
 
     return loss
 
@@ -101,7 +105,9 @@ def fit_drift(network: Network, trajectories: Sequence[Trajectory], seconds: flo
         return
 
     def states(step: int) -> Tensor:
-        return torch.cat([each.rows[step - 1][each.start.active.is_free] for each in trajectories]).float()
+        return torch.cat(
+            [take(each.rows[step - 1], each.start.active.is_free.nonzero()[0]) for each in trajectories]
+        ).float()
 
     halted, is_halted = states(1), None
     for step, layer in enumerate(tracked(core.drift.layers, "Fitting the halted tokens' keys"), start=1):
@@ -160,6 +166,8 @@ def _descend(weights: list[nn.Parameter], losses: Iterable[Tensor], updates: int
     for update, loss in enumerate(losses, start=1):
         progress = max(update / updates, (time.monotonic() - started) / max(seconds, 1e-9))
         if progress >= 1:
+            if update < _CUT_SHORT * updates:
+                notice("fitting was cut short to keep to --max-time. A longer one may find a faster policy.")
             break
         optimizer.param_groups[0]["lr"] = _LR * min(20 * progress, 1 - progress)
         loss.backward(inputs=weights)

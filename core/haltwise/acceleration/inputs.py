@@ -53,10 +53,8 @@ class Inputs:
         self._given, self._is_thinned = len(usable), max(map(len, sides.values())) > most
         self.examples = [keyed[key][0] for key in self.keys]
         self._trained = sum(keyed[key][1] for key in self.keys)
-        self.fewest, self._owed = (
-            Dealt(_FEWEST_FITTED * fits, held, certifying),
-            max(_FEWEST_FITTED * fits - self._trained, 0),
-        )
+        self.fewest = Dealt(_FEWEST_FITTED * fits, held, certifying)
+        self._owed = max(self.fewest.fitted - self._trained, 0)  # To the fitting, by the fresh inputs.
         self._needed = needed = self._owed + held + certifying
         if (fresh := len(self.keys) - self._trained) < needed:
             uses = [f"{count:,} to {use}" for count, use in zip(self.fewest, _USES, strict=True) if count]
@@ -72,9 +70,11 @@ class Inputs:
         size = math.ceil(len(fresh) / _BLOCKS)
         blocks = [fresh[start : start + size] for start in range(0, len(fresh), size)]
         shuffled = [index for block in generator.sample(blocks, len(blocks)) for index in block]
-        certifying = fewest.certifying and fewest.certifying + (len(fresh) - self._needed) // (3 if self._owed else 2)
-        others = len(fresh) - certifying
-        borrowed = self._owed and min(max(round(_SHARES.fitted * others), self._owed), others - fewest.held)
+        spare, borrowed = len(fresh) - self._needed, 0
+        certifying = fewest.certifying + spare // (3 if self._owed else 2) if fewest.certifying else 0
+        if self._owed:
+            others = len(fresh) - certifying
+            borrowed = min(max(round(_SHARES.fitted * others), self._owed), others - fewest.held)
         rest = generator.sample(shuffled[borrowed:], len(fresh) - borrowed)
         parts = [*range(self._trained), *shuffled[:borrowed]], sorted(rest[certifying:]), sorted(rest[:certifying])
         shares = _SHARES if fewest.fitted else _SHARES._replace(held=1)

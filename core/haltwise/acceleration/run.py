@@ -3,51 +3,52 @@
 import os
 import random
 import time
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from haltwise.acceleration.fitting import cache_states, fit_drift, fit_exits, fit_gate
-from haltwise.acceleration.inputs import Inputs, TooFew, evenly
+from haltwise.acceleration.inputs import evenly
+from haltwise.acceleration.reading import read_inputs, with_promise
 from haltwise.acceleration.salience import fit_salience
 from haltwise.benchmark.baselines import load_source
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Component, Trainer
-from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource
-from haltwise.data.problems import first_cause, reporting
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.splits import Record
-from haltwise.data.store import SampleStore, read_input, windows_of
-from haltwise.errors import HaltwiseError, diverted_notices, notice
+from haltwise.data.store import read_input, windows_of
+from haltwise.errors import HaltwiseError, diverted_notices, notice, optional
 from haltwise.evaluation.fastest import choose_fastest
-from haltwise.evaluation.promise import Promise
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.evaluation.search import Search
-from haltwise.evaluation.selection import examples_needed
+from haltwise.evaluation.sweep import Sweep
+from haltwise.evaluation.tracing import Run, stored_trace
 from haltwise.inference.assembly import assemble
-from haltwise.inference.datasets import data_examples, unlabelled_examples
-from haltwise.inference.folder import DESCRIPTION, check_destination, read_record, write_folder
+from haltwise.inference.folder import DESCRIPTION, TRACE, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel, choose_device
 from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
-from haltwise.inference.running import infer
 from haltwise.interfaces.options import parse_options
+from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.outputs import claiming
+from haltwise.outputs import claiming, write_outputs
 from haltwise.pretrained.conversion import check_not_original, converted
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
 
-_MAX_DROP = 0.01
+_FEWEST_UNUSUAL = 10
 _EXIT_RATIO, _NARROWEST_EXIT = 0.125, 32
 _TOKENS_A_BATCH = 800  # Few enough to differentiate in a few hundred MB.
 _SALIENCE_TOKENS = 20_000
 # The shares of the time limit that a pass over all inputs, and each later part, may take.
-_PASS, _TIMING, _CERTIFYING, _SPARE = 0.15, 0.15, 0.15, 0.06
+_OPENING, _PASS, _TIMING, _CERTIFYING, _SPARE = 0.1, 0.15, 0.15, 0.15, 0.06
 _EXITS, _DRIFT, _GATE, _SALIENCE = 0.1, 0.05, 0.02, 0.06
 
 
@@ -77,33 +78,35 @@ def accelerate(
     with borrowed_generators():
         reseed("accelerate")
         loaded, record = _opened(model, folder, stream, device, plugins)
-        fits = not loaded.calibration.has_gate and loaded.task._is_one_pass and loaded.config.core.max_steps > 1
+        deadline = limit + max(started, time.monotonic() - _OPENING * limit)  # A download is not held against it.
+        fits = _needs_fitting(loaded)
         loaded = _with_fresh_exits(loaded) if fits else loaded
-        promise, inputs, store = _read(loaded, data, record, max_drop, agreement, confidence, fits=fits)
-        dealt = inputs.deal(int(_PASS * limit / _seconds_an_input(loaded, store)))
-        if len(dealt.held) < FEW_EXAMPLES:
-            notice(f"the choice rests on only {len(dealt.held)} inputs, so its promise may not hold on others.")
+        read = partial(read_inputs, loaded, data, record, confidence, _PASS * limit, fits=fits)
+        promise, keys, stores = with_promise(loaded, read, max_drop, agreement, confidence)
         if fits:
-            say(f"Fitting exits on {len(dealt.fitted):,} inputs")
-            loaded = _fitted(loaded, [next(iter(windows_of(store[index]))) for index in dealt.fitted], limit)
-        say(f"Trying policies on {len(dealt.held):,} other inputs")
+            say(f"Fitting exits on up to {len(stores.fitted):,} inputs")
+            samples = [next(iter(windows_of(stores.fitted[index]))) for index in range(len(stores.fitted))]
+            loaded = _fitted(loaded, samples, limit)
+        say(f"Trying policies on {len(stores.held):,} held-out inputs")
         reserved = _TIMING + _SPARE + _CERTIFYING * (confidence is not None)
-        search = Search(loaded, store.part(dealt.held), promise, started + limit * (1 - reserved))
+        search = Search(loaded, stores.held, promise, deadline - reserved * limit)
+        _check_evidence(search.sweep)
         search.run()
-        guarantee = None if confidence is None else (store.part(dealt.certifying), confidence)
-        loaded = choose_fastest(search, batch_size, _TIMING * limit, load_source(loaded), guarantee)
-    added = {"train": dealt.fitted, "validation": [*dealt.held, *dealt.certifying]}
-    record = {**record, **{name: [*record[name], *(inputs.keys[n] for n in added[name])] for name in added}}
+        guarantee = None if confidence is None else (stores.certifying, confidence)
+        loaded, outcomes = choose_fastest(search, batch_size, _TIMING * limit, load_source(loaded), guarantee)
+    added = {"train": keys.fitted, "validation": [*keys.held, *keys.certifying]}
+    record = {**record, **{name: [*record[name], *added[name]] for name in added}}
     with claiming(folder):
         write_folder(folder, {ALONE: loaded}, {ALONE: record})
+        _write_trace(folder, loaded, search.sweep, outcomes)
     return {"out": os.fspath(out), **loaded.calibration.report, "seconds": time.monotonic() - started}
 
 
 def _seconds(max_time: object) -> float:
-    try:
-        return parse_options(Trainer, {"max_time": max_time}).max_time or _seconds(0)
-    except HaltwiseError as error:
-        raise HaltwiseError(f"--max-time is {max_time!r}; write a time above 0, as 90s, 10m or 2h.") from error
+    with suppress(HaltwiseError):
+        if seconds := parse_options(Trainer, {"max_time": max_time}).max_time:
+            return seconds
+    raise HaltwiseError(f"--max-time is {max_time!r}; write a time above 0, as 90s, 10m or 2h.")
 
 
 def _check_goal(max_drop: float | None, agreement: float | None, confidence: float | None, batch_size: int) -> None:
@@ -139,45 +142,34 @@ def _opened(
     return loaded, {"train": [], "validation": []}
 
 
-def _read(
-    loaded: LoadedModel,
-    data: DataSource,
-    record: Record,
-    max_drop: float | None,
-    agreement: float | None,
-    confidence: float | None,
-    *,
-    fits: bool,
-) -> tuple[Promise, Inputs, SampleStore]:
-    """With labels, if they are there and sound, and no agreement is asked for."""
-    model, has_labels = Model({ALONE: loaded}, Path()), False
+def _check_evidence(sweep: Sweep) -> None:
+    """Inputs that all get one answer would pass any policy."""
+    task = sweep.loaded.task
+    if len(sweep.store) < FEW_EXAMPLES:
+        notice(f"the choice rests on only {len(sweep.store)} inputs, so its promise may not hold on others.")
+    counts = Counter[str]()
+    with suppress(HaltwiseError):
+        for outcome in sweep.at(1.0) if task.target_kind in ("label", "tags") else ():
+            counts.update(task.count(task.as_target(outcome.answer)))
+    for usual, count in counts.most_common(1):
+        if (others := counts.total() - count) < _FEWEST_UNUSUAL:
+            notice(f"only {others} answers here are not {usual!r}, so the promise says little of others. Add some.")
 
-    def read(promise: Promise) -> tuple[Promise, Inputs, SampleStore]:
-        nonlocal has_labels
-        is_labelled = promise.measure == "drop"
-        with reporting():
-            examples = (data_examples if is_labelled else unlabelled_examples)(model, data, skips_test=True)
-            has_labels |= is_labelled
-            certifying = 0 if confidence is None else examples_needed(promise.tolerance, confidence)
-            inputs = Inputs(examples, record, fits=fits, held=promise.examples_needed, certifying=certifying)
-            cache, given = SampleCache.of(loaded.config.data), (inputs.examples, loaded.modality, loaded.task)
-            return promise, inputs, SampleStore(*given, cache, channels=loaded.channels, is_labelled=is_labelled)
 
-    agreeing = Promise("agreement", round(1 - (agreement or loaded.task.default_agreement), 9))
-    if agreement is not None or confidence is not None:
-        return read(agreeing if max_drop is None else Promise("risk", max_drop))
-    try:
-        return read(Promise("drop", _MAX_DROP if max_drop is None else max_drop))
-    except TooFew:
-        raise
-    except HaltwiseError as error:
-        found = read(agreeing)
-        if max_drop is not None:
-            way_out = "--max-drop needs sound labels; without them, give --agreement."
-            raise HaltwiseError(f"{way_out} {first_cause(error)}") from error
-        if has_labels:
-            notice(f"going on without the labels, to agree with the model's own answers. {first_cause(error)}")
-        return found
+def _write_trace(folder: Path, loaded: LoadedModel, sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
+    (folder / TRACE).unlink(missing_ok=True)
+    with optional("the trace of the held-out inputs"):
+        if not sweep.store.is_labelled:
+            sweep.stand_in_for_labels()
+        files = stored_trace({ALONE: Run(loaded, sweep.store, loaded.policy, outcomes)}, BATCH_SIZE, False)
+        write_outputs({folder / name: content for name, content in files.items()})
+
+
+def _needs_fitting(loaded: LoadedModel) -> bool:
+    """What training has taught a gate or the exits is kept."""
+    exits = loaded.network.core.exits
+    is_taught = loaded.calibration.has_gate or (len(exits.steps) > 0 and not exits.are_untrained)
+    return not is_taught and loaded.task._is_one_pass and loaded.config.core.max_steps > 1
 
 
 @torch.no_grad()
@@ -207,18 +199,6 @@ def _with_fresh_exits(loaded: LoadedModel) -> LoadedModel:
     return replace(fresh, channels=loaded.channels, source=loaded.source, calibration=loaded.calibration)
 
 
-def _seconds_an_input(loaded: LoadedModel, store: SampleStore) -> float:
-    """At full depth. It is timed on more and more, until the time says something."""
-    count, seconds, policy = 1, 0.0, loaded.halting.fixed(loaded.config.core.max_steps)
-    infer(loaded, [store[0]], policy, 1)
-    while seconds < 1 and count < BATCH_SIZE:
-        count *= 2
-        some, started = [store[n] for n in evenly(range(len(store)), count)], time.monotonic()
-        infer(loaded, some, policy, BATCH_SIZE)
-        seconds = time.monotonic() - started
-    return seconds / count
-
-
 def _fitted(loaded: LoadedModel, samples: Sequence[Sample], limit: float) -> LoadedModel:
     network = loaded.network
     with torch.no_grad():
@@ -231,7 +211,7 @@ def _fitted(loaded: LoadedModel, samples: Sequence[Sample], limit: float) -> Loa
         fit_salience(loaded, batches[: 1 + _SALIENCE_TOKENS * len(some) // (size * tokens)], _SALIENCE * limit)
         network.requires_grad_(True)
     trajectories = cache_states(loaded, batches)
-    fit_exits(network, trajectories, _EXITS * limit)
+    fit_exits(loaded, trajectories, _EXITS * limit)
     fit_drift(network, trajectories, _DRIFT * limit)
     fit_gate(network, trajectories, _GATE * limit)
     return replace(loaded, calibration=replace(loaded.calibration, has_gate=True))

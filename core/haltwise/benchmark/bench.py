@@ -12,12 +12,11 @@ import torch
 
 from haltwise.benchmark.baselines import load_source, source_quality, trained_baselines
 from haltwise.data.discovery import DataSource
-from haltwise.data.problems import first_cause
-from haltwise.data.store import SampleStore, windows_of
+from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.scoring import FEW_EXAMPLES, drop, interval, paired_interval, run_depth, score
-from haltwise.evaluation.sweep import Sweep
+from haltwise.evaluation.sweep import Sweep, sweep_of
 from haltwise.evaluation.timing import Timed, Times, peak_bytes, time_runs
 from haltwise.inference.assembly import build_policy
 from haltwise.inference.datasets import by_stream, split_store
@@ -82,7 +81,7 @@ def bench(
 def _bench(
     model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], trained: Path | None
 ) -> dict[str, Any]:
-    loaded, cap, sweep = model._loaded, model.max_steps, _sweep(model, data, split)
+    loaded, cap, sweep = model._loaded, model.max_steps, sweep_of(model, data, split)
     store, goal = sweep.store, loaded.calibration.validation.get("goal", {})
     if len(store) < max(sizes):
         notice(f"{len(store):,} examples cannot fill a batch of {max(sizes):,}, so its times are for fewer.")
@@ -161,22 +160,6 @@ def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
     if rule is not None and threshold is not None:
         runs["confidence"] = _Run(loaded, halting.at(threshold, rule), sweep.at(threshold, rule))
     return runs
-
-
-def _sweep(model: Model, data: DataSource, split: str | None) -> Sweep:
-    """A model that was chosen without labels can be measured without them, with its own answers in their place."""
-    loaded = model._loaded
-    try:
-        return Sweep(loaded, split_store(model, data, split), BATCH_SIZE)
-    except HaltwiseError as error:
-        if "agreement" not in loaded.calibration.validation.get("goal", ()):
-            raise
-        sweep = Sweep(loaded, store := split_store(model, data, split, is_labelled=False), BATCH_SIZE)
-        notice(f"{loaded.task.metric} is against full depth's answers, for want of labels. {first_cause(error)}")
-    for index, outcome in enumerate(sweep.at(1.0)):
-        *_, sample = windows_of(store[index])
-        store.targets[index] = loaded.task.check(loaded.task.as_target(outcome.answer), sample)
-    return sweep
 
 
 def _fixed_seconds(

@@ -40,7 +40,7 @@ def print_choice(report: Mapping[str, Any]) -> None:
         f"on {report['device']} with {report['threads']} threads:"
     )
     print_table(
-        ["", *[metric] * bool(metric), "agreement", "steps", "FLOPs", "ms", "speed-up", ""],  # type: ignore[list-item]
+        ["", *([metric] if metric else []), "agreement", "steps", "FLOPs", "ms", "speed-up", ""],
         (
             [
                 _NAMES.get(row["name"], row["name"]),
@@ -63,7 +63,9 @@ def print_choice(report: Mapping[str, Any]) -> None:
     )
     if report["guaranteed"]:
         print(f"On other inputs its mean disagreement was {report['risk']:.4f}.\n{report['guarantee']}")
-    elif "agreement" in goal:
+        return
+    if "agreement" in goal:
         print(f"Promise kept, without labels: the agreement is at least {goal['agreement']:g}.")
     else:
         print(f"Promise kept, with labels: {metric} drops by at most {goal['max_drop']:g}.")
+    print("That is measured on these inputs. For a guarantee on others, see --confidence.")

@@ -158,10 +158,8 @@ def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | Non
 def _fastest(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> LoadedModel:
     assert goal.max_drop is not None
     chunk_size(goal.batch_size)
-    loaded, is_guaranteed = (
-        model._loaded if stop_rule is None else _with_rule(model._loaded, stop_rule),
-        goal.confidence is not None,
-    )
+    loaded = model._loaded if stop_rule is None else _with_rule(model._loaded, stop_rule)
+    is_guaranteed = goal.confidence is not None
     store = calibration_store(model, data, split, needs_labels=not is_guaranteed, needs_unseen=is_guaranteed)
     promise, guarantee = Promise("risk" if is_guaranteed else "drop", goal.max_drop), None
     if goal.confidence is not None:  # What chooses a policy cannot also certify it.
@@ -174,7 +172,10 @@ def _fastest(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None,
         order, count = random.Random(0).sample(range(len(store)), len(store)), certifying + (len(store) - needed) // 2
         store, guarantee = store.part(sorted(order[count:])), (store.part(sorted(order[:count])), goal.confidence)
     (search := Search(loaded, store, promise)).run()
-    return choose_fastest(search, goal.batch_size, _TIMING_SECONDS, None, guarantee)
+    chosen, _ = choose_fastest(search, goal.batch_size, _TIMING_SECONDS, None, guarantee)
+    if split in (None, "validation"):
+        return chosen
+    return replace(chosen, calibration=replace(chosen.calibration, validation=loaded.calibration.validation))
 
 
 def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:

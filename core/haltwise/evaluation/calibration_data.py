@@ -60,6 +60,8 @@ def _select(examples: Sequence[Example], record: Record, name: str | None, needs
         chosen = _without_splits(fingerprints(examples), record, needs_unseen)
     else:
         chosen = select_split(examples, record, name or "validation")
+        if name in (None, "validation") and not needs_unseen:
+            chosen = _unfitted(chosen, record)
     if name == "test":
         notice("this calibrates on the test split, so figures from that split will no longer be independent.")
     if not needs_unseen:
@@ -78,6 +80,15 @@ def _select(examples: Sequence[Example], record: Record, name: str | None, needs
     if len(unseen) < len(chosen):
         notice(f"{len(chosen) - len(unseen):,} inputs are repeats, or were seen in training, and are left out.")
     return list(unseen.values())
+
+
+def _unfitted(validation: list[Example], record: Record) -> list[Example]:
+    """`accelerate` fits its exits on a part of a validation split, if there is no train split."""
+    keyed, fitted = fingerprints(validation), set(record["train"])
+    if not _overlaps(keyed, fitted) or not (others := [example for example, key in keyed if key not in fitted]):
+        return validation
+    notice(f"{len(keyed) - len(others):,} of these {len(keyed):,} inputs trained this model, and are left out.")
+    return others
 
 
 def _without_splits(keyed: Sequence[tuple[Example, str]], record: Record, needs_unseen: bool) -> list[Example]:

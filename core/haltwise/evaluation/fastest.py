@@ -9,6 +9,7 @@ from typing import Any, get_args
 import torch
 
 from haltwise.data.store import SampleStore
+from haltwise.errors import notice
 from haltwise.evaluation.ladders import Kind
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search, Trial, describe_policy
@@ -17,7 +18,7 @@ from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import Timed, batches_of, time_runs
 from haltwise.inference.assembly import with_stop_rule
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.interfaces.policy import mean_steps
+from haltwise.interfaces.policy import Outcome, mean_steps
 from haltwise.progress import say
 
 _CLEAR_GAIN = 1.03  # Within timing's noise, the simpler policy is taken.
@@ -32,8 +33,11 @@ def choose_fastest(
     seconds: float,
     source: Callable[[Sequence[Any]], object] | None = None,
     guarantee: tuple[SampleStore, float] | None = None,
-) -> LoadedModel:
-    """Timing takes about so many `seconds`. A `guarantee` has inputs that nothing has used, and a confidence."""
+) -> tuple[LoadedModel, list[Outcome]]:
+    """The model, and its outcomes on the search's inputs. Timing takes about so many `seconds`.
+
+    A `guarantee` has inputs that nothing has used, and a confidence.
+    """
     simple = [*search.best("fixed"), *search.best("static")[:2]]
     adaptive = [*search.best("whole inputs")[:1], *search.best("segments")[:_FINALISTS]]
     adaptive = [each for each in adaptive if each.cost < simple[0].cost]
@@ -45,7 +49,9 @@ def choose_fastest(
         chosen = best if times[best.policy] * _CLEAR_GAIN < times[chosen.policy] else chosen
     if guarantee is not None:
         say("Certifying the fastest")
-        chosen, certificate = _certified(search, chosen, *guarantee)
+        fastest, (chosen, certificate) = chosen, _certified(search, chosen, *guarantee)
+        if chosen.config != fastest.config:
+            notice(f"these inputs cannot certify the fastest policy ({describe_policy(fastest.config)}). More might.")
         if chosen.policy not in times:
             again = _seconds(search, [search.full, chosen], None, batch_size, seconds / 3)
             times[chosen.policy] = times[search.full.policy] * again[chosen.policy] / again[search.full.policy]
@@ -57,6 +63,7 @@ def choose_fastest(
         for kind in get_args(Kind)
         if (trials := search.best(kind))
     }
+    rivals |= {} if chosen is search.full else {chosen.kind: chosen}
     reference = times.get("source", times[search.full.policy])
     rows = [_row(search, name, each, times.get(each.policy), reference) for name, each in rivals.items()]
     if source is not None:
@@ -77,7 +84,7 @@ def choose_fastest(
         "threads": torch.get_num_threads(),
         "rows": rows,
     }
-    return _with_choice(search, chosen, rivals, report)
+    return _with_choice(search, chosen, rivals, report), chosen.outcomes
 
 
 def _seconds(
@@ -100,7 +107,7 @@ def _certified(search: Search, chosen: Trial, store: SampleStore, confidence: fl
     """The boldest that the new inputs certify, on the way from full depth to the choice."""
     sweep, task, tolerance = Sweep(search.loaded, store), search.loaded.task, search.promise.tolerance
     stride = max(1, math.ceil(len(chosen.safer) / _CERTIFIED_RUNGS))
-    configs = [*chosen.safer[::-1][stride - 1 :: stride][::-1], chosen.config]
+    configs = [*chosen.safer[len(chosen.safer) % stride :: stride], chosen.config]
 
     def risks_of(config: PolicyConfig) -> list[float]:
         return sweep.risks(sweep.under(search.policy(config)))
@@ -141,14 +148,12 @@ def _with_choice(search: Search, chosen: Trial, rivals: dict[str, Trial], report
         "goal": search.promise.as_json(),
         "fixed_steps": rivals["fixed"].policy.max_steps,
         "rivals": {name: rivals[name].config.as_json() for name in ("static", "whole inputs") if name in rivals},
-        "by_threshold": [
-            {"threshold": each.config.threshold, "mean_steps": mean_steps(each.outcomes)}
-            for each in search.like(halting)
-        ],
+        "by_threshold": search.by_threshold(halting),
     }
+    can_halt = search.rules and (loaded.calibration.has_gate or loaded.calibration.threshold is not None)
     calibration = replace(
         loaded.calibration,
-        threshold=(1.0 if search.rules else None) if halting is None else halting.threshold,
+        threshold=(1.0 if can_halt else None) if halting is None else halting.threshold,
         policy=PolicyConfig() if halting is None else halting.changed(stop_rule=None, threshold=None),
         steps=chosen.policy.max_steps if is_fixed else None,
         scale=chosen.config.scale if is_fixed else 1.0,

@@ -34,7 +34,7 @@ def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     own, gate = loaded.config.stop_rule, loaded.calibration.has_gate
     if loaded.driver:
         return [] if loaded.calibration.threshold is None else [own]
-    rules = [Component(name="margin" if has_leads else "change")]
+    rules = [Component(name="margin" if has_leads and _is_built_in(loaded, "margin") else "change")]
     if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
         rules.append(own)
     return list({each.name: each for each in rules}.values())

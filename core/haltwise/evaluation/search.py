@@ -5,12 +5,13 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, final
 
 from haltwise.config.schema import Component
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, notice
+from haltwise.errors import notice
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.ladders import Kind, Ladder, ladders, stop_rules
 from haltwise.evaluation.promise import Promise
@@ -19,7 +20,8 @@ from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import build_policy
 from haltwise.inference.loaded import LoadedModel, PolicyConfig
 from haltwise.inference.predictor import BATCH_SIZE
-from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps
+from haltwise.model.options import Unsupported
 from haltwise.progress import say
 
 _PROBED_INPUTS = 16
@@ -48,15 +50,12 @@ class Search:
         self.rules = stop_rules(loaded, has_leads=Sweep(loaded, store).has_leads)
         self._rule = cache(lambda text: build_policy(loaded, PolicyConfig.model_validate_json(text)).rule)
         watched = [self.policy(PolicyConfig(stop_rule=each)).rule for each in self.rules]
-        self.sweep, self._flops, started = (
-            Sweep(loaded, store, BATCH_SIZE, watched),
-            Flops(loaded, store),
-            time.monotonic(),
-        )
+        self.sweep, self._flops = Sweep(loaded, store, BATCH_SIZE, watched), Flops(loaded, store)
+        started = time.monotonic()
         self._full = self.sweep.at(1.0)
         self.pass_seconds = time.monotonic() - started
         self._may_retry = self.sweep.has_leads and all(each.lead is not None for each in self._full)
-        self._tried: list[Trial] = []
+        self._depths: list[tuple[PolicyConfig, float]] = []  # The mean steps of all that was tried.
         self.full = self.trial("fixed", PolicyConfig(steps=self.sweep.cap))
         self.kept: list[Trial] = []  # The cheapest of each ladder and kind.
 
@@ -67,11 +66,10 @@ class Search:
 
     def trial(self, kind: Kind, config: PolicyConfig, safer: Sequence[PolicyConfig] = ()) -> Trial:
         policy = self.policy(config)
-        outcomes = self.sweep.under(
-            self.policy(config.changed(retry=config.retry or 0.0)) if self._may_retry else policy
-        )
-        self._tried.append(Trial(kind, config, policy, outcomes, self._cost(policy, outcomes, self._full), safer))
-        return self._tried[-1]
+        # A bar of 0 retries nothing, but has each input's lead noted, from which any other bar's outcomes follow.
+        outcomes = self.sweep.under(replace(policy, retry=config.retry or 0.0) if self._may_retry else policy)
+        self._depths.append((config, mean_steps(outcomes)))
+        return Trial(kind, config, policy, outcomes, self._cost(policy, outcomes, self._full), safer)
 
     def _cost(self, policy: HaltingPolicy, outcomes: Sequence[Outcome], full: Sequence[Outcome]) -> float:
         return self._flops.under(policy, outcomes) / self._flops.under(policy.fixed(self.sweep.cap), full)
@@ -80,21 +78,38 @@ class Search:
         """The cheapest first."""
         return sorted((each for each in self.kept if each.kind in kinds), key=lambda each: each.cost)
 
-    def like(self, config: PolicyConfig | None) -> list[Trial]:
-        """Those that were tried and differ from it in their threshold alone."""
+    def by_threshold(self, config: PolicyConfig | None) -> list[dict[str, float]]:
+        """The depths of those that were tried and differ from it in their threshold alone."""
         same = config and config.changed(threshold=None)
-        return [each for each in self._tried if each.config.threshold and each.config.changed(threshold=None) == same]
+        return [
+            {"threshold": each.threshold, "mean_steps": steps}
+            for each, steps in self._depths
+            if each.threshold and each.changed(threshold=None) == same
+        ]
 
     def run(self) -> None:
-        depths = [PolicyConfig(steps=steps) for steps in range(self.sweep.cap, 0, -1)]
-        fixed = (self.trial("fixed", depths[index], depths[1:index]) for index in reversed(range(len(depths))))
-        self._keep([next(t for t in fixed if self.promise.is_kept(self.sweep, t.outcomes, is_one_of_many=False))])
+        self._keep([self._shallowest()])
         try:
             for ladder in ladders(self.loaded, self._store, self.rules):
-                with suppress(HaltwiseError):  # As when a block or an encoder does not allow it.
+                with suppress(Unsupported):
                     self._climb(ladder)
+                self.sweep.forget_halting()
         except _OutOfTime:
             notice("time ran out before every policy had been tried. A longer --max-time may find a faster one.")
+
+    def _shallowest(self) -> Trial:
+        """Of the fixed depths. Where each costs a pass, it is found by halving."""
+        early = range(1, self.sweep.cap)
+
+        def holds(steps: int) -> bool:
+            return self.promise.is_kept(self.sweep, self.sweep.fixed(steps), is_one_of_many=False)
+
+        if self.sweep.is_surveyed:
+            steps = next(filter(holds, early), self.sweep.cap)
+        else:
+            steps = 1 + bisect_left(early, True, key=holds)
+        deeper = [PolicyConfig(steps=each) for each in reversed(early[steps:])]
+        return self.trial("fixed", PolicyConfig(steps=steps), deeper)
 
     def _keep(self, trials: Sequence[Trial]) -> None:
         for kind in dict.fromkeys(each.kind for each in trials):
@@ -108,7 +123,7 @@ class Search:
 
     def _climb(self, ladder: Ladder) -> None:
         """Halve toward the boldest rung that holds. A second pass may mend a bolder one, so look round the best."""
-        tried: dict[int, list[Trial] | None] = {}
+        tried: dict[int, list[Trial] | None] = {}  # By rung: what kept the promise there.
 
         def breaks(index: int) -> bool:
             tried[index] = found = self._try(ladder, index, [t for each in tried.values() for t in each or ()])
@@ -116,18 +131,19 @@ class Search:
 
         try:
             bisect_left(range(len(ladder.rungs)), True, key=breaks)
-            while costs := {min(t.cost for t in each): index for index, each in tried.items() if each}:
-                near = {costs[min(costs)] + move for move in (1, -1)} & {*range(len(ladder.rungs))} - tried.keys()
-                if not near or min(costs) > _PROMISING * min(each.cost for each in self.kept):
+            while costs := [(trial.cost, index) for index, each in tried.items() for trial in each or ()]:
+                cost, best = min(costs)
+                untried = [n for n in (best + 1, best - 1) if 0 <= n < len(ladder.rungs) and n not in tried]
+                if not untried or cost > _PROMISING * min(each.cost for each in self.kept):
                     break
-                breaks(max(near))
+                breaks(untried[0])
         finally:
             self._keep([trial for each in tried.values() for trial in each or ()])
 
     def _try(self, ladder: Ladder, index: int, found: Sequence[Trial]) -> list[Trial] | None:
         """The rung if it keeps the promise, or else with a second pass. `None` if it is too dear to matter."""
         config, cost = ladder.rungs[index], 0.0
-        if config.window != "input":  # Or else the sweep knows its outcomes already.
+        if config.window != "input" or not self.sweep.is_surveyed:  # Or else its outcomes are known already.
             self._check_time(0)
             bar = min([self._bar(ladder.kind), *(each.cost for each in found if each.kind == ladder.kind)])
             if (cost := self._probed_cost(self.policy(config))) >= min(bar * _PROBE_ERROR, 1):

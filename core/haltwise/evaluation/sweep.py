@@ -9,11 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError
+from haltwise.data.discovery import DataSource
+from haltwise.data.problems import first_cause
+from haltwise.data.store import SampleStore, windows_of
+from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.halting.rules import Confidence
+from haltwise.inference.datasets import split_store
 from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import BATCH_SIZE, Model
 from haltwise.inference.running import length_batches
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.interfaces.policy import HaltingPolicy, Outcome, Request, mean_steps, shuffle_depths
@@ -102,6 +106,21 @@ class Sweep:
         if threshold < 1:
             self._known.pop(self.loaded.halting.at(threshold), None)
 
+    def forget_halting(self) -> None:
+        self._known = {policy: each for policy, each in self._known.items() if not policy.is_gated}
+
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether fixed depths and exits of whole inputs cost no further pass."""
+        return len(self._survey[0]) == len(self.store) * self.cap
+
+    def stand_in_for_labels(self) -> None:
+        """Make full depth's answers the targets of a store that has none."""
+        task = self.loaded.task
+        for index, outcome in enumerate(self.at(1.0)):
+            *_, sample = windows_of(self.store[index])
+            self.store.targets[index] = task.check(task.as_target(outcome.answer), sample)
+
     def _complete(self, policy: HaltingPolicy, steps: NDArray[np.int64]) -> list[Outcome]:
         """`steps` has the fixed depth that `policy` amounts to for each input, or 0."""
         surveyed = self._survey[0]
@@ -137,6 +156,20 @@ class Sweep:
                     outcomes |= {(index, step): each for index, each in zip(samples, found, strict=True)}
                 ranges[:, list(samples)] = watcher.ranges
         return outcomes, ranges, are_logits
+
+
+def sweep_of(model: Model, data: DataSource, split: str | None) -> Sweep:
+    """A model that was chosen without labels can be measured without them, with its own answers in their place."""
+    loaded = model._loaded
+    try:
+        return Sweep(loaded, split_store(model, data, split), BATCH_SIZE)
+    except HaltwiseError as error:
+        if "agreement" not in loaded.calibration.validation.get("goal", ()):
+            raise
+        sweep = Sweep(loaded, split_store(model, data, split, is_labelled=False), BATCH_SIZE)
+        notice(f"{loaded.task.metric} is against full depth's answers, for want of labels. {first_cause(error)}")
+    sweep.stand_in_for_labels()
+    return sweep
 
 
 @final

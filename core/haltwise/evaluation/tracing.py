@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,9 @@ from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
 from haltwise.errors import encodable
 from haltwise.evaluation.scoring import run_depth, score
-from haltwise.evaluation.sweep import Sweep
-from haltwise.inference.datasets import split_store, with_data
+from haltwise.evaluation.sweep import Sweep, sweep_of
+from haltwise.inference.datasets import with_data
+from haltwise.inference.folder import TRACE
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
 from haltwise.inference.running import infer
@@ -32,6 +33,13 @@ _PRIVATE = ("text", "input")
 NOISE_LEVELS = (0.0, 0.25, 0.5, 1.0)
 _MOST_EXAMPLES, _MOST_PLACES = 2000, 10_000_000
 _THRESHOLDS = 4
+
+
+class Run(NamedTuple):
+    loaded: LoadedModel
+    store: SampleStore
+    policy: HaltingPolicy
+    outcomes: Sequence[Outcome]
 
 
 def trace(
@@ -57,34 +65,38 @@ def trace(
     jobs = {}
     for each, its_data in with_data(open_model(model, stream, device, plugins), data):
         policy = each._loaded.policy_for(threshold, steps)
-        jobs[each._stream] = each._loaded, split_store(each, its_data, split), policy
-    frame, found = _trace(jobs, batch_size, details)
+        jobs[each._stream] = each._loaded, sweep_of(each, its_data, split).store, policy
+    frame, found = _trace(_run(jobs, batch_size), batch_size, details)
     if path is not None:
         write_outputs({path: as_csv(frame), details_path(path): found.model_dump_json().encode()})
     frame.attrs["details"] = found.model_dump_json()
     return frame
 
 
-def validation_trace(streams: Mapping[str, tuple[LoadedModel, SampleStore]], name: str) -> dict[str, bytes]:
-    """The files that a model folder keeps. With `trace.examples=0` they hold nothing of the user's inputs."""
+def validation_trace(streams: Mapping[str, tuple[LoadedModel, SampleStore]]) -> dict[str, bytes]:
     jobs = {stream: (loaded, store, loaded.policy) for stream, (loaded, store) in streams.items()}
-    frame, found = _trace(jobs, min(loaded.config.data.batch_size for loaded, _ in streams.values()), None)
+    batch_size = min(loaded.config.data.batch_size for loaded, _ in streams.values())
+    return stored_trace(_run(jobs, batch_size), batch_size, None)
+
+
+def stored_trace(runs: Mapping[str, Run], batch_size: int, has_details: bool | None) -> dict[str, bytes]:
+    """The files that a model folder keeps. With `trace.examples=0` they hold nothing of the user's inputs."""
+    frame, found = _trace(runs, batch_size, has_details)
     kept = frame.drop(columns=[*_PRIVATE, "prediction"])
-    kept.loc[
-        kept["stream"].isin([each for each, (loaded, _) in streams.items() if loaded.task.target_kind != "label"]),
-        "label",
-    ] = ""
-    return {name: as_csv(kept), details_path(Path(name)).name: found.model_dump_json().encode()}
+    telling = [stream for stream, run in runs.items() if run.loaded.task.target_kind != "label"]
+    kept.loc[kept["stream"].isin(telling), "label"] = ""
+    return {TRACE: as_csv(kept), details_path(Path(TRACE)).name: found.model_dump_json().encode()}
 
 
-def _trace(
-    jobs: Mapping[str, tuple[LoadedModel, SampleStore, HaltingPolicy]], batch_size: int, has_details: bool | None
-) -> tuple[pd.DataFrame, Details]:
+def _run(jobs: Mapping[str, tuple[LoadedModel, SampleStore, HaltingPolicy]], batch_size: int) -> dict[str, Run]:
+    return {stream: Run(*job, run_depth(*job, batch_size, "Tracing")) for stream, job in jobs.items()}
+
+
+def _trace(runs: Mapping[str, Run], batch_size: int, has_details: bool | None) -> tuple[pd.DataFrame, Details]:
     """`has_details` is `None` to leave that to each model's config."""
     columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
     streams, first = {}, 0
-    for stream, (loaded, store, policy) in jobs.items():
-        outcomes = run_depth(loaded, store, policy, batch_size, "Tracing")
+    for stream, (loaded, store, policy, outcomes) in runs.items():
         for own, shared in _rows(loaded, store, outcomes, first):
             count = len(own["segment"])
             shared |= _settings(loaded, policy) | {"stream": stream}

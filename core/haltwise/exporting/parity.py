@@ -84,7 +84,8 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
     yield loaded.halting.fixed(cap)
     yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
     drawn = [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
-    yield loaded.halting.forcing(drawn)
+    if loaded.calibration.threshold is not None:
+        yield loaded.halting.forcing(drawn)
     if loaded.calibration.threshold is not None and cap > loaded.config.core.min_steps:
         yield loaded.halting
         scores = np.concatenate([_scores(loaded, Request(each, loaded.halting.at(1))) for each in samples[:4]])

@@ -25,7 +25,7 @@ class MergeStore(KVStore):
     def merge(self, active: ActiveSegments, stays: Flags, rows: Tensor, reads: Tensor) -> tuple[Tensor, KVStore]:
         guests, hosts = choose_hosts(active, stays, reads)
         store = self._rehosted(active, guests, hosts)
-        shares = self.counts(active)[guests] / store.counts(active)[hosts]
+        shares = np.divide(self.counts(active)[guests], store.counts(active)[hosts], dtype=np.float32)
         pulls = (take(rows, guests) - take(rows, hosts)) * to_device(shares[:, None], rows).to(rows.dtype)
         return rows.index_add(0, to_device(hosts, rows), pulls), store
 

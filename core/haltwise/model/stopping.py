@@ -36,7 +36,7 @@ class Running:
     def positions(self) -> Float[Tensor, "running axis"]:
         """Where each begins, in the positions of the tokens. One that lies nowhere in its input is at infinity."""
         active = self._known.active
-        return to_device(active.layout.corners[active.inputs, active.ids], self.means).float()
+        return to_device(active.layout.corners[active.inputs, active.ids].astype(np.float32), self.means)
 
     def neighbours(self, window: int = 1) -> Int[Tensor, "running neighbour"]:
         """For each, the running segments within `window` segments along each axis, by their row here, and then -1."""

@@ -72,7 +72,9 @@ class Service:
         """For a request that asks for none. `own` of the inputs that are held are its own."""
         if self._controller is None:
             return self._usual
-        return self._usual.at(self._controller.threshold(time.monotonic(), is_busy=self.held > own))
+        threshold = self._controller.threshold(time.monotonic(), is_busy=self.held > own)
+        # Under a lower threshold more inputs would end unsure, and their second passes would undo the saving.
+        return self._usual if threshold == self._usual.threshold else replace(self._usual.at(threshold), retry=None)
 
     async def answer(self, request: Request) -> dict[str, Any]:
         async with AsyncExitStack() as stack:

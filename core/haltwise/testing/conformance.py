@@ -53,7 +53,7 @@ _NEEDS = {
 }
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
     "stop_rule": ("gradients", "overfit"),
-    "objective": ("neighbours", "padding", "masked against packed", "save and load"),
+    "objective": ("neighbours", "padding", "masked against packed", "stores", "save and load"),
 }
 _ON_ERROR = {
     "one token": "Make it work on an input of one place: pad for kernels, and squeeze only a named axis.",

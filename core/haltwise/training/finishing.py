@@ -56,7 +56,7 @@ def report(
                 tracker.log_metrics({under(name, key): value for key, value in final.items()}, updates)
                 tracker.log_figure(depth_histogram(chosen["depth_shares"], cap), under(name, "depth_histogram.png"))
         with optional("the trace of validation"):
-            traced = validation_trace({name: (models[name], each.validation) for name, each in streams.items()}, TRACE)
+            traced = validation_trace({name: (models[name], each.validation) for name, each in streams.items()})
             write_outputs({folder / name: content for name, content in traced.items()})
     with optional("tracking the model"):
         tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])

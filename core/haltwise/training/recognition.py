@@ -136,7 +136,9 @@ def labelled_by(
     examples = [each for each in examples if each.split != "test"]
     store = SampleStore(examples, teacher.modality, teacher.task, channels=teacher.channels, is_labelled=False)
     say(f"Labelling {len(store):,} inputs with the answers of {init.name}. Validation measures agreement with them.")
-    outcomes = run_depth(teacher, store, teacher.halting.at(None), config.data.batch_size, "Labelling")
+    outcomes = run_depth(
+        teacher, store, teacher.halting.fixed(teacher.config.core.max_steps), config.data.batch_size, "Labelling"
+    )
     pairs = zip(store.examples, outcomes, strict=True)
     config = config.model_copy(update={"parts": init.config.parts})
     return config, [replace(example, target=teacher.task.as_target(outcome.answer)) for example, outcome in pairs]

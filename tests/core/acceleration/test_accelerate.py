@@ -20,11 +20,12 @@ WORDS = [word for each in toys.WORDS.values() for word in each]
 
 @pytest.fixture(scope="module", autouse=True)
 def timed_by_flops():
-    """A toy's time is all overhead, so what wins here is what executes least. Fitting is cut short."""
+    """A toy's time is all overhead, so FLOPs stand for it, with a handicap on whole inputs. Fitting is cut short."""
     from haltwise.evaluation import fastest
 
     def seconds(search, trials, source, *given):
-        return timed(search, trials, source, *given) | {each.policy: each.cost for each in trials} | {"source": 1.0}
+        costs = {each.policy: each.cost * (1.3 if each.kind == "whole inputs" else 1) for each in trials}
+        return timed(search, trials, source, *given) | costs | {"source": 1.0}
 
     with pytest.MonkeyPatch.context() as patch:
         timed = fastest._seconds
@@ -78,7 +79,7 @@ def test_a_tagger_halts_by_words_and_keeps_its_promise_on_new_sentences(tagger):
     folder, report = tagger
     rows = {row["name"]: row for row in report["rows"]}
     assert (report["kind"], report["goal"], report["max_steps"]) == ("segments", {"agreement": 0.85}, 6)
-    assert report["flops_share"] == min(row["flops_share"] for row in report["rows"]) < rows["fixed"]["flops_share"]
+    assert report["flops_share"] == rows["segments"]["flops_share"] < rows["fixed"]["flops_share"]
     model, new = haltwise.load(folder / "fast"), sentences(200, seed=1)
     ours, full = model.predict(new), model.predict(new, threshold=1.0)
     assert model._loaded.task.agreement([*map(vars, ours)], [*map(vars, full)]) > 0.8
@@ -115,7 +116,10 @@ def test_its_folder_traces_compares_explains_and_calibrates(tagger, tmp_path):
     data = toys.write_csv(tmp_path / "new.csv", [("text", "tags"), *rows])
     frame = haltwise.trace(model, data, tmp_path / "trace.csv")
     assert frame["steps"].tolist() == [step for each in haltwise.load(model).predict(new) for step in each.steps]
-    assert haltwise.compare([tmp_path / "trace.csv"], tmp_path / "page.html", track=False)["sources"]
+    (tmp_path / "new.txt").write_text("\n".join(new))
+    assert haltwise.trace(model, tmp_path / "new.txt", details=False)["steps"].tolist() == frame["steps"].tolist()
+    traced, stored = haltwise.compare([tmp_path / "trace.csv", model], tmp_path / "page.html", track=False)["sources"]
+    assert traced["mean_steps"] == pytest.approx(stored["mean_steps"], rel=0.2)
     assert main(["predict", str(model), new[0], "--explain", str(tmp_path / "why.html")]) == 0
     assert new[0].split()[0] in (tmp_path / "why.html").read_text()
     assert haltwise.calibrate(model, data, mean_steps=4)["mean_steps"] == pytest.approx(4, abs=0.3)

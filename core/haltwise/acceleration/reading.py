@@ -1,0 +1,104 @@
+"""Reads as many of the user's inputs as there is time for, and settles what is promised on them."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from haltwise.acceleration.inputs import Dealt, Inputs, TooFew, evenly
+from haltwise.config.layers import ALONE
+from haltwise.data.cache import SampleCache
+from haltwise.data.discovery import DataSource
+from haltwise.data.problems import first_cause, reporting
+from haltwise.data.splits import Record
+from haltwise.data.store import SampleStore
+from haltwise.errors import HaltwiseError, notice
+from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.selection import examples_needed
+from haltwise.inference.datasets import data_examples, unlabelled_examples
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import BATCH_SIZE, Model
+from haltwise.inference.running import infer
+
+_MAX_DROP = 0.01
+
+
+class Read(NamedTuple):
+    promise: Promise
+    keys: Dealt[list[str]]
+    stores: Dealt[SampleStore]
+
+
+class _NoLabels(HaltwiseError):
+    pass
+
+
+def with_promise(
+    loaded: LoadedModel,
+    read: Callable[[Promise], Read],
+    max_drop: float | None,
+    agreement: float | None,
+    confidence: float | None,
+) -> Read:
+    """With labels, if they are there and sound, and no agreement is asked for."""
+    agreeing = Promise("agreement", round(1 - (agreement or loaded.task.default_agreement), 9))
+    if agreement is not None or confidence is not None:
+        return read(agreeing if max_drop is None else Promise("risk", max_drop))
+    try:
+        return read(Promise("drop", _MAX_DROP if max_drop is None else max_drop))
+    except TooFew:
+        raise
+    except HaltwiseError as error:
+        found = read(agreeing)
+        if max_drop is not None:
+            way_out = "--max-drop needs sound labels; without them, give --agreement."
+            raise HaltwiseError(f"{way_out} {first_cause(error)}") from error
+        if not isinstance(error, _NoLabels):
+            notice(f"going on without the labels, to agree with the model's own answers. {first_cause(error)}")
+        return found
+
+
+def read_inputs(
+    loaded: LoadedModel,
+    data: DataSource,
+    record: Record,
+    confidence: float | None,
+    seconds: float,
+    promise: Promise,
+    *,
+    fits: bool,
+) -> Read:
+    """As many inputs as can be read and run in so many `seconds`."""
+    is_labelled, cache = promise.measure == "drop", SampleCache.of(loaded.config.data)
+    try:
+        with reporting():
+            find = data_examples if is_labelled else unlabelled_examples
+            examples = find(Model({ALONE: loaded}, Path()), data, skips_test=True)
+    except HaltwiseError as error:
+        raise (_NoLabels(first_cause(error)) if is_labelled else error) from None
+
+    def store_of(indices: Sequence[int], cache: SampleCache | None) -> SampleStore:
+        given = [inputs.examples[index] for index in indices], loaded.modality, loaded.task, cache
+        return SampleStore(*given, channels=loaded.channels, is_labelled=is_labelled)
+
+    with reporting():
+        certifying = 0 if confidence is None else examples_needed(promise.tolerance, confidence)
+        inputs = Inputs(examples, record, fits=fits, held=promise.examples_needed, certifying=certifying)
+        probe = store_of(evenly(range(len(inputs.keys)), BATCH_SIZE), None)
+        dealt = inputs.deal(int(seconds / _seconds_an_input(loaded, probe)))
+        store = store_of(used := [index for part in dealt for index in part], cache)
+    places = {index: place for place, index in enumerate(used)}
+    stores = Dealt(*(store.part([places[index] for index in part]) for part in dealt))
+    return Read(promise, Dealt(*([inputs.keys[index] for index in part] for part in dealt)), stores)
+
+
+def _seconds_an_input(loaded: LoadedModel, store: SampleStore) -> float:
+    """To read, and to run at full depth. It is timed on more and more, until the time says something."""
+    count, seconds, policy = 1, 0.0, loaded.halting.fixed(loaded.config.core.max_steps)
+    infer(loaded, [store[0]], policy, 1)
+    while seconds < 1 and count < BATCH_SIZE:
+        count *= 2
+        started = time.monotonic()
+        infer(loaded, [store[index] for index in evenly(range(len(store)), count)], policy, BATCH_SIZE)
+        seconds = time.monotonic() - started
+    return seconds / count
