@@ -115,6 +115,19 @@ def write(kind, folder, timm_shape=TIMM, shape=SHAPE):
     return folder
 
 
+@torch.no_grad()
+def write_decisive(kind, folder, inputs):
+    """A toy of six layers, which gives each label to some of these inputs and is sure of most."""
+    write(kind, folder, shape=SHAPE | {"num_hidden_layers": 6})
+    model, run = getattr(hf, IN_TRANSFORMERS[kind][0]).from_pretrained(folder), runner(str(folder))
+    logits = torch.cat([run(each)[1].flatten(0, -2) for each in inputs])
+    model.classifier.bias -= logits.mean(dim=0)
+    for weight in model.classifier.parameters():
+        weight *= 4 / logits.std(dim=0).mean()
+    model.save_pretrained(folder)
+    return folder
+
+
 def runner(name):
     """From one input to its last states and its logits, if any, by the library's own preprocessing."""
     if Path(name).is_dir() and "architecture" in json.loads(Path(name, "config.json").read_text()):

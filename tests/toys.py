@@ -30,6 +30,21 @@ def write_csv(path, rows, **dialect):
     return path
 
 
+def sentences(count, seed=0):
+    generator, words = random.Random(seed), [word for each in WORDS.values() for word in each]
+    return [" ".join(generator.choices(words, k=generator.randint(4, 12))) for _ in range(count)]
+
+
+def write_gradients(folder, count):
+    """Unlabelled pictures that fade from one colour to another."""
+    folder.mkdir()
+    colours = np.random.default_rng(0)
+    pictures = [Image.fromarray(colours.integers(0, 256, (1, 2, 3), np.uint8)).resize((16, 16)) for _ in range(count)]
+    for number, picture in enumerate(pictures):
+        picture.save(folder / f"{number}.png")
+    return pictures
+
+
 def texts(count=50, seed=0):
     """(text, label) pairs sorted by label. One word gives the label away, and a number makes each text unique."""
     generator, filler = random.Random(seed), ["the", "a", "of", "very", "some"]

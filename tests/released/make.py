@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
@@ -29,7 +30,8 @@ ORIGINALS = {"embedding": "minilm", "bert": "bert", "bert-words": "bert", "bert-
 ORIGINALS |= {"vit": "vit", "wav2vec2": "wav2vec2"}
 EXPORTED = {"export": "classification", "export-stack": "bert-tagger"}
 RESUMED = ("classification", "bert-words")
-MIXED = ("bert-words", "bert-tagger", "vit", "export-stack")
+ACCELERATED = {"accelerated-tagger": "tagger", "accelerated-vit": "vit"}
+MIXED = ("bert-words", "bert-tagger", "vit", "export-stack", *ACCELERATED)
 
 
 def predictions(model, inputs):
@@ -38,6 +40,19 @@ def predictions(model, inputs):
         nudged = model.predict(inputs, threshold=model.threshold + nudge)
         assert [each.steps for each in nudged] == [each["steps"] for each in results]
     return results
+
+
+def accelerate(kind, out):
+    """A toy's time is all overhead. In its place, the policy by segments with the most settings to store wins."""
+
+    def seconds(search, trials, *_):
+        return {each.policy: 1 / len(each.config.as_json()) if each.kind == "segments" else 1.0 for each in trials}
+
+    inputs = toys.write_gradients(Path("photos"), 400) if kind == "vit" else toys.sentences(300)
+    Path("lines.txt").write_text("\n".join(toys.sentences(300)))
+    original = originals.write_decisive(kind, Path(f"decisive-{kind}"), inputs[:20])
+    with mock.patch("haltwise.evaluation.fastest._seconds", seconds):
+        haltwise.accelerate(original, "photos" if kind == "vit" else "lines.txt", out, device="cpu")
 
 
 folder = HERE / f"format-{sys.argv[1]}"
@@ -91,6 +106,8 @@ with tempfile.TemporaryDirectory() as scratch:
         ),
         "wav2vec2": (None, None, {}, ["0.wav"]),
         "export-stack": (None, None, {}, PHRASES),
+        "accelerated-tagger": (None, None, {}, toys.sentences(16, seed=1)),
+        "accelerated-vit": (None, None, {}, PICTURES),
     }
     for name, (config, data, overrides, inputs) in cases.items():
         if (out := folder / name).exists():
@@ -104,6 +121,8 @@ with tempfile.TemporaryDirectory() as scratch:
             settings["optimizer.pretrained_lr"] = 0.005  # Random weights answer every input almost alike.
         if name in EXPORTED:
             haltwise.export(folder / EXPORTED[name], out)
+        elif name in ACCELERATED:
+            accelerate(ACCELERATED[name], out)
         elif config is None:
             haltwise.convert(original, out)
         else:

@@ -1,11 +1,9 @@
 import json
-import random
 import shutil
 
 import numpy as np
 import pytest
 import torch
-import transformers as hf
 from PIL import Image
 
 import haltwise
@@ -13,9 +11,9 @@ import originals
 import toys
 from haltwise.acceleration.inputs import Inputs
 from haltwise.cli import main
+from toys import sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::haltwise.Notice")]
-WORDS = [word for each in toys.WORDS.values() for word in each]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,40 +36,19 @@ def timed_by_flops():
         yield
 
 
-def sentences(count, seed=0):
-    generator = random.Random(seed)
-    return [" ".join(generator.choices(WORDS, k=generator.randint(4, 12))) for _ in range(count)]
-
-
-@torch.no_grad()
-def original(kind, folder, auto_class, inputs):
-    """A toy of six layers, which gives each label to some of these inputs and is sure of most."""
-    originals.write(kind, folder, shape=originals.SHAPE | {"num_hidden_layers": 6})
-    model, run = auto_class.from_pretrained(folder), originals.runner(str(folder))
-    logits = torch.cat([run(each)[1].flatten(0, -2) for each in inputs])
-    model.classifier.bias -= logits.mean(dim=0)
-    for weight in model.classifier.parameters():
-        weight *= 4 / logits.std(dim=0).mean()
-    model.save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagger")
     (folder / "lines.txt").write_text("\n".join(sentences(300)))
-    source = original("tagger", folder / "source", hf.AutoModelForTokenClassification, sentences(10))
+    source = originals.write_decisive("tagger", folder / "source", sentences(10))
     return folder, haltwise.accelerate(source, folder / "lines.txt", folder / "fast", agreement=0.85)
 
 
 @pytest.fixture(scope="module")
 def vit(tmp_path_factory):
-    folder, generator = tmp_path_factory.mktemp("vit"), np.random.default_rng(0)
-    (folder / "photos").mkdir()
-    pictures = [Image.fromarray(generator.integers(0, 256, (1, 2, 3), np.uint8)).resize((16, 16)) for _ in range(130)]
-    for number, picture in enumerate(pictures):
-        picture.save(folder / "photos" / f"{number}.png")
-    source = original("vit", folder / "source", hf.AutoModelForImageClassification, pictures[:20])
+    folder = tmp_path_factory.mktemp("vit")
+    pictures = toys.write_gradients(folder / "photos", 130)
+    source = originals.write_decisive("vit", folder / "source", pictures[:20])
     return folder, haltwise.accelerate(source, folder / "photos", folder / "fast", agreement=0.9)
 
 
