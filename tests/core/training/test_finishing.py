@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,7 +92,8 @@ def test_a_teacher_that_rounds_otherwise_labels_the_same_data(tmp_path, monkeypa
     layers, as_target = read_layers("distil", {"init": str(STORED / "embedding")}), Embedding.as_target
 
     def prepare(like=None):
-        return preparation.prepare_streams(layers, data, Registry(), like and {"": like.fingerprint.stored()})[""]
+        stored = like and {"": replace(like.fingerprint, is_stored=True)}
+        return preparation.prepare_streams(layers, data, Registry(), stored)[""]
 
     with monkeypatch.context() as patch:
         digest_of = preparation.digest_of
