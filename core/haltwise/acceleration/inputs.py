@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from haltwise.data.splits import Record, fingerprints, seen_in
@@ -21,7 +23,7 @@ class Dealt(NamedTuple, Generic[_Item]):
     certifying: _Item
 
 
-_SHARES = Dealt(0.6, 0.4, 0.4)
+_SHARES = Dealt(0.6, 0.4, 0.2)  # Certifying takes about seven passes.
 _USES = Dealt("fit the exits", "choose a policy", "certify it")
 
 
@@ -46,7 +48,7 @@ class Inputs:
         keyed = {
             key: (example, is_train or key in known)
             for is_train, side in sides.items()
-            for example, key in fingerprints(evenly(side, most))
+            for example, key in fingerprints(_interleaved(evenly(side, most)))
             if key not in tests
         }
         self.keys = sorted((key for key in keyed if fits or not keyed[key][1]), key=lambda key: not keyed[key][1])
@@ -77,12 +79,22 @@ class Inputs:
             borrowed = min(max(round(_SHARES.fitted * others), self._owed), others - fewest.held)
         rest = generator.sample(shuffled[borrowed:], len(fresh) - borrowed)
         parts = [*range(self._trained), *shuffled[:borrowed]], sorted(rest[certifying:]), sorted(rest[:certifying])
-        shares = _SHARES if fewest.fitted else _SHARES._replace(held=1)
+        shares = _SHARES if fewest.fitted else _SHARES._replace(held=0.6)
         limits = (max(least, round(share * most)) for least, share in zip(fewest, shares, strict=True))
         dealt = Dealt(*map(evenly, parts, limits))
         if (used := sum(map(len, dealt))) < (given := self._given if self._is_thinned else len(self.keys)):
             notice(f"{used:,} of the {given:,} inputs are used, to keep to --max-time and to bounded memory.")
         return dealt
+
+
+def _interleaved(examples: Sequence[Example]) -> list[Example]:
+    """Data is often sorted by class. In this order, any stretch has a stretch of every folder or label."""
+    strata = defaultdict(list)
+    for each in examples:
+        label = each.target if isinstance(each.target, str) else None
+        strata[label or (each.source.parent if isinstance(each.source, Path) else None)].append(each)
+    placed = [((rank + 0.5) / len(some), each) for some in strata.values() for rank, each in enumerate(some)]
+    return [each for _, each in sorted(placed, key=lambda pair: pair[0])]
 
 
 def evenly(items: Sequence[_Item], most: int) -> list[_Item]:

@@ -13,12 +13,13 @@ from haltwise.data.problems import first_cause, reporting
 from haltwise.data.splits import Record
 from haltwise.data.store import SampleStore
 from haltwise.errors import HaltwiseError, notice
+from haltwise.evaluation.fastest import examples_to_certify
 from haltwise.evaluation.promise import Promise
-from haltwise.evaluation.selection import examples_needed
 from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import BATCH_SIZE, Model
 from haltwise.inference.running import infer
+from haltwise.interfaces.examples import Example
 
 _MAX_DROP = 0.01
 
@@ -70,19 +71,20 @@ def read_inputs(
 ) -> Read:
     """As many inputs as can be read and run in so many `seconds`."""
     is_labelled, cache = promise.measure == "drop", SampleCache.of(loaded.config.data)
+    examples: Sequence[Example] = ()
     try:
         with reporting():
             find = data_examples if is_labelled else unlabelled_examples
             examples = find(Model({ALONE: loaded}, Path()), data, skips_test=True)
     except HaltwiseError as error:
-        raise (_NoLabels(first_cause(error)) if is_labelled else error) from None
+        raise (_NoLabels(first_cause(error)) if is_labelled and not examples else error) from None
 
     def store_of(indices: Sequence[int], cache: SampleCache | None) -> SampleStore:
         given = [inputs.examples[index] for index in indices], loaded.modality, loaded.task, cache
         return SampleStore(*given, channels=loaded.channels, is_labelled=is_labelled)
 
     with reporting():
-        certifying = 0 if confidence is None else examples_needed(promise.tolerance, confidence)
+        certifying = 0 if confidence is None else examples_to_certify(promise.tolerance, confidence)
         inputs = Inputs(examples, record, fits=fits, held=promise.examples_needed, certifying=certifying)
         probe = store_of(evenly(range(len(inputs.keys)), BATCH_SIZE), None)
         dealt = inputs.deal(int(seconds / _seconds_an_input(loaded, probe)))

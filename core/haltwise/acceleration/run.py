@@ -1,5 +1,6 @@
 """One run: convert a model, fit its exits, search its policies, and save the fastest that keeps the promise."""
 
+import math
 import os
 import random
 import time
@@ -47,6 +48,7 @@ _FEWEST_UNUSUAL = 10
 _EXIT_RATIO, _NARROWEST_EXIT = 0.125, 32
 _TOKENS_A_BATCH = 800  # Few enough to differentiate in a few hundred MB.
 _SALIENCE_TOKENS = 20_000
+_AMPLE_SECONDS = 600  # Beyond this, more time buys more tries as well as more inputs.
 # The shares of the time limit that a pass over all inputs, and each later part, may take.
 _OPENING, _PASS, _TIMING, _CERTIFYING, _SPARE = 0.1, 0.15, 0.15, 0.15, 0.06
 _EXITS, _DRIFT, _GATE, _SALIENCE = 0.1, 0.05, 0.02, 0.06
@@ -81,7 +83,8 @@ def accelerate(
         deadline = limit + max(started, time.monotonic() - _OPENING * limit)  # A download is not held against it.
         fits = _needs_fitting(loaded)
         loaded = _with_fresh_exits(loaded) if fits else loaded
-        read = partial(read_inputs, loaded, data, record, confidence, _PASS * limit, fits=fits)
+        a_pass = _PASS * min(limit, math.sqrt(_AMPLE_SECONDS * limit))
+        read = partial(read_inputs, loaded, data, record, confidence, a_pass, fits=fits)
         promise, keys, stores = with_promise(loaded, read, max_drop, agreement, confidence)
         if fits:
             say(f"Fitting exits on up to {len(stores.fitted):,} inputs")

@@ -12,7 +12,7 @@ from haltwise.config.schema import Component
 from haltwise.data.discovery import DataSource
 from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.calibration_data import calibration_store
-from haltwise.evaluation.fastest import choose_fastest
+from haltwise.evaluation.fastest import choose_fastest, examples_to_certify
 from haltwise.evaluation.promise import Promise
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search
@@ -163,7 +163,7 @@ def _fastest(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None,
     store = calibration_store(model, data, split, needs_labels=not is_guaranteed, needs_unseen=is_guaranteed)
     promise, guarantee = Promise("risk" if is_guaranteed else "drop", goal.max_drop), None
     if goal.confidence is not None:  # What chooses a policy cannot also certify it.
-        certifying = examples_needed(goal.max_drop, goal.confidence)
+        certifying = examples_to_certify(goal.max_drop, goal.confidence)
         if len(store) < (needed := certifying + promise.examples_needed):
             raise HaltwiseError(
                 f"choosing a policy and then certifying it needs at least {needed:,} unseen examples, and there are "

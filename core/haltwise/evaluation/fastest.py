@@ -1,7 +1,7 @@
 """Times the cheapest policies that keep a promise, and gives a model the fastest."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, get_args
@@ -13,7 +13,7 @@ from haltwise.errors import notice
 from haltwise.evaluation.ladders import Kind
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search, Trial, describe_policy
-from haltwise.evaluation.selection import learn_then_test, statement
+from haltwise.evaluation.selection import examples_needed, learn_then_test, statement
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import Timed, batches_of, time_runs
 from haltwise.inference.assembly import with_stop_rule
@@ -42,21 +42,25 @@ def choose_fastest(
     adaptive = [*search.best("whole inputs")[:1], *search.best("segments")[:_FINALISTS]]
     adaptive = [each for each in adaptive if each.cost < simple[0].cost]
     say("Timing the best policies")
+    if source is not None and all(each.parts for each in search.full.outcomes):
+        notice("the source is not timed: it would cut these long inputs short.")
+        source = None
     times = _seconds(search, [search.full, *simple, *adaptive], source, batch_size, seconds)
-    chosen, certificate = simple[0], dict[str, Any]()
-    for trials in (simple, adaptive):
-        best = min(trials, key=lambda each: times[each.policy], default=chosen)
-        chosen = best if times[best.policy] * _CLEAR_GAIN < times[chosen.policy] else chosen
+    chosen, certificate = _quickest(times, simple[:1], simple, adaptive), dict[str, Any]()
     if guarantee is not None:
         say("Certifying the fastest")
-        fastest, (chosen, certificate) = chosen, _certified(search, chosen, *guarantee)
-        if chosen.config != fastest.config:
-            notice(f"these inputs cannot certify the fastest policy ({describe_policy(fastest.config)}). More might.")
-        if chosen.policy not in times:
-            again = _seconds(search, [search.full, chosen], None, batch_size, seconds / 3)
-            times[chosen.policy] = times[search.full.policy] * again[chosen.policy] / again[search.full.policy]
-        if times[chosen.policy] > times[search.full.policy]:
-            chosen, certificate = search.full, certificate | {"risk": 0.0}
+        sweep, confidence, tolerance = Sweep(search.loaded, guarantee[0]), guarantee[1], search.promise.tolerance
+        certified = [_certified(search, each, sweep, confidence) for each in (simple[0], chosen)]
+        if certified[1].config != chosen.config:
+            notice(f"these inputs cannot certify the fastest policy ({describe_policy(chosen.config)}). More might.")
+        if untimed := [each for each in certified if each.policy not in times]:
+            again = _seconds(search, [search.full, *untimed], None, batch_size, seconds / 3)
+            times |= {
+                name: each * times[search.full.policy] / again[search.full.policy] for name, each in again.items()
+            }
+        chosen = _quickest(times, certified[:1], certified[1:])
+        risk = fmean(sweep.risks(sweep.under(chosen.policy)))
+        certificate = {"risk": risk, "guarantee": statement(search.loaded.task, tolerance, confidence)}
 
     rivals = {"full": search.full} | {
         kind: min(trials, key=lambda each: times.get(each.policy, math.inf))
@@ -87,15 +91,23 @@ def choose_fastest(
     return _with_choice(search, chosen, rivals, report), chosen.outcomes
 
 
+def _quickest(times: Mapping[object, float], *simplest_first: Sequence[Trial]) -> Trial:
+    chosen, *others = (min(trials, key=lambda each: times[each.policy]) for trials in simplest_first if trials)
+    for other in others:
+        chosen = other if times[other.policy] * _CLEAR_GAIN < times[chosen.policy] else chosen
+    return chosen
+
+
 def _seconds(
     search: Search, trials: Sequence[Trial], source: Timed | None, batch_size: int, seconds: float
 ) -> dict[object, float]:
     """For an input, by policy. Whole batches are taken from among all, so that they are padded as all would be."""
-    store = search.sweep.store
+    store, every = search.sweep.store, range(len(search.sweep.store))
+    short = [index for index in every if not search.full.outcomes[index].parts]  # A source cuts the others.
     runs: dict[object, Timed] = {each.policy: (search.loaded, each.policy) for each in trials}
     runs |= {} if source is None else {"source": source}
     a_round = search.pass_seconds * (sum(each.cost for each in trials) + (source is not None))
-    batches = batches_of(store, range(len(store)), batch_size)
+    batches = batches_of(store, short or every, batch_size)
     stride = min(math.ceil(a_round / (seconds / 1.5)), len(batches))  # One batch is also run to warm up.
     indices = [index for batch in batches[(stride - 1) // 2 :: stride] for index in batch]
     repeats = min(max(int(seconds / a_round) - 1, 1), _REPEATS)
@@ -103,18 +115,26 @@ def _seconds(
     return {name: each.seconds / len(indices) for name, each in times.items()}
 
 
-def _certified(search: Search, chosen: Trial, store: SampleStore, confidence: float) -> tuple[Trial, dict[str, Any]]:
-    """The boldest that the new inputs certify, on the way from full depth to the choice."""
-    sweep, task, tolerance = Sweep(search.loaded, store), search.loaded.task, search.promise.tolerance
-    stride = max(1, math.ceil(len(chosen.safer) / _CERTIFIED_RUNGS))
-    configs = [*chosen.safer[len(chosen.safer) % stride :: stride], chosen.config]
+def examples_to_certify(tolerance: float, confidence: float) -> int:
+    return examples_needed(tolerance, _of_each_ladder(confidence))
+
+
+def _of_each_ladder(confidence: float) -> float:
+    """Both the fastest policy and the fixed depths are tested, so each has half of the chance of error."""
+    return (1 + confidence) / 2
+
+
+def _certified(search: Search, goal: Trial, sweep: Sweep, confidence: float) -> Trial:
+    """The boldest that the sweep's new inputs certify, on the way from full depth to the `goal`."""
+    stride = max(1, math.ceil(len(goal.safer) / _CERTIFIED_RUNGS))
+    configs = [*goal.safer[len(goal.safer) % stride :: stride], goal.config]
 
     def risks_of(config: PolicyConfig) -> list[float]:
         return sweep.risks(sweep.under(search.policy(config)))
 
-    config = learn_then_test(configs, risks_of, tolerance, confidence, search.full.config)
-    certificate = {"risk": fmean(risks_of(config)), "guarantee": statement(task, tolerance, confidence)}
-    return search.full if config is search.full.config else search.trial(chosen.kind, config), certificate
+    full = search.full
+    config = learn_then_test(configs, risks_of, search.promise.tolerance, _of_each_ladder(confidence), full.config)
+    return full if config == full.config else goal if config == goal.config else search.trial(goal.kind, config)
 
 
 def _row(search: Search, name: str, trial: Trial, seconds: float | None, reference: float) -> dict[str, Any]:

@@ -26,7 +26,6 @@ _EASED = Component.model_validate({"name": "margin", "easing": 6.0})
 class Ladder(NamedTuple):
     kind: Kind
     rungs: Sequence[PolicyConfig]
-    retried_kind: Kind | None = None  # What a rung becomes with a second pass, if not the same.
 
 
 def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
@@ -37,6 +36,8 @@ def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     rules = [Component(name="margin" if has_leads and _is_built_in(loaded, "margin") else "change")]
     if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
         rules.append(own)
+    elif gate and (objective := loaded.registry.load_all("objective").get(loaded.config.halting.objective)):
+        rules.append(Component(name=objective.default_stop_rule))  # An earlier search saved another in its place.
     return list({each.name: each for each in rules}.values())
 
 
@@ -76,7 +77,7 @@ def _merging(cap: int) -> Iterator[Ladder]:
         stop_rule=Component.model_validate({"name": "redundancy", "ranked": True}), store="merge", window=0
     )
     rates = np.linspace(0, min(1.5 / cap, 0.5), _MERGE_RATES + 1)[1:]
-    yield Ladder("static", [ranked.changed(threshold=round(1 - each, 4)) for each in rates.tolist()], "segments")
+    yield Ladder("static", [ranked.changed(threshold=round(1 - each, 4)) for each in rates.tolist()])
 
 
 def _scaling(loaded: LoadedModel, sample: Sample) -> Ladder:
@@ -84,4 +85,4 @@ def _scaling(loaded: LoadedModel, sample: Sample) -> Ladder:
     stride = loaded.network.encoder(Batch.of([sample]).to(loaded.device)).stride
     rows = max(sample.segments.ids.shape) // stride
     scales = [each / rows for each in range(rows - 1, math.ceil(_SMALLEST_SCALE * rows) - 1, -1)]
-    return Ladder("static", [PolicyConfig(scale=each) for each in scales], "whole inputs")
+    return Ladder("static", [PolicyConfig(scale=each) for each in scales])

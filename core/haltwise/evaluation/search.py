@@ -152,7 +152,7 @@ class Search:
         trial = self.trial(ladder.kind, config, ladder.rungs[:index])
         if self.promise.is_kept(self.sweep, trial.outcomes, is_one_of_many=True):
             return [trial]
-        return self._retried(trial, ladder.retried_kind or ladder.kind) if self._may_retry else []
+        return self._retried(trial) if self._may_retry else []
 
     def _probed_cost(self, policy: HaltingPolicy) -> float:
         some = range(0, len(self._store), max(1, len(self._store) // _PROBED_INPUTS))
@@ -163,7 +163,7 @@ class Search:
         if time.monotonic() + cost * self.pass_seconds > self._deadline:
             raise _OutOfTime
 
-    def _retried(self, first: Trial, kind: Kind) -> list[Trial]:
+    def _retried(self, first: Trial) -> list[Trial]:
         """With the fewest second passes that keep the promise, of as many as could still save anything."""
         leads = sorted(each.lead or 0.0 for each in first.outcomes)[: math.ceil(len(first.outcomes) * (1 - first.cost))]
         configs = [first.config.changed(retry=round(each, 4)) for each in leads if each > 1e-4]
@@ -172,6 +172,7 @@ class Search:
             return self.promise.is_kept(self.sweep, self.sweep.under(self.policy(config)), is_one_of_many=True)
 
         index = bisect_left(configs, True, key=holds)
+        kind: Kind = "whole inputs" if first.kind == "static" else first.kind
         return [self.trial(kind, each, configs[:index:-1]) for each in configs[index : index + 1]]
 
 

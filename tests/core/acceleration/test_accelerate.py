@@ -11,6 +11,9 @@ import originals
 import toys
 from haltwise.acceleration.inputs import Inputs
 from haltwise.cli import main
+from haltwise.config.schema import Component
+from haltwise.evaluation.ladders import stop_rules
+from haltwise.inference.assembly import with_stop_rule
 from toys import sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::haltwise.Notice")]
@@ -154,7 +157,7 @@ def test_a_fixed_depth_is_saved_where_halting_is_no_faster(tagger, tmp_path, mon
             {"agreement": 0.95},
             r"needs at least 72 inputs \(32 to fit the exits, 40 to choose a policy\), and there are 20",
         ),
-        ({"agreement": 0.95, "confidence": 0.95}, "needs at least 131 inputs .* 59 to certify it"),
+        ({"agreement": 0.95, "confidence": 0.95}, "needs at least 144 inputs .* 72 to certify it"),
         ({"max_time": "soon"}, "--max-time is 'soon'"),
         ({"agreement": 98}, "--agreement is 98"),
         ({"agreement": 0.9, "max_drop": 0.1}, "not both"),
@@ -183,3 +186,30 @@ def test_inputs_are_dealt_apart_and_none_that_trained_is_held_out(train, validat
     assert min(len(held) - 40, len(certifying) - 20) >= 0
     assert {inputs.examples[index].split for index in (*held, *certifying)} == {"validation"}
     assert "test" not in {each.split for each in inputs.examples}
+
+
+def test_every_class_of_sorted_data_is_held_out():
+    examples = [haltwise.Example(str(number), f"class {number // 20}", "") for number in range(600)]
+    inputs = Inputs(examples, {"train": [], "validation": []}, fits=True, held=40, certifying=0)
+    assert len({inputs.examples[index].target for index in inputs.deal(1000).held}) == 30
+
+
+@pytest.mark.parametrize("options", [{}, {"agreement": 0.95}])
+def test_rows_of_a_test_split_are_not_counted(tagger, tmp_path, options):
+    rows = [(text, "test" if number >= 20 else "validation") for number, text in enumerate(sentences(300))]
+    data = toys.write_csv(tmp_path / "a.csv", [("text", "split"), *rows])
+    with pytest.raises(haltwise.HaltwiseError, match="and there are 20"):
+        haltwise.accelerate(tagger[0] / "source", data, tmp_path / "out", **options)
+
+
+def test_one_missing_label_is_named(tagger, tmp_path):
+    rows = [(text, " ".join("O" for _ in text.split())) for text in sentences(60, seed=6)]
+    data = toys.write_csv(tmp_path / "a.csv", [("text", "tags"), ("spy", ""), *rows])
+    with pytest.warns(haltwise.Notice, match=r"without the labels.*a\.csv:2"):
+        report = haltwise.accelerate(tagger[0] / "fast", data, tmp_path / "out", max_time="1s")
+    assert report["goal"] == {"agreement": 0.95}
+
+
+def test_a_second_search_tries_the_gate_again(vit):
+    loaded = with_stop_rule(haltwise.load(vit[0] / "fast")._loaded, Component(name="redundancy"))
+    assert [each.name for each in stop_rules(loaded, has_leads=True)] == ["margin", "gate"]

@@ -104,7 +104,7 @@ class TableReader(Reader):
             _name_links(table, source_column)
 
         required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
-        has_splits = SPLIT_COLUMN in table.columns and request.needs_targets
+        has_splits = SPLIT_COLUMN in table.columns and (request.needs_targets or request.skips_test)
         source: Any
         for where, cells, error in chain(table.rows, table.later_rows):
             if not (request.keeps_empty_rows or error or any(map(str.strip, cells.values()))):
