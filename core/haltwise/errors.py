@@ -58,6 +58,16 @@ def diverted_notices(listener: _Listener = lambda message, where: None) -> Itera
 
 
 @contextmanager
+def attempt() -> Iterator[None]:
+    """For work that may be done another way if it fails: its notices wait, and are given only if it succeeds."""
+    held: list[tuple[str, str | None]] = []
+    with diverted_notices(lambda message, where: held.append((message, where))):
+        yield
+    for message, where in held:
+        notice(message, where=where)
+
+
+@contextmanager
 def optional(work: str) -> Iterator[None]:
     """For work that must not cost a run: its failure is a notice."""
     try:

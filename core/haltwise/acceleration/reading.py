@@ -12,7 +12,7 @@ from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause, reporting
 from haltwise.data.splits import Record
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, notice
+from haltwise.errors import HaltwiseError, attempt, notice
 from haltwise.evaluation.fastest import examples_to_certify
 from haltwise.evaluation.promise import Promise
 from haltwise.inference.datasets import data_examples, unlabelled_examples
@@ -46,13 +46,14 @@ def with_promise(
     if agreement is not None or confidence is not None:
         return read(agreeing if max_drop is None else Promise("risk", max_drop))
     try:
-        return read(Promise("drop", _MAX_DROP if max_drop is None else max_drop))
+        with attempt():
+            return read(Promise("drop", _MAX_DROP if max_drop is None else max_drop))
     except TooFew:
         raise
     except HaltwiseError as error:
         found = read(agreeing)
         if max_drop is not None:
-            way_out = "--max-drop needs sound labels; without them, give --agreement."
+            way_out = "--max-drop needs sound labels; without them, give --agreement. In the search for labels:"
             raise HaltwiseError(f"{way_out} {first_cause(error)}") from error
         if not isinstance(error, _NoLabels):
             notice(f"going on without the labels, to agree with the model's own answers. {first_cause(error)}")
@@ -87,7 +88,8 @@ def read_inputs(
         certifying = 0 if confidence is None else examples_to_certify(promise.tolerance, confidence)
         inputs = Inputs(examples, record, fits=fits, held=promise.examples_needed, certifying=certifying)
         probe = store_of(evenly(range(len(inputs.keys)), BATCH_SIZE), None)
-        dealt = inputs.deal(int(seconds / _seconds_an_input(loaded, probe)))
+        # With no sound example, go on only to report the problems.
+        dealt = inputs.deal(int(seconds / _seconds_an_input(loaded, probe)) if len(probe) else len(inputs.keys))
         store = store_of(used := [index for part in dealt for index in part], cache)
     places = {index: place for place, index in enumerate(used)}
     stores = Dealt(*(store.part([places[index] for index in part]) for part in dealt))

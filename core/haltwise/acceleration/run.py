@@ -4,7 +4,6 @@ import math
 import os
 import random
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from haltwise.acceleration.salience import fit_salience
 from haltwise.benchmark.baselines import load_source
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Component, Trainer
-from haltwise.data.discovery import DataSource
+from haltwise.data.discovery import DataSource, existing
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.splits import Record
 from haltwise.data.store import read_input, windows_of
@@ -44,7 +43,6 @@ from haltwise.pretrained.conversion import check_not_original, converted
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
 
-_FEWEST_UNUSUAL = 10
 _EXIT_RATIO, _NARROWEST_EXIT = 0.125, 32
 _TOKENS_A_BATCH = 800  # Few enough to differentiate in a few hundred MB.
 _SALIENCE_TOKENS = 20_000
@@ -77,6 +75,8 @@ def accelerate(
     started, limit, folder = time.monotonic(), _seconds(max_time), Path(out).expanduser()
     _check_goal(max_drop, agreement, confidence, batch_size)
     check_destination(folder, overwrite=overwrite)
+    if isinstance(data, str | os.PathLike):
+        existing(data)  # Before a download.
     with borrowed_generators():
         reseed("accelerate")
         loaded, record = _opened(model, folder, stream, device, plugins)
@@ -93,16 +93,21 @@ def accelerate(
         say(f"Trying policies on {len(stores.held):,} held-out inputs")
         reserved = _TIMING + _SPARE + _CERTIFYING * (confidence is not None)
         search = Search(loaded, stores.held, promise, deadline - reserved * limit)
-        _check_evidence(search.sweep)
         search.run()
         guarantee = None if confidence is None else (stores.certifying, confidence)
         loaded, outcomes = choose_fastest(search, batch_size, _TIMING * limit, load_source(loaded), guarantee)
+    if len(stores.held) < FEW_EXAMPLES:
+        notice(f"the choice rests on only {len(stores.held)} inputs, so its promise may not hold on others.")
+    report = loaded.calibration.report
+    loaded = replace(loaded, calibration=replace(loaded.calibration, report={**report, "is_traced": True}))
     added = {"train": keys.fitted, "validation": [*keys.held, *keys.certifying]}
     record = {**record, **{name: [*record[name], *added[name]] for name in added}}
     with claiming(folder):
         write_folder(folder, {ALONE: loaded}, {ALONE: record})
         _write_trace(folder, loaded, search.sweep, outcomes)
-    return {"out": os.fspath(out), **loaded.calibration.report, "seconds": time.monotonic() - started}
+    if time.monotonic() > deadline + _SPARE * limit:
+        notice("this ran past --max-time, which is too short for the fewest inputs that a choice needs.")
+    return {"out": os.fspath(out), **report, "seconds": time.monotonic() - started}
 
 
 def _seconds(max_time: object) -> float:
@@ -143,20 +148,6 @@ def _opened(
     loaded = converted(os.fspath(model), Registry(plugins))
     loaded.network.to(place)
     return loaded, {"train": [], "validation": []}
-
-
-def _check_evidence(sweep: Sweep) -> None:
-    """Inputs that all get one answer would pass any policy."""
-    task = sweep.loaded.task
-    if len(sweep.store) < FEW_EXAMPLES:
-        notice(f"the choice rests on only {len(sweep.store)} inputs, so its promise may not hold on others.")
-    counts = Counter[str]()
-    with suppress(HaltwiseError):
-        for outcome in sweep.at(1.0) if task.target_kind in ("label", "tags") else ():
-            counts.update(task.count(task.as_target(outcome.answer)))
-    for usual, count in counts.most_common(1):
-        if (others := counts.total() - count) < _FEWEST_UNUSUAL:
-            notice(f"only {others} answers here are not {usual!r}, so the promise says little of others. Add some.")
 
 
 def _write_trace(folder: Path, loaded: LoadedModel, sweep: Sweep, outcomes: Sequence[Outcome]) -> None:

@@ -37,7 +37,7 @@ def print_choice(report: Mapping[str, Any]) -> None:
     metric, goal = report.get("metric"), report["goal"]
     print(
         f"On {report['examples']:,} held-out inputs, at batch {report['batch_size']} "
-        f"on {report['device']} with {report['threads']} threads:"
+        f"on {report['device']} with {report['threads']} thread(s):"
     )
     print_table(
         ["", *([metric] if metric else []), "agreement", "steps", "FLOPs", "ms", "speed-up", ""],
@@ -48,7 +48,7 @@ def print_choice(report: Mapping[str, Any]) -> None:
                 f"{row['agreement']:.3f}",
                 f"{row['mean_steps']:.2f}",
                 "" if row["name"] == "source" else f"{row['flops_share']:.0%}",
-                *([f"{row['ms']:.2f}", f"{row['speedup']:.2f}x"] if row["ms"] else ["", ""]),
+                *([f"{row['ms']:.2f}", f"{row['speedup']:.2f}x"] if row["ms"] else ["not timed", ""]),
                 "<- saved" if row["name"] == report["kind"] and row["policy"] == report["policy"] else "",
             ]
             for row in report["rows"]
@@ -62,7 +62,8 @@ def print_choice(report: Mapping[str, Any]) -> None:
         f"It runs at {report['speedup']:.2f}x the speed of {'the source' if reference == 'source' else 'full depth'}."
     )
     if report["guaranteed"]:
-        print(f"On other inputs its mean disagreement was {report['risk']:.4f}.\n{report['guarantee']}")
+        print(f"On {report['certifying_examples']:,} other inputs its mean disagreement was {report['risk']:.4f}.")
+        print(report["guarantee"])
         return
     if "agreement" in goal:
         print(f"Promise kept, without labels: the agreement is at least {goal['agreement']:g}.")

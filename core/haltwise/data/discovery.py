@@ -89,14 +89,19 @@ def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, op
             return tables.read_rows(rows, name, request)
         if not isinstance(data, str | os.PathLike):
             return dataset_examples(data, request)
-        if not (path := Path(data).expanduser()).exists():
-            raise HaltwiseError(f"{path}: no such file or folder.")
+        path = existing(data)
         readers, others = _readers(path, request, registry, options, tables)
         if not any(each.finds_splits and each.recognises(path, request) for each in readers.values()):
             _hint_at_other_task(path, others, request)
         return read_path(path, readers, request)
 
     return map(_with_usual_split, find(data, "the table"))
+
+
+def existing(data: str | os.PathLike[str]) -> Path:
+    if not (path := Path(data).expanduser()).exists():
+        raise HaltwiseError(f"{path}: no such file or folder.")
+    return path
 
 
 def _named_splits(data: Mapping[str, Any]) -> list[tuple[str, str]]:

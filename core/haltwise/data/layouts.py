@@ -56,7 +56,14 @@ def read_path(path: Path, readers: _Readers, request: ReadRequest, *, has_splits
         yield from read_path(visible(path)[0], readers, request, has_splits=has_splits)
     else:
         offers = "".join(f"\n  {name}: {summary(type(reader))}" for name, reader in readers.items())
-        raise HaltwiseError(f"{path}: no reader recognises this. The readers are:{offers}")
+        raise HaltwiseError(f"{path}: no reader recognises this.{_wanted(path, request)} The readers are:{offers}")
+
+
+def _wanted(path: Path, request: ReadRequest) -> str:
+    if request.is_training or request.is_inline is None or not path.is_dir():
+        return ""
+    endings = ", ".join(sorted(request.suffixes))
+    return " This model reads text." if request.is_inline else f" This model reads files that end in {endings}."
 
 
 def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:

@@ -22,6 +22,8 @@ from haltwise.interfaces.policy import Outcome, mean_steps
 from haltwise.progress import say
 
 _CLEAR_GAIN = 1.03  # Within timing's noise, the simpler policy is taken.
+_IMPLAUSIBLE_GAIN = 1.25  # In time, beyond that in FLOPs.
+_FEWEST_UNUSUAL = 10
 _FINALISTS = 3
 _REPEATS = 3
 _CERTIFIED_RUNGS = 5
@@ -46,6 +48,10 @@ def choose_fastest(
         notice("the source is not timed: it would cut these long inputs short.")
         source = None
     times = _seconds(search, [search.full, *simple, *adaptive], source, batch_size, seconds)
+    if any(
+        times[each.policy] * _IMPLAUSIBLE_GAIN < each.cost * times[search.full.policy] for each in simple + adaptive
+    ):
+        notice("some times are better than their FLOPs explain. If other work was running, the speed-ups are noise.")
     chosen, certificate = _quickest(times, simple[:1], simple, adaptive), dict[str, Any]()
     if guarantee is not None:
         say("Certifying the fastest")
@@ -61,6 +67,8 @@ def choose_fastest(
         chosen = _quickest(times, certified[:1], certified[1:])
         risk = fmean(sweep.risks(sweep.under(chosen.policy)))
         certificate = {"risk": risk, "guarantee": statement(search.loaded.task, tolerance, confidence)}
+        certificate["certifying_examples"] = len(sweep.store)
+    _check_variety(search.sweep)
 
     rivals = {"full": search.full} | {
         kind: min(trials, key=lambda each: times.get(each.policy, math.inf))
@@ -91,10 +99,22 @@ def choose_fastest(
     return _with_choice(search, chosen, rivals, report), chosen.outcomes
 
 
+def _check_variety(sweep: Sweep) -> None:
+    counts = sweep.classes(sweep.at(1.0))
+    for usual, count in counts.most_common(1):
+        if counts.total() - count < _FEWEST_UNUSUAL:
+            notice(
+                f"{count:,} of the {counts.total():,} answers here are {usual!r}, so the promise says little of "
+                "other answers, which may be lost. Add inputs that get those."
+            )
+
+
 def _quickest(times: Mapping[object, float], *simplest_first: Sequence[Trial]) -> Trial:
+    """A gain must show in FLOPs as well, so that noise cannot choose a policy that saves nothing."""
     chosen, *others = (min(trials, key=lambda each: times[each.policy]) for trials in simplest_first if trials)
     for other in others:
-        chosen = other if times[other.policy] * _CLEAR_GAIN < times[chosen.policy] else chosen
+        if min(times[chosen.policy] / times[other.policy], chosen.cost / other.cost) > _CLEAR_GAIN:
+            chosen = other
     return chosen
 
 

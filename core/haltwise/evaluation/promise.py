@@ -35,6 +35,8 @@ class Promise:
 
     def is_kept(self, sweep: Sweep, outcomes: Sequence[Outcome], *, is_one_of_many: bool) -> bool:
         """The best of many tries is likely to have been lucky, so it must pass by half its jackknife error."""
+        if _has_collapsed(sweep, outcomes):
+            return False
         loss, count = self._loss(sweep, outcomes), len(outcomes)
         if (found := round(loss(range(count)), 9)) > self.tolerance or not is_one_of_many:
             return found <= self.tolerance
@@ -52,3 +54,9 @@ class Promise:
             return lambda drawn: fmean(risks[i] for i in drawn)
         metric, reference = (task.resampler(side, sweep.store.targets) for side in (ours, full))
         return lambda drawn: (reference(drawn) - metric(drawn)) * (1 if task.higher_is_better else -1)
+
+
+def _has_collapsed(sweep: Sweep, outcomes: Sequence[Outcome]) -> bool:
+    """On skewed inputs, always giving the commonest answer would keep a promise. Half of the others must remain."""
+    ours, full = sweep.classes(outcomes), sweep.classes(sweep.at(1.0))
+    return any(2 * (ours.total() - ours[usual]) < full.total() - count for usual, count in full.most_common(1))

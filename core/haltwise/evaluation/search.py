@@ -188,5 +188,5 @@ def describe_policy(config: PolicyConfig) -> str:
     else:
         parts = [f"a fixed depth of {config.steps}"] if config.steps else []
     parts += [f"{config.scale:.0%} of the resolution"] if config.scale < 1 else []
-    parts += [f"a second pass under a lead of {config.retry:.2f} nats"] if config.retry else []
+    parts += [f"a second pass for unsure answers (retry {config.retry:.2f})"] if config.retry else []
     return ", ".join(parts)

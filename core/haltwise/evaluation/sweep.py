@@ -1,6 +1,8 @@
 """One set of examples at many depths."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, final
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause
 from haltwise.data.store import SampleStore, windows_of
-from haltwise.errors import HaltwiseError, notice
+from haltwise.errors import HaltwiseError, attempt, notice
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.halting.rules import Confidence
 from haltwise.inference.datasets import split_store
@@ -95,6 +97,14 @@ class Sweep:
     def agreement(self, outcomes: Sequence[Outcome]) -> float:
         return self.loaded.task.agreement(*([each.answer for each in side] for side in (outcomes, self.at(1.0))))
 
+    def classes(self, outcomes: Sequence[Outcome]) -> Counter[str]:
+        """How often each label or tag is the answer. Other tasks have none."""
+        task, counts = self.loaded.task, Counter[str]()
+        with suppress(HaltwiseError):
+            for outcome in outcomes if task.target_kind in ("label", "tags") else ():
+                counts.update(task.count(task.as_target(outcome.answer)))
+        return counts
+
     def risks(self, outcomes: Sequence[Outcome]) -> list[float]:
         task = self.loaded.task
         risks = [task.risk(ours.answer, full.answer) for ours, full in zip(outcomes, self.at(1.0), strict=True)]
@@ -162,7 +172,8 @@ def sweep_of(model: Model, data: DataSource, split: str | None) -> Sweep:
     """A model that was chosen without labels can be measured without them, with its own answers in their place."""
     loaded = model._loaded
     try:
-        return Sweep(loaded, split_store(model, data, split), BATCH_SIZE)
+        with attempt():
+            return Sweep(loaded, split_store(model, data, split), BATCH_SIZE)
     except HaltwiseError as error:
         if "agreement" not in loaded.calibration.validation.get("goal", ()):
             raise

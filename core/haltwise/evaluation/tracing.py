@@ -111,7 +111,7 @@ def _trace(runs: Mapping[str, Run], batch_size: int, has_details: bool | None) -
                 loaded,
                 store,
                 outcomes,
-                policy.most_steps,
+                policy.most_steps if any(each.passes for each in outcomes) else policy.max_steps,
                 {None: wanted.examples, True: wanted.examples or 3, False: 0}[has_details],
             ),
             **(
@@ -129,7 +129,7 @@ def _settings(loaded: LoadedModel, policy: HaltingPolicy) -> dict[str, Any]:
     return {
         "task": config.task.name,
         "min_steps": min(config.core.min_steps, policy.max_steps),
-        "max_steps": policy.most_steps,
+        "max_steps": policy.max_steps,
         "threshold": policy.threshold,
         "objective": config.halting.objective,
         "stop_rule": "none" if policy.threshold is None else config.stop_rule.name,

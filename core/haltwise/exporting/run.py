@@ -85,7 +85,10 @@ def _check_exportable(loaded: LoadedModel) -> None:
     if not loaded.task._is_one_pass:
         raise HaltwiseError("it writes its answers token by token.")
     if not _halts_plainly(loaded) or loaded.policy.scale < 1:
-        raise HaltwiseError("it runs with a window, drift, merging, a second pass or a lower resolution.")
+        raise HaltwiseError(
+            "it runs with a window, drift, merging, a second pass or a lower resolution. "
+            "`haltwise calibrate --steps K` saves a fixed depth, which can be."
+        )
     if loaded.config.parts:
         raise HaltwiseError("its inputs are fused from several parts.")
     if loaded.config.core.fillers or loaded.config.core.bits:

@@ -32,7 +32,7 @@ _STEPS = "mean steps"
 
 
 def depth(profile: Profile) -> Figure:
-    return depth_histogram(profile.shares, profile.cap, profile.name)
+    return depth_histogram(profile.shares, profile.most_steps, profile.name)
 
 
 def quality(profile: Profile) -> Figure | None:
@@ -62,7 +62,7 @@ def errors(profile: Profile) -> Figure | None:
     if not profile.by_outcome:
         return None
     names = [f"{name} ({count:,})" for name, (count, _) in profile.by_outcome.items()]
-    return _rows(profile.name, names, [each for _, each in profile.by_outcome.values()], profile.cap)
+    return _rows(profile.name, names, [each for _, each in profile.by_outcome.values()], profile.most_steps)
 
 
 def shown_classes(profile: Profile) -> list[tuple[str, int, Estimate]]:
@@ -74,7 +74,7 @@ def shown_classes(profile: Profile) -> list[tuple[str, int, Estimate]]:
 def classes(profile: Profile) -> Figure | None:
     shown = shown_classes(profile)
     names = [shortened(label, 22) for label, _, _ in shown]
-    return _rows(profile.name, names, [each for _, _, each in shown], profile.cap) if shown else None
+    return _rows(profile.name, names, [each for _, _, each in shown], profile.most_steps) if shown else None
 
 
 def length(profile: Profile) -> Figure | None:
@@ -82,7 +82,7 @@ def length(profile: Profile) -> Figure | None:
         return None
     figure, axes = new_chart(profile.name, "tokens in the input", _STEPS)
     sizes, means = zip(*profile.by_length, strict=True)
-    lows, highs = _bounds(means).clip(1, profile.cap)
+    lows, highs = _bounds(means).clip(1, profile.most_steps)
     axes.fill_between(sizes, lows, highs, color=BLUE, alpha=0.2, linewidth=0)
     axes.plot(sizes, [each.value for each in means], "o-", color=BLUE)
     _at_least(axes, 0.5)
@@ -124,7 +124,7 @@ OF_PROFILES: dict[str, Callable[[Profile], Figure | None]] = {
 
 
 def means(profiles: Sequence[Profile]) -> Figure:
-    names, cap = [shortened(each.name, 22) for each in profiles], max(each.cap for each in profiles)
+    names, cap = [shortened(each.name, 22) for each in profiles], max(each.most_steps for each in profiles)
     return _rows("Depth of an example", names, [mean(each.depths) for each in profiles], cap)
 
 

@@ -82,7 +82,9 @@ def _named_pngs(profiles: Sequence[Profile], drawn: dict[str, dict[str, bytes]])
     for profile in profiles:
         for number, exhibit in enumerate(profile.details.exhibits if profile.details else (), start=1):
             for part, panel in enumerate(exhibit.panels, start=1):
-                pngs[f"{stems[profile.name]}{exhibit.kind}-{number}.{part}.png"] = charts.panel_png(panel, profile.cap)
+                pngs[f"{stems[profile.name]}{exhibit.kind}-{number}.{part}.png"] = charts.panel_png(
+                    panel, profile.most_steps
+                )
     return pngs
 
 

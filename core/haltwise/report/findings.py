@@ -57,12 +57,13 @@ def across(profiles: Sequence[Profile], found: Sequence[Contrast]) -> list[str]:
 
 
 def within(profile: Profile) -> list[str]:
-    at_cap = share(profile.shares[-1])
+    at_cap = share(sum(profile.shares[profile.cap - 1 :]))
     opening = f"It takes {profile.mean_steps:.2f} of {profile.cap} steps a token; {at_cap} of its tokens reach the cap."
     if not profile.halts:
         return [f"It runs at a fixed depth of {profile.cap}."]
+    net = " net of their second passes," * (profile.most_steps > profile.cap)
     savings = (
-        f"Whole inputs that end early save {share(profile.saved_by_inputs)} of the steps, "
+        f"Whole inputs that end early save {share(profile.saved_by_inputs)} of the steps,{net} "
         f"and segments that halt before their input ends save {share(profile.saved_by_segments)}."
     )
     return [opening, savings, *_against_baselines(profile), *_what_depth_follows(profile)]

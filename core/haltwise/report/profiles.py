@@ -35,7 +35,8 @@ class Profile:
     is_part: bool  # Of a fused input, in which one part may rightly need a single step.
     has_segment_labels: bool
     segments: int
-    shares: list[float]  # Of the tokens, at each depth up to the cap.
+    cap: int
+    shares: list[float]  # Of the tokens, at each depth up to the cap, or to twice that with a second pass.
     saved_by_inputs: float
     saved_by_segments: float
     depths: Numbers  # Each example's mean.
@@ -50,7 +51,7 @@ class Profile:
     from_position: Estimate | None
 
     @property
-    def cap(self) -> int:
+    def most_steps(self) -> int:
         return len(self.shares)
 
     @property
@@ -90,7 +91,7 @@ def profiles(name: str, frame: pd.DataFrame, details: Details, *, is_only: bool)
 def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetails | None) -> Profile:
     examples, steps, tokens = pd.factorize(rows["example"])[0], rows["steps"].to_numpy(), rows["tokens"].to_numpy()
     firsts, cap = rows.iloc[np.unique(examples, return_index=True)[1]], int(rows["max_steps"].max())
-    lengths = np.bincount(examples, tokens)
+    lengths, passes = np.bincount(examples, tokens), 2 if steps.max() > cap else 1
     depths, to_end = np.bincount(examples, tokens * steps) / lengths, (tokens * rows["input_end"]).sum()
     correct, loss = (
         firsts[key].to_numpy() if key in rows else np.full(len(depths), np.nan) for key in ("correct", "loss")
@@ -106,7 +107,8 @@ def _profile(name: str, modality: str, rows: pd.DataFrame, details: StreamDetail
         is_part=bool(rows["part"].iloc[0]),
         has_segment_labels=_is_filled(rows, "segment_label"),
         segments=len(rows),
-        shares=(np.bincount(steps.astype(int), tokens, cap + 1)[1:] / tokens.sum()).tolist(),
+        cap=cap,
+        shares=(np.bincount(steps.astype(int), tokens, passes * cap + 1)[1:] / tokens.sum()).tolist(),
         saved_by_inputs=float(1 - to_end / (cap * tokens.sum())),
         saved_by_segments=float((to_end - tokens @ steps) / (cap * tokens.sum())),
         depths=depths,

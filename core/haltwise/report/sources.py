@@ -57,7 +57,8 @@ def _read(source: Source, tracking_uri: str | None) -> tuple[str, pd.DataFrame, 
     if path.is_dir():
         from haltwise.inference.folder import TRACE, read_descriptions
 
-        if any(each.get("stop_rule", {}).get("calibration") for each in read_descriptions(path).values()):
+        reports = (each.get("stop_rule", {}).get("calibration") for each in read_descriptions(path).values())
+        if any(each and not each.get("is_traced") for each in reports):
             notice(
                 f"{path} was calibrated after its trace was made. For its depths now, give one from `haltwise trace`."
             )

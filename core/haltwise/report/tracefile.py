@@ -156,8 +156,11 @@ def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.
             cells = [_DEFUSED.sub(r"\1", cell).strip() if is_defused and "'" in cell else cell for cell in cells]
             columns[name] = np.array(cells, object)[codes]
     result = pd.DataFrame(columns)
-    if ((result["steps"] > result["max_steps"]) | (result["max_steps"] > MAX_STEPS)).any():
-        raise HaltwiseError(f"{where}: steps must be at most max_steps, and that at most {MAX_STEPS:,}. Trace again.")
+    if ((result["steps"] > 2 * result["max_steps"]) | (result["max_steps"] > MAX_STEPS)).any():
+        raise HaltwiseError(
+            f"{where}: steps must be at most max_steps, or twice that with a second pass, "
+            f"and max_steps at most {MAX_STEPS:,}. Trace again."
+        )
     return result
 
 

@@ -1,5 +1,7 @@
 import json
 import shutil
+import statistics
+import warnings
 
 import numpy as np
 import pytest
@@ -12,8 +14,13 @@ import toys
 from haltwise.acceleration.inputs import Inputs
 from haltwise.cli import main
 from haltwise.config.schema import Component
+from haltwise.evaluation.fastest import _quickest
 from haltwise.evaluation.ladders import stop_rules
+from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.search import Trial
+from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import with_stop_rule
+from haltwise.inference.datasets import split_store
 from toys import sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::haltwise.Notice")]
@@ -98,11 +105,16 @@ def test_its_folder_traces_compares_explains_and_calibrates(tagger, tmp_path):
     assert frame["steps"].tolist() == [step for each in haltwise.load(model).predict(new) for step in each.steps]
     (tmp_path / "new.txt").write_text("\n".join(new))
     assert haltwise.trace(model, tmp_path / "new.txt", details=False)["steps"].tolist() == frame["steps"].tolist()
-    traced, stored = haltwise.compare([tmp_path / "trace.csv", model], tmp_path / "page.html", track=False)["sources"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*calibrated after")
+        traced, stored = haltwise.compare([tmp_path / "trace.csv", model], tmp_path / "a.html", track=False)["sources"]
+    assert traced["max_steps"] == stored["max_steps"] == 6
     assert traced["mean_steps"] == pytest.approx(stored["mean_steps"], rel=0.2)
     assert main(["predict", str(model), new[0], "--explain", str(tmp_path / "why.html")]) == 0
     assert new[0].split()[0] in (tmp_path / "why.html").read_text()
     assert haltwise.calibrate(model, data, mean_steps=4)["mean_steps"] == pytest.approx(4, abs=0.3)
+    with pytest.warns(haltwise.Notice, match="calibrated after"):
+        haltwise.compare(model, tmp_path / "b.html", track=False)
 
 
 def test_with_labels_it_keeps_the_metric_and_never_opens_the_test_split(tagger, tmp_path, capsys):
@@ -208,6 +220,37 @@ def test_one_missing_label_is_named(tagger, tmp_path):
     with pytest.warns(haltwise.Notice, match=r"without the labels.*a\.csv:2"):
         report = haltwise.accelerate(tagger[0] / "fast", data, tmp_path / "out", max_time="1s")
     assert report["goal"] == {"agreement": 0.95}
+
+
+def test_labels_of_which_none_fits_the_model_are_passed_over(vit, tmp_path):
+    toys.write_gradients(tmp_path / "new", 240)
+    rows = [(f"new/{number}.png", "tulip") for number in range(130, 240)]
+    data = toys.write_csv(tmp_path / "a.csv", [("path", "label"), *rows])
+    with pytest.warns(haltwise.Notice, match="without the labels.*tulip"):
+        report = haltwise.accelerate(vit[0] / "fast", data, tmp_path / "out", max_time="1s")
+    assert report["goal"] == {"agreement": 0.98}
+
+
+def test_a_policy_that_gives_only_the_commonest_answer_keeps_no_promise(vit):
+    model = haltwise.load(vit[0] / "fast")
+    sweep = Sweep(model._loaded, split_store(model, vit[0] / "photos", "validation", is_labelled=False))
+    full = sweep.at(1.0)
+    usual = statistics.mode(each.answer["label"] for each in full)
+    constant = [next(each for each in full if each.answer["label"] == usual)] * len(full)
+    assert 0.1 < sweep.agreement(constant) < 1
+    promise = Promise("agreement", 0.9)
+    assert [promise.is_kept(sweep, each, is_one_of_many=False) for each in (full, constant)] == [True, False]
+
+
+def test_a_lucky_time_does_not_choose_a_policy_that_saves_nothing():
+    fixed, lucky, cheap = (Trial("fixed", None, name, [], cost) for name, cost in (("a", 1), ("b", 0.98), ("c", 0.8)))
+    times = {"a": 1.0, "b": 0.8, "c": 0.9}
+    assert (_quickest(times, [fixed], [lucky]), _quickest(times, [fixed], [cheap])) == (fixed, cheap)
+
+
+def test_pictures_are_refused_by_a_model_of_text(tagger, vit, tmp_path):
+    with pytest.raises(haltwise.HaltwiseError, match="This model reads text"):
+        haltwise.accelerate(tagger[0] / "fast", vit[0] / "photos", tmp_path / "out")
 
 
 def test_a_second_search_tries_the_gate_again(vit):

@@ -108,7 +108,7 @@ def test_a_trace_saved_by_other_tools_reads_alike(tmp_path, form):
         (lambda frame: frame.drop(columns="steps"), "lacks the columns steps"),
         (lambda frame: frame.assign(steps=["2", "deep", *["2"] * 8]), "steps is 'deep' in row 2"),
         (lambda frame: frame.assign(tokens=0), "tokens is '0'"),
-        (lambda frame: frame.assign(steps=9), "at most max_steps"),
+        (lambda frame: frame.assign(steps=9, max_steps=4), "at most max_steps"),
         (lambda frame: frame[:0], "no rows"),
         (lambda frame: pd.concat([frame, frame]), "a segment twice"),
     ],

@@ -56,6 +56,12 @@ def test_planted_causes_are_found_at_their_size():
     assert "more than right ones" in " ".join(findings.within(by_error))
 
 
+def test_a_second_pass_is_a_cost_and_no_higher_cap():
+    found = profile(frame=planted(2, 2).assign(steps=[5, 6, 1, 1], tokens=[1, 1, 3, 3], max_steps=4))
+    assert (found.saved_by_inputs, found.saved_by_segments, found.mean_steps) == (14 / 32, 1 / 32, 17 / 8)
+    assert findings.within(found)[0] == "It takes 2.12 of 4 steps a token; 25% of its tokens reach the cap."
+
+
 def test_savings_from_inputs_and_from_segments_by_hand():
     frame = planted(2, 2).assign(steps=[1, 4, 2, 2], tokens=[3, 1, 2, 2], max_steps=4)
     found = profile(frame=frame)

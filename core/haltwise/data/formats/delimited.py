@@ -47,6 +47,11 @@ class Header(NamedTuple):
     record: Record
     delimiter: str = ""
 
+    @property
+    def is_prose(self) -> bool:
+        """A sentence, whose commas are followed by spaces."""
+        return self.known_names < 2 and any(cell.startswith(" ") for cell in self.record.cells[1:])
+
 
 def find_header(
     lines: Iterable[str], path: Path, is_expected: Callable[[str], bool], *, of_inputs: bool = False

@@ -144,7 +144,7 @@ def _unfenced(lines: Iterable[str]) -> Iterator[str]:
 def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callable[[str], bool], is_lazy: bool) -> Rows:
     if (header := find_header(_unfenced(lines), path, is_expected, of_inputs=is_lazy)) is None:
         return ()
-    if is_lazy and is_text and not (header.known_names and header.record.width > 1 and not _is_prose(header)):
+    if is_lazy and is_text and not (header.known_names and header.record.width > 1 and not header.is_prose):
         return _under(_NO_HEADER, (Record(at, [line.removesuffix("\n")]) for at, line in enumerate(lines, 1)), path)
     if is_lazy and _is_headless(header, path):
         return _under(_NO_HEADER, read_records(lambda: lines, path, Record(1, [""]), NO_DELIMITER), path)
@@ -154,16 +154,12 @@ def _delimited_rows(lines: Lines, path: Path, is_text: bool, is_expected: Callab
     return _under(next(records), records, path, header.titles)
 
 
-def _is_prose(header: Header) -> bool:
-    return header.known_names < 2 and any(cell.startswith(" ") for cell in header.record.cells[1:])
-
-
 def _is_headless(header: Header, path: Path) -> bool:
     """Whether the first row of inputs is one of them, rather than the name of their column."""
     first = header.record.cells[0]
     if header.known_names or (header.record.width > 1 and column_name(first) in ID_COLUMNS):
         return False
-    if header.record.width > 1 and header.regularity > 0.9 and not _is_prose(header):
+    if header.record.width > 1 and header.regularity > 0.9 and not header.is_prose:
         return False
     if header.record.width == 1 and first.strip().isidentifier():
         notice(f"{first!r} was taken for the header. If it is an input, put a row `input` above it.", where=str(path))
