@@ -100,7 +100,7 @@ def choose_fastest(
 
 
 def _check_variety(sweep: Sweep) -> None:
-    counts = sweep.classes(sweep.at(1.0))
+    counts = sweep.full_classes
     for usual, count in counts.most_common(1):
         if counts.total() - count < _FEWEST_UNUSUAL:
             notice(

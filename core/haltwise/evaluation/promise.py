@@ -58,5 +58,5 @@ class Promise:
 
 def _has_collapsed(sweep: Sweep, outcomes: Sequence[Outcome]) -> bool:
     """On skewed inputs, always giving the commonest answer would keep a promise. Half of the others must remain."""
-    ours, full = sweep.classes(outcomes), sweep.classes(sweep.at(1.0))
+    ours, full = sweep.classes(outcomes), sweep.full_classes
     return any(2 * (ours.total() - ours[usual]) < full.total() - count for usual, count in full.most_common(1))

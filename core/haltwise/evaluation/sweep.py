@@ -105,6 +105,10 @@ class Sweep:
                 counts.update(task.count(task.as_target(outcome.answer)))
         return counts
 
+    @cached_property
+    def full_classes(self) -> Counter[str]:
+        return self.classes(self.at(1.0))
+
     def risks(self, outcomes: Sequence[Outcome]) -> list[float]:
         task = self.loaded.task
         risks = [task.risk(ours.answer, full.answer) for ours, full in zip(outcomes, self.at(1.0), strict=True)]
