@@ -1,5 +1,6 @@
 import functools
 import gc
+import json
 import os
 import shutil
 from pathlib import Path
@@ -23,16 +24,16 @@ gc.set_threshold(50_000, 20, 100)  # The libraries' millions of objects make eac
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that asks for a trained model or for real data is slow without saying so."""
+    """A test that asks for a trained model, an export or real data is slow without saying so."""
     for item in items:
-        if {"trained", "real_data"} & set(item.fixturenames):
+        if {"trained", "exported", "real_data"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
 def shapes_enforced(request):
     """The core's annotated shapes are enforced in its own tests. Elsewhere that would slow training too much."""
-    jaxtyping.config.update("jaxtyping_disable", request.path.parent.name not in ("model", "engine"))
+    jaxtyping.config.update("jaxtyping_disable", request.path.parent.name != "model")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -122,5 +123,34 @@ def converted(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         haltwise.convert(originals.write(kind, folder / "original"), folder / "ours")
         return folder / "original", folder / "ours"
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def one_table_of_operators():
+    """Torch builds it anew for each graph, which takes a third of an export's time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, one_table_of_operators):
+    """`exported("format-1/detection")` is the folder of that stored model's export, and the report."""
+    import haltwise
+
+    common = tmp_path_factory.getbasetemp()
+    common = common.parent if "PYTEST_XDIST_WORKER" in os.environ else common
+
+    def get(name):
+        own = common / f"exported-{name.replace('/', '-')}"
+        with FileLock(f"{own}.lock"):
+            if not own.exists():
+                report = haltwise.export(Path(__file__).parent / "released" / name, own)
+                Path(f"{own}.json").write_text(json.dumps(report))
+        return own, json.loads(Path(f"{own}.json").read_text())
 
     return get

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from PIL import Image
 
 import haltwise
 import toys
+from approximate import approximately
 from haltwise.cli import main
 from haltwise.config.layers import read_layers
 from haltwise.config.schema import Config
@@ -194,8 +196,29 @@ def test_the_deployment_pages_commands_run(run, monkeypatch, capsys):
     assert "models:/reviews/1" in run(log)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # The page's code sets it.
     monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
-    exec(toys.blocks("docs/deploying.md", "python")[0], names := {})
+    alone, reading, modality, _, logging = toys.blocks("docs/deploying.md", "python")
+    exec(logging, names := {})
     assert set(names["answers"][0]["steps"]) == {1}
+    exec(alone + reading + modality, names := {})
+    assert names["answers"] == haltwise.load("runs/reviews-onnx").predict(["Arrived broken"])
+    np.save("series.npy", np.ones((20, 3)))
+    assert names["Series"](None).read(Path("series.npy")).segments.places.tolist() == [[0, 8], [8, 16], [16, 20]]
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_cluster_runs_on_a_local_one():
+    from dask.distributed import LocalCluster
+
+    shutil.copytree(toys.ROOT / "tests/released/format-1/export", "runs/reviews-onnx")
+    texts = [text for text, _ in toys.texts(20)]
+    Path("shards").mkdir()
+    for shard in range(6):
+        Path(f"shards/{shard}.txt").write_text("\n".join(texts[10 * shard : 10 * shard + 10]), encoding="utf-8")
+    (recipe,) = (each for each in toys.blocks("docs/deploying.md", "python") if "dask" in each)
+    quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", **quiet) as cluster:
+        exec(recipe, names := {"SCHEDULER": cluster.scheduler_address})
+    assert names["answers"] == approximately([vars(each) for each in haltwise.load("runs/reviews-onnx").predict(texts)])
 
 
 @pytest.mark.slow

@@ -2,31 +2,26 @@
 
 from .acceleration.run import accelerate
 from .benchmark.bench import bench
-from .data.formats.cells import read_list
-from .data.formats.numpyfiles import read_array
 from .data.problems import checking
 from .errors import HaltwiseError, Notice, notice
 from .evaluation.calibration import calibrate
 from .evaluation.scoring import evaluate
 from .evaluation.tracing import trace
 from .exporting.run import export
-from .inference.predictor import Model, Prediction, load
-from .interfaces.examples import Example, Excerpt
+from .inference.predictor import Model, load
 from .interfaces.head import Adequacy, Head
-from .interfaces.modality import Encoder, Modality
+from .interfaces.modality import Encoder, Modality, NumpyModality
 from .interfaces.network import Network, StopRule
 from .interfaces.objective import Losses, Objective
-from .interfaces.options import Options
 from .interfaces.problem import Case, Problem
 from .interfaces.reader import Reader, ReadRequest
-from .interfaces.samples import Batch, Pieces, Sample, Segments, Wording, stretches, tiles, windows
+from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, windows
 from .interfaces.task import Task, WritingTask
 from .lab.running import probe
 from .model.block import Block, Context, TransformerBlock
 from .model.continuation import Continuation
 from .model.core import Core
 from .model.gate import Gate
-from .model.options import CoreOptions
 from .model.stopping import Running, Scores
 from .model.tokens import Readout, Tokens
 from .pretrained.conversion import convert
@@ -35,8 +30,19 @@ from .pretrained.hub import Pretrained
 from .registry.hooks import Register, hookimpl
 from .registry.registry import register
 from .report.comparison import compare
+from .shared import (
+    CoreOptions,
+    Example,
+    Excerpt,
+    Options,
+    Pieces,
+    Prediction,
+    Wording,
+    read_array,
+    read_list,
+    read_text,
+)
 from .testing.conformance import check_plugin
-from .textfiles import read_text
 from .tracking.publishing import log_model
 from .training.checkup import check_data
 from .training.run import train
@@ -44,9 +50,9 @@ from .training.run import train
 __all__ = [
     "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "Encoder",
     "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice",
-    "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained", "Problem", "ReadRequest", "Reader",
-    "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens", "TransformerBlock",
-    "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data", "check_plugin", "checking", "compare",
-    "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe", "read_array", "read_list",
-    "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
+    "NumpyModality", "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained", "Problem", "ReadRequest",
+    "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens",
+    "TransformerBlock", "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data", "check_plugin",
+    "checking", "compare", "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe",
+    "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip

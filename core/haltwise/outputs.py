@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from haltwise.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError
 
 _PARTIAL, _COMPLETE = ".writing-", ".written"
 _LOCK = ".training"

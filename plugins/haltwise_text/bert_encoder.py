@@ -57,11 +57,9 @@ class BertEmbedding(haltwise.Encoder):
 
 
 def _read(batch: haltwise.Batch) -> Tensor | None:
-    """The first token of each piece and of each segment, and the one that answers for that segment."""
+    if not any(each.wording and each.wording.pieces for each in batch.segments):
+        return None
     is_read = np.zeros(batch.segment_ids.shape, np.bool_)
     for row, segments in zip(is_read, batch.segments, strict=True):
-        if not (pieces := segments.wording and segments.wording.pieces):
-            return None
-        ids = np.where(pieces.spans[:, 0] < 0, -1, segments.ids.numpy())
-        row[: len(ids)] = pieces.begins | pieces.leads | ((np.diff(ids, prepend=-1) != 0) & (ids >= 0))
+        row[: len(segments.ids)] = segments._is_read
     return torch.from_numpy(is_read).to(batch.values.device)

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 import haltwise
-from haltwise_asr.vocabulary import BLANK
+from haltwise_runtime.decoding.speech.vocabulary import BLANK
 
 
 @final

@@ -12,10 +12,11 @@ from rapidfuzz.distance import Levenshtein
 
 import haltwise
 from haltwise_asr.head import CtcHead, Emissions, frames_needed
-from haltwise_asr.ngrams import estimate_arpa
-from haltwise_asr.normalisation import Spelling, normalise, spelling_of
-from haltwise_asr.transcript import Emitted, as_answer, collapse, join
-from haltwise_asr.vocabulary import Vocabulary, learn_units
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.ctc import CtcDecoder, spelt
+from haltwise_runtime.decoding.speech.ngrams import estimate_arpa
+from haltwise_runtime.decoding.speech.normalisation import Spelling, spelling_of
+from haltwise_runtime.decoding.speech.vocabulary import learn_units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,34 +37,18 @@ class Transcription(haltwise.Task):
     target_kind = "transcript"
     columns = ("text", "sentence", "transcript", "transcription")
     allows_empty_targets = True
-    adjustable = ("beam", "lexicon", "language_model", "lm_weight", "word_bonus")
+    adjustable = CtcDecoder.adjustable
     joins = True
     risk_meaning = "the word edits between its two transcripts, over the length of the longer"
     counted = "characters"
 
-    class Options(haltwise.Options):
+    class Options(CtcDecoder.Options):
         units: Literal["subwords", "characters"] = "subwords"
         """What CTC emits. Subwords are learned from the training transcripts."""
         vocabulary_size: int = Field(default=128, ge=1)
         """The most units, unless the transcripts have more characters than that."""
-        lowercase: bool = True
-        """Fold case, in training and in scoring."""
-        capitals: bool = False
-        """Fold it to capitals, as some pretrained models write."""
-        keep_punctuation: bool = False
-        """If not, it becomes space, except for an apostrophe inside a word."""
         dropout: float = Field(default=0.1, ge=0, lt=1)
         """On the read-out."""
-        beam: int = Field(default=0, ge=0, le=10_000)
-        """The width of beam search; 0 decodes greedily."""
-        lexicon: str | None = None
-        """The only words that the beam may emit: a file with one on each line, or `train` for those of training."""
-        language_model: str | None = None
-        """A word n-gram model for the beam: an ARPA file, or `train` to estimate one from the training transcripts."""
-        lm_weight: float = Field(default=0.5, ge=0)
-        """On the language model's log-probability."""
-        word_bonus: float = 1.0
-        """Nats added for each word, where the beam has a lexicon or a language model."""
 
     options: Options
     _spelling: Spelling = "typed"
@@ -98,24 +83,11 @@ class Transcription(haltwise.Task):
         return {**theirs, **{key: ours[key] for key in ("words", "ngrams", "spelling")}}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._vocabulary, self._beam, options = Vocabulary(state), None, self.options
-        self._spelling = state.get("spelling", "nfkc")
-        if options.beam:
-            from haltwise_asr.beam import Beam
-
-            self._beam = Beam(options, state, self._vocabulary, self._normalise)
-        elif options.lexicon or options.language_model not in (None, "train"):  # That one is stored for later.
-            haltwise.notice("a lexicon or language model is used only by beam search. Set task.beam, such as to 32.")
+        self._decoder = CtcDecoder(self.options, state)
+        self._vocabulary, self._spelling = self._decoder.vocabulary, self._decoder.spelling
 
     def _normalise(self, text: object) -> str:
-        options = self.options
-        return normalise(
-            text,
-            lowercase=options.lowercase,
-            keep_punctuation=options.keep_punctuation,
-            capitals=options.capitals,
-            spelling=self._spelling,
-        )
+        return spelt(self.options, self._spelling, text)
 
     def head(self, dim: int) -> CtcHead:
         return CtcHead(dim, len(self._vocabulary.units), dropout=self.options.dropout)
@@ -142,25 +114,10 @@ class Transcription(haltwise.Task):
         return self._vocabulary.encode(target)
 
     def decode(self, output: Emissions, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        logs, answers = output.log_probabilities, []
-        paths = logs.argmax(dim=2).tolist()
-        for index, (length, segments) in enumerate(zip(output.lengths.tolist(), batch.segments, strict=True)):
-            if batch.is_blank[index]:
-                emitted = []
-            elif self._beam is None:
-                emitted = collapse(paths[index][:length], self._vocabulary.units)
-            else:
-                emitted = self._beam.search(logs[index, :length])
-            (first, *_), (last, *_) = segments.bounds
-            frame = output.stride * (last - first) / segments.ids.shape[-1]
-            timed = [
-                Emitted(text, first + start * frame, min(first + end * frame, last)) for text, start, end in emitted
-            ]
-            answers.append(as_answer(timed))
-        return answers
+        return self._decoder.decode(Output.of([output.log_probabilities, output.lengths], batch, output.stride))
 
     def join(self, answers: _Answers, spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
-        return as_answer(join([answer["_emitted"] for answer in answers], spans))
+        return self._decoder.join(answers, spans)
 
     def metrics(self, answers: _Answers, targets: Sequence[str]) -> dict[str, float]:
         heard = self._scored(answers)
@@ -212,7 +169,7 @@ class Transcription(haltwise.Task):
             axes.text(word["start"], 0.97, word["word"][:30], rotation=90, va="top", bbox=plate, parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        return [answer["text"]]
+        return self._decoder.summarise(answer)
 
     def sample_row(self, answer: Mapping[str, Any], target: str) -> Mapping[str, str]:
         return {"reference": target[:1000], "transcript": answer["text"][:1000]}

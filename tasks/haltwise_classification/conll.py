@@ -10,7 +10,7 @@ from typing import NamedTuple, final
 from pydantic import Field
 
 import haltwise
-from haltwise_classification.labels import SPAN_TAG
+from haltwise_runtime.decoding.entities import SPAN_TAG
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes", ".train", ".dev", ".test", ".testa", ".testb")
 _PROBED_BYTES = 16_384

@@ -13,7 +13,6 @@ from pydantic import ConfigDict, Field
 
 import haltwise
 
-SPAN_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
 _MISSING = ("nan", "null", "<na>", "#n/a", "\\n")  # As pandas, SQL and spreadsheets write an empty cell.
 _LONGEST_LIST = 1_000_000
 _HEAVIEST = 100.0  # A class with one example would otherwise swamp the update that it is in.

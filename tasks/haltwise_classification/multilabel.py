@@ -16,6 +16,8 @@ from torch import Tensor
 import haltwise
 from haltwise_classification.labels import Classes, Pooled, as_label, as_list, as_mapping, rarest
 from haltwise_classification.multilabel_head import MultiLabelHead
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.pooled import MultiLabelDecoder
 
 _Answers = Sequence[Mapping[str, Any]]
 _SEPARATORS = ";|,"
@@ -32,13 +34,11 @@ class MultiLabel(haltwise.Task):
     target_kind = "labels"
     allows_empty_targets = True
     takes_flags = True
-    adjustable = ("min_score",)
+    adjustable = MultiLabelDecoder.adjustable
 
-    class Options(Pooled):
+    class Options(MultiLabelDecoder.Options, Pooled):
         separator: str | None = Field(default=None, min_length=1)
         """Between the labels in one cell. By default the first of `;`, `|` and `,` that the training cells hold."""
-        min_score: float = Field(default=0.5, ge=0, le=1)
-        """A label is given from this probability on. With 0, `predict` scores them all."""
 
     options: Options
     _form: Mapping[str, Any]
@@ -76,6 +76,7 @@ class MultiLabel(haltwise.Task):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._classes, self._examples, self._form = Classes(state), state["examples"], state["form"]
+        self._decoder = MultiLabelDecoder(self.options, state)
 
     def head(self, dim: int) -> MultiLabelHead:
         counts, total = self._classes.counts, self._examples
@@ -96,13 +97,7 @@ class MultiLabel(haltwise.Task):
         return torch.from_numpy(self._matrix([target])[0]).float()
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        logits, answers = output.float().cpu(), []
-        for row, scores in zip(logits.numpy(), logits.sigmoid().double().numpy(), strict=True):
-            given = np.flatnonzero(scores >= self.options.min_score)
-            given = given[(-row[given]).argsort(kind="stable")]
-            labels = [self._classes.labels[index] for index in given]
-            answers.append({"labels": labels, "scores": scores[given].tolist(), "_logits": row})
-        return answers
+        return self._decoder.decode(Output.of([output], batch))
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """AUROC is the mean over the labels that some examples have and some lack; F1 counts all decisions alike."""
@@ -137,8 +132,7 @@ class MultiLabel(haltwise.Task):
         return set(answer["labels"]) == set(target)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        pairs = zip(answer["labels"], answer["scores"], strict=True)
-        return [", ".join(f"{label} {score:.3f}" for label, score in pairs) or "no label"]
+        return self._decoder.summarise(answer)
 
     def _matrix(self, held: Sequence[Sequence[str]]) -> NDArray[np.bool_]:
         flags = np.zeros((len(held), len(self._classes.labels)), bool)

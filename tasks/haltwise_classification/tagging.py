@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
-from typing import Any, Literal, TypeVar, final
+from typing import Any, TypeVar, final
 
 import numpy as np
 import torch
@@ -11,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import haltwise
-from haltwise_classification.entities import Tagged, Window, entities, mark_spans, spans, stitched
-from haltwise_classification.labels import SPAN_TAG, Classes, Weighted, as_label, as_list, rarest
+from haltwise_classification.labels import Classes, Weighted, as_label, as_list, rarest
 from haltwise_classification.tagging_head import TagHead, Tags
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.entities import SPAN_TAG, mark_spans, spans
+from haltwise_runtime.decoding.tags import TagDecoder, count_of, leading_places
 
 _Answers = Sequence[Mapping[str, Any]]
 _Row = TypeVar("_Row", list[str], Tensor)
-_SHOWN_RUNS = 30
 _IGNORED = "-100"  # By torch's losses.
 
 
@@ -32,16 +32,13 @@ class Tagging(haltwise.Task):
     default_agreement = 0.95
     labels_places = True
 
-    class Options(Weighted):
-        per: Literal["place", "segment"] = "place"
-        """What a tag belongs to: each place, such as a time step, or each segment, such as a word."""
-        first_token: bool = False
-        """Read a segment's tag from its first token, as BERT's taggers do, rather than from the mean of them all."""
+    class Options(TagDecoder.Options, Weighted):
+        pass
 
     options: Options
 
     def toy_target(self, index: int, sample: haltwise.Sample) -> list[int]:
-        return [(index + place // 4) % 2 for place in range(self._count(sample.segments))]
+        return [(index + place // 4) % 2 for place in range(count_of(self.options.per, sample.segments))]
 
     def strata(self, targets: Sequence[Any]) -> list[str]:
         return rarest(_tags, targets)
@@ -69,11 +66,7 @@ class Tagging(haltwise.Task):
         return adopted and {**theirs, **adopted}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._classes = Classes(state)
-        self._by_piece = state.get("by_piece", False) and self.options.per == "segment" and self.options.first_token
-        labels = self._classes.labels
-        self._has_spans = mark_spans(labels)
-        self._default_tag = "O" if "O" in labels else labels[int(np.argmax(self._classes.counts))]
+        self._classes, self._decoder = Classes(state), TagDecoder(self.options, state)
 
     def head(self, dim: int) -> TagHead:
         options, classes = self.options, self._classes
@@ -82,7 +75,7 @@ class Tagging(haltwise.Task):
             len(classes.labels),
             by_segment=options.per == "segment",
             first_token=options.first_token,
-            by_piece=self._by_piece,
+            by_piece=self._decoder.by_piece,
             dropout=options.dropout,
             weights=classes.weights(options),
         )
@@ -91,7 +84,11 @@ class Tagging(haltwise.Task):
         tags, segments = _tags(target), sample.segments
         if self.options.per == "place" and segments.ids.dim() != 1:
             raise haltwise.HaltwiseError("only a sequence can have a tag for each place. Set task.per=segment.")
-        count = segments.wording.count if segments.wording and self.options.per == "segment" else self._count(segments)
+        count = (
+            segments.wording.count
+            if segments.wording and self.options.per == "segment"
+            else count_of(self.options.per, segments)
+        )
         if len(tags) != count:
             raise haltwise.HaltwiseError(
                 f"there are {len(tags)} tags, but the input has {count} {self.options.per}s. "
@@ -110,55 +107,20 @@ class Tagging(haltwise.Task):
         if self.options.per == "place":
             return ids
         ids = _own(ids, sample.segments)
-        if not self._by_piece:
+        if not self._decoder.by_piece:
             return ids
-        leads, by_place = _leads(sample.segments), torch.full(sample.segments.ids.shape, -1)
+        leads, by_place = leading_places(sample.segments), torch.full(sample.segments.ids.shape, -1)
         by_place[list(leads.values())] = ids[list(leads)]
         return by_place
 
     def decode(self, output: Tags, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        counts = [each.ids.numel() if self._by_piece else self._count(each) for each in batch.segments]
-        logits, is_real = output.spread(max(counts))
-        scores, ids = logits.softmax(dim=2).max(dim=2)
-        rows = zip(batch.segments, counts, ids.tolist(), scores.tolist(), is_real.tolist(), strict=True)
-        return [
-            self._answer(segments, [self._classes.labels[n] for n in ids[:count]], scores[:count], all(is_real[:count]))
-            for segments, count, ids, scores, is_real in rows
-        ]
-
-    def _answer(
-        self, segments: haltwise.Segments, tags: list[str], scores: list[float], are_real: bool
-    ) -> dict[str, Any]:
-        """From a tag and a score for each of the head's units."""
-        answer: dict[str, Any] = {"labels": tags, "scores": scores}
-        wording, count, by_place = segments.wording, len(segments.places), self.options.per == "place"
-        if self._by_piece or not (by_place or are_real):
-            # A tokenizer may drop a whole word, such as a zero-width space. The model then knows nothing of it.
-            units = _leads(segments) if self._by_piece else {each: each for each in segments.ids.flatten().tolist()}
-            answer["labels"] = [tags[units[n]] if n in units else self._default_tag for n in range(count)]
-            answer["scores"] = [scores[units[n]] if n in units else 0.0 for n in range(count)]
-        if wording is None:
-            return answer
-        words = _words(segments, wording.text, answer, by_place=by_place)
-        pieces = _pieces(wording.pieces, tags, scores) if self._by_piece and wording.pieces else []
-        if wording.is_window:
-            answer["_window"] = wording, Window(wording.first, words, pieces)
-        return answer | self._entities(wording.text, pieces or words)
-
-    def _entities(self, text: str, tagged: Sequence[Tagged]) -> dict[str, Any]:
-        if self._by_piece and not self._has_spans and self._default_tag == "O":  # Kinds alone, as PER and ORG.
-            return {"entities": entities(text, [e if e.tag == "O" else e._replace(tag=f"I-{e.tag}") for e in tagged])}
-        return {"entities": entities(text, tagged)} if self._has_spans else {}
+        return self._decoder.decode(Output.of([output.logits, output.is_real], batch, output.stride))
 
     def joins_for(self, modality: haltwise.Modality) -> bool:
-        return modality.has_words and self.options.per == "segment"
+        return self._decoder.joins_for(modality)
 
     def join(self, answers: _Answers, spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
-        wording = answers[0]["_window"][0]
-        words, pieces, shown = stitched([each["_window"][1] for each in answers])
-        every = [words.get(number, Tagged(0, 0, self._default_tag, 0.0)) for number in range(wording.count)]
-        answer = {"labels": [each.tag for each in every], "scores": [each.score for each in every], "_shown": shown}
-        return answer | self._entities(wording.text, pieces or list(words.values()))
+        return self._decoder.join(answers, spans)
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """With tags such as B-, I- and O, F1 counts whole spans. Otherwise it is the mean over the classes."""
@@ -211,19 +173,15 @@ class Tagging(haltwise.Task):
         return [max(tags, key=tags.__getitem__, default="") for tags in held]
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        found = [f"{each['label']}={each['text']}" for each in answer.get("entities", ())]
-        named = ["; ".join(found[:_SHOWN_RUNS]) + "; ..." * (len(found) > _SHOWN_RUNS)] if found else []
-        if len(answer["labels"]) <= _SHOWN_RUNS:
-            return [" ".join(answer["labels"]), *named]
-        runs = [f"{label}*{len(list(run))}" for label, run in groupby(answer["labels"])]
-        return [" ".join(runs[:_SHOWN_RUNS]) + " ..." * (len(runs) > _SHOWN_RUNS), *named]
-
-    def _count(self, segments: haltwise.Segments) -> int:
-        return len(segments.places) if self.options.per == "segment" else segments.ids.numel()
+        return self._decoder.summarise(answer)
 
     def _tallies(self, answers: _Answers, targets: Sequence[list[str]]) -> tuple[list[str], NDArray[np.float64]]:
         """For each example and class: twice the hits, and the things given plus the true ones."""
-        find = spans if self._has_spans else lambda tags: {(tag, place, place + 1) for place, tag in enumerate(tags)}
+        find = (
+            spans
+            if self._decoder.has_spans
+            else lambda tags: {(tag, place, place + 1) for place, tag in enumerate(tags)}
+        )
         found = [(find(answer["labels"]), find(tags)) for answer, tags in zip(answers, targets, strict=True)]
         names = sorted({name for pair in found for things in pair for name, _, _ in things})
         columns, tallies = {name: index for index, name in enumerate(names)}, np.zeros((len(found), len(names), 2))
@@ -233,36 +191,9 @@ class Tagging(haltwise.Task):
         return names, tallies
 
     def _f1(self, total: NDArray[np.float64]) -> float:
-        total = total.sum(axis=0, keepdims=True) if self._has_spans else total
+        total = total.sum(axis=0, keepdims=True) if self._decoder.has_spans else total
         hits, things = total[total[:, 1] > 0].T
         return float((hits / things).mean()) if len(things) else 1.0
-
-
-def _pieces(pieces: haltwise.Pieces, tags: Sequence[str], scores: Sequence[float]) -> list[Tagged]:
-    """Each has its first token's tag."""
-    found = list[Tagged]()
-    for (start, end), begins, tag, score in zip(pieces.spans.tolist(), pieces.begins, tags, scores, strict=False):
-        if begins:
-            found.append(Tagged(start, end, tag, score))
-        elif found and start >= 0:
-            found[-1] = found[-1]._replace(end=end)
-    return found
-
-
-def _words(segments: haltwise.Segments, text: str, answer: Mapping[str, Any], *, by_place: bool) -> list[Tagged]:
-    """A tagged place stands for the characters of its segment."""
-    places = (segments.places[segments.ids.long()] if by_place else segments.places).long().tolist()
-    return [
-        Tagged(end - len(text[start:end].lstrip()), end, tag, score)
-        for (start, end), tag, score in zip(places, answer["labels"], answer["scores"], strict=True)
-    ]
-
-
-def _leads(segments: haltwise.Segments) -> dict[int, int]:
-    """For each segment that has any, the place that answers for it."""
-    ids, pieces = segments.ids.tolist(), segments.wording and segments.wording.pieces
-    places = pieces.leads.nonzero()[0].tolist() if pieces else reversed(range(len(ids)))
-    return {ids[place]: place for place in places}
 
 
 def _own(tags: _Row, segments: haltwise.Segments) -> _Row:

@@ -11,6 +11,8 @@ from torch import Tensor
 import haltwise
 from haltwise_classification.head import ClassHead
 from haltwise_classification.labels import Classes, Pooled, as_label, as_list, as_mapping
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.pooled import LabelDecoder
 
 _Answers = Sequence[Mapping[str, Any]]
 
@@ -56,7 +58,7 @@ class Classification(haltwise.Task):
         return Classes.adopt(ours, theirs)
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._classes = Classes(state)
+        self._classes, self._decoder = Classes(state), LabelDecoder(self.options, state)
 
     def head(self, dim: int) -> ClassHead:
         options, classes = self.options, self._classes
@@ -74,10 +76,7 @@ class Classification(haltwise.Task):
         return self._classes.id(_label(target))
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        logits = output.float().numpy(force=True)  # Unlike torch, NumPy wakes no threads for so little.
-        scores = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
-        pairs = zip(logits.argmax(axis=1).tolist(), scores.tolist(), strict=True)
-        return [{"label": self._classes.labels[index], "score": score} for index, score in pairs]
+        return self._decoder.decode(Output.of([output], batch))
 
     def metrics(self, answers: _Answers, targets: Sequence[Any]) -> dict[str, float]:
         names = dict.fromkeys(("accuracy", self.metric))

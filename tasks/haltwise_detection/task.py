@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
-from torchvision.ops import batched_nms, box_area, clip_boxes_to_image
+from torchvision.ops import box_area, clip_boxes_to_image
 
 import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
 from haltwise_detection.scoring import OVERLAPS, as_xywh, disagreement, match
 from haltwise_detection.targets import Box, Objects, Unlabelled, as_objects, in_pixels, tile_contents
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.boxes import BoxDecoder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,9 +29,7 @@ _Answers = Sequence[Mapping[str, Any]]
 _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
 _SMALLEST_PLACES = 4
 _DICT_KEYS = frozenset({"boxes", "labels", "iscrowd", "difficult", "area", "image_id"})
-_CANDIDATES_A_BOX = 10
 _COLLAPSED_MAP50 = 0.02
-_THINNEST_PX = 0.02  # A thinner box would have no area once its corners are rounded.
 _COLOURS = ("#0072b2", "#b34700", "#000000", "#882255", "#117733", "#332288")  # Apart for colour-blind readers too.
 
 
@@ -41,7 +40,7 @@ class Detection(haltwise.Task):
     metric = "map50"
     default_agreement = 0.95
     target_kind = "boxes"
-    adjustable = ("min_score", "max_overlap", "max_boxes", "shown_score")
+    adjustable = BoxDecoder.adjustable
     formats = ("coco",)
     axes = 2
     risk_meaning = (
@@ -49,17 +48,9 @@ class Detection(haltwise.Task):
         "one of the same class, with an IoU of 0.5"
     )
 
-    class Options(haltwise.Options):
+    class Options(BoxDecoder.Options):
         cells: int = Field(default=2, ge=1, le=8)
         """Each token proposes this many boxes across, and as many down."""
-        min_score: float = Field(default=0.05, ge=0, le=1)
-        """Boxes that score less are left out. Low suits mAP; about 0.4 suits counting."""
-        max_overlap: float = Field(default=0.5, ge=0, le=1)
-        """Of two boxes of a class with a higher IoU than this, the better is kept."""
-        max_boxes: int = Field(default=100, ge=1)
-        """For each image."""
-        shown_score: float = Field(default=0.4, ge=0, le=1)
-        """Boxes that score less are not drawn, nor counted in `predict`'s plain output or in a guarantee."""
 
     options: Options
 
@@ -88,6 +79,7 @@ class Detection(haltwise.Task):
         self._labels: list[str] = state["labels"]
         self._label_ids: list[int] = state["label_ids"]
         self._indices = {label: index for index, label in enumerate(self._labels)}
+        self._decoder = BoxDecoder(self.options, state)
 
     def head(self, dim: int) -> DenseHead:
         return DenseHead(dim, len(self._labels), cells=self.options.cells)
@@ -144,26 +136,7 @@ class Detection(haltwise.Task):
         return Truth(boxes[is_trained], labels[is_trained], is_ignored[is_trained])
 
     def decode(self, output: Proposals, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        scores = output.logits.sigmoid().masked_fill_(output.is_padding[..., None], -1)
-        return [self._answer(*each) for each in zip(scores, output.boxes, batch.segments, strict=True)]
-
-    def _answer(self, scores: Tensor, boxes: Tensor, segments: haltwise.Segments) -> dict[str, Any]:
-        options, classes = self.options, scores.shape[1]
-        scores, places = scores.flatten().topk(min(_CANDIDATES_A_BOX * options.max_boxes, scores.numel()))
-        width, height = map(round, segments.bounds[1])
-        boxes = clip_boxes_to_image(boxes[places // classes] * boxes.new_tensor(segments.scale * 2), (height, width))
-        (sound,) = ((scores >= options.min_score) & ((boxes[:, 2:] - boxes[:, :2]).amin(dim=1) > _THINNEST_PX)).nonzero(
-            as_tuple=True
-        )
-        labels = places % classes
-        kept = sound[batched_nms(boxes[sound], scores[sound], labels[sound], options.max_overlap)[: options.max_boxes]]
-        indices = labels[kept].tolist()
-        return {
-            "boxes": boxes[kept].cpu().double().round(decimals=2).tolist(),
-            "labels": [self._labels[index] for index in indices],
-            "label_ids": [self._label_ids[index] for index in indices],
-            "scores": scores[kept].tolist(),
-        }
+        return self._decoder.decode(Output.of([output.logits, output.boxes, output.centres, output.is_padding], batch))
 
     def metrics(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, float]:
         matches, once = match(answers, targets, self._labels, OVERLAPS.tolist()), np.ones(len(targets), np.int64)
@@ -201,26 +174,22 @@ class Detection(haltwise.Task):
         return {"boxes": [box.corners for box in target.boxes], "labels": [box.label for box in target.boxes]}
 
     def caption(self, answer: Mapping[str, Any]) -> str:
-        counts = Counter(label for label, _ in self._shown(answer))
-        return ", ".join(f"{count} {label}" for label, count in counts.most_common()) or "nothing"
+        return self._decoder.caption(answer)
 
     def is_correct(self, answer: Mapping[str, Any], target: Objects) -> bool:
         """Every object is found at `shown_score`, and nothing else is."""
         return (
-            disagreement(self._shown(answer), [(box.label, box.corners) for box in target.boxes if not box.is_optional])
+            disagreement(
+                self._decoder.shown(answer), [(box.label, box.corners) for box in target.boxes if not box.is_optional]
+            )
             == 0
         )
 
     def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
-        return disagreement(self._shown(answer), self._shown(full))
+        return disagreement(self._decoder.shown(answer), self._decoder.shown(full))
 
     def segment_labels(self, answer: Mapping[str, Any], target: Objects, segments: haltwise.Segments) -> list[str]:
         return tile_contents(target, segments.places.tolist())
-
-    def _shown(self, answer: Mapping[str, Any]) -> list[tuple[str, Sequence[float]]]:
-        scores = answer.get("scores") or [1] * len(answer["boxes"])
-        found = zip(answer["labels"], answer["boxes"], scores, strict=True)
-        return [(label, corners) for label, corners, score in found if score >= self.options.shown_score]
 
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         from matplotlib.patches import Rectangle
@@ -235,7 +204,7 @@ class Detection(haltwise.Task):
                 axes.text(x, y, tag, va="top", color="white", fontsize=7, bbox=plate, clip_on=True, parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        return [self.caption(answer)]
+        return self._decoder.summarise(answer)
 
     def write(self, format: str, examples: Sequence[haltwise.Example], answers: _Answers) -> str:
         results = [

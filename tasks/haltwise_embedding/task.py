@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import haltwise
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.pooled import EmbeddingDecoder
 
 _Answers = Sequence[Mapping[str, Any]]
 _Vector = NDArray[np.float32]
@@ -61,7 +63,7 @@ class Embedding(haltwise.Task):
         return {"size": None}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._size = state["size"]
+        self._size, self._decoder = state["size"], EmbeddingDecoder(self.options, state)
 
     def head(self, dim: int) -> EmbeddingHead:
         return EmbeddingHead(dim, self._size)
@@ -76,7 +78,7 @@ class Embedding(haltwise.Task):
         return torch.from_numpy(target)
 
     def decode(self, output: Tensor, batch: haltwise.Batch) -> list[dict[str, Any]]:
-        return [{"embedding": vector} for vector in output.tolist()]
+        return self._decoder.decode(Output.of([output], batch))
 
     def metrics(self, answers: _Answers, targets: Sequence[_Vector]) -> dict[str, float]:
         return {"cosine": self.resampler(answers, targets)(range(len(targets)))}
@@ -92,10 +94,10 @@ class Embedding(haltwise.Task):
         return np.array(answer["embedding"], np.float32)
 
     def caption(self, answer: Mapping[str, Any]) -> str:
-        return " ".join(f"{each:.3f}" for each in answer["embedding"][:4]) + " ..."
+        return self._decoder.caption(answer)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        return [f"{self.caption(answer)} ({len(answer['embedding'])} numbers; see --json)"]
+        return self._decoder.summarise(answer)
 
     def is_correct(self, answer: Mapping[str, Any], target: _Vector) -> None:
         return None

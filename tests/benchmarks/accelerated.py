@@ -14,9 +14,9 @@ from haltwise.evaluation.scoring import paired_interval, run_depth, score
 from haltwise.evaluation.timing import batches_of, time_runs
 from haltwise.inference.assembly import build_policy
 from haltwise.inference.datasets import split_store
-from haltwise.inference.loaded import PolicyConfig
-from haltwise.interfaces.policy import mean_steps
 from haltwise.pretrained.conversion import original
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.policy import mean_steps
 
 
 def policies_of(loaded):

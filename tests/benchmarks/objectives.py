@@ -16,8 +16,8 @@ from scipy.stats import spearmanr
 import haltwise
 from haltwise.evaluation.scoring import score
 from haltwise.inference.datasets import split_store
-from haltwise.inference.running import infer
-from haltwise.interfaces.policy import shuffle_depths
+from haltwise_runtime.policy import shuffle_depths
+from haltwise_runtime.running import infer
 
 GAMES, SQUARES, COLOURS, JUMPS = 2, 20, 6, 5
 SPLITS = {"train": 9000, "validation": 500, "test": 1000}

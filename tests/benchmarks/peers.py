@@ -1,13 +1,14 @@
-"""A converted model beside its source, in torch and in ONNX Runtime, all in float32 and in one run.
+"""Exports in haltwise-runtime beside their source in ONNX Runtime, in float32 and in int8, all in one run.
 
-Run on an idle machine: python tests/benchmarks/peers.py MODEL DATA [--batch-size 1 32]
+Run on an idle machine: python tests/benchmarks/peers.py MODEL DATA EXPORT... [--batch-size 32 1]
 
 Every row runs from decoded inputs to answers on the test split, in length-sorted batches. The rows take turns on
 stretches of inputs, with a pause between them in which a runtime's threads stop spinning.
 
-The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser. With
---published, an ONNX file from the Hub goes through that optimiser too. The fastest is the peer. Each gets our
-modality's preprocessing, or for text the batched tokenizer, and has no head: its quality is ours at full depth.
+The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser; each also
+goes through the stock dynamic quantiser. It gets our modality's preprocessing, or for text the batched tokenizer, and
+stops at its logits. The peer is the fastest that is within a point of float32. Where the model was fine-tuned, the
+source has other weights and no head: then all are timed, and none is scored.
 """
 
 import argparse
@@ -21,30 +22,36 @@ from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
+import onnx
 import onnxruntime
 import torch
-from huggingface_hub import hf_hub_download
+from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
 import haltwise
+import haltwise_runtime
 from haltwise.data.datasets import source_of
-from haltwise.data.store import read_input
 from haltwise.evaluation.scoring import paired_interval, run_depth, score
 from haltwise.evaluation.timing import batches_of
 from haltwise.inference.datasets import split_store
-from haltwise.inference.running import infer
-from haltwise.pretrained.conversion import original
+from haltwise_classification.tagging_head import Tags
+from haltwise_runtime.policy import Outcome
 
 STRETCH = {"text": 128, "image": 16}
+WITH_HEAD = {"text": "AutoModelForSequenceClassification", "image": "AutoModelForImageClassification"}
+POINT = 0.01
+QUANTISED = {
+    "op_types_to_quantize": ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
+}  # Conv would be slower.
 
 
-class States(torch.nn.Module):
+class Source(torch.nn.Module):
     def __init__(self, model, names):
         super().__init__()
         self.model, self.names = model, names
 
     def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
 def preprocessing(loaded):
@@ -68,43 +75,62 @@ def preprocessing(loaded):
     return scale
 
 
-def onnx_sources(loaded, decoded, folder, published):
-    """By name: the source as a function from decoded inputs to its last states."""
-    prepare, core, paths = preprocessing(loaded), loaded.config.core, {}
-    example = {name: torch.from_numpy(each) for name, each in prepare(decoded).items()}
+def source_files(loaded, example, folder, has_head):
+    """By name. Those that the folder has are used again."""
+    kind = (
+        "AutoModelForTokenClassification"
+        if loaded.config.task.name == "tagging"
+        else WITH_HEAD[loaded.names["modality"]]
+    )
     is_text = "input_ids" in example
     axes = dict.fromkeys((0, 1) if is_text else (0,), torch.export.Dim.AUTO)
     for name, attention, opset in (("attention operator", "sdpa", 23), ("optimiser", "eager", 18)):
-        model = haltwise.Pretrained(loaded.source["model"]).load("AutoModel", attn_implementation=attention)
-        module, paths[name] = States(model, list(example)).eval(), str(folder / f"{opset}.onnx")
-        given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
-        if not Path(paths[name]).exists():
+        exact, small = folder / f"{opset}.onnx", folder / f"{opset}-int8.onnx"
+        if not small.exists():
+            model = haltwise.Pretrained(loaded.source["model"]).load(
+                kind if has_head else "AutoModel", attn_implementation=attention
+            )
+            given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
+            inputs = tuple(map(torch.from_numpy, example.values()))
             torch.onnx.export(
-                module, (*example.values(),), paths[name], dynamic_shapes=((axes,) * len(example),), **given
+                Source(model, list(example)).eval(), inputs, exact, dynamic_shapes=((axes,) * len(inputs),), **given
             )
-    if published:
-        paths["published, optimiser"] = hf_hub_download(published, "onnx/model.onnx")
-    for name, path in paths.items():
-        if name.endswith("optimiser"):
-            optimize_model(path, "bert" if is_text else "vit", core.heads, core.dim).save_model_to_file(
-                path := str(folder / "fused.onnx")
-            )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(path, options)
-        run = partial(in_session, session, prepare, any(each.name == "token_type_ids" for each in session.get_inputs()))
-        with torch.no_grad():
-            np.testing.assert_allclose(run(decoded), module(*example.values()), atol=5e-3)
-        yield f"source in ONNX Runtime, {name}", run
+            if name == "optimiser":
+                fused = optimize_model(str(exact), "bert" if is_text else "vit", loaded.core.heads, loaded.core.dim)
+                fused.save_model_to_file(str(exact))
+                print("fused:", {op: count for op, count in fused.get_fused_operator_statistics().items() if count})
+            del (graph := onnx.load(exact)).graph.value_info[:]
+            quantize_dynamic(graph, small, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}, **QUANTISED)
+        yield from ((f"source, {name}, float32", exact), (f"source, {name}, int8", small))
 
 
-def in_session(session, prepare, needs_types, decoded):
-    given = prepare(decoded)
-    return session.run(None, given | {"token_type_ids": np.zeros_like(given["input_ids"])} if needs_types else given)[0]
+def in_session(path, prepare):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda decoded: session.run(None, prepare(decoded))[0]
 
 
-def ours(loaded, depth, decoded):
-    return infer(loaded, [read_input(loaded.modality, loaded.task, each) for each in decoded], depth, len(decoded))
+def source_outcomes(loaded, run, store, decoded):
+    """Its logits, decoded by our task."""
+    found = {}
+    for batch in batches_of(store, range(len(store)), 32):
+        logits = torch.from_numpy(run([decoded[index] for index in batch]))
+        output = Tags(logits, torch.ones(logits.shape[:2], dtype=torch.bool), 1) if logits.dim() == 3 else logits
+        answers = loaded.task.decode(output, haltwise.Batch.of([store[index] for index in batch]))
+        found |= {
+            index: Outcome(each, [loaded.core.max_steps], [1], None) for index, each in zip(batch, answers, strict=True)
+        }
+    return [found[index] for index in range(len(store))]
+
+
+def shown_gap(name, task, found, full, targets):
+    """It prints the metric, its gap to full depth's, the agreement and the steps."""
+    gap, scores = paired_interval(task, found, full, targets), score(task, found, targets)
+    agreement = task.agreement(*([each.answer for each in side] for side in (found, full)))
+    quality = "{:.4f} | {value:+.4f} ({low:+.4f}, {high:+.4f})".format(scores["metrics"][task.metric], **gap)
+    print(f"| {name} | {quality} | {agreement:.3f} | {scores['mean_steps']:.2f} |", flush=True)
+    return gap["value"]
 
 
 def seconds_of(runs, batches, rounds, inputs):
@@ -126,41 +152,49 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
-    parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--published", metavar="REPOSITORY", help="one that holds the source as onnx/model.onnx")
-    parser.add_argument("--every", type=int, default=1, help="time only every Nth example")
+    parser.add_argument("exports", nargs="+", type=Path)
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[32, 1])
+    parser.add_argument("--every", type=int, default=1, help="time only every Nth batch of 32")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the exports here, and use any that it has")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="keep the source's graphs here, and use any that it has"
+    )
+    parser.add_argument("--no-scores", action="store_true")
     arguments = parser.parse_args()
     model = haltwise.load(arguments.model, device="cpu")
     loaded, store = model._loaded, split_store(model, arguments.data, None)
-    indices = range(0, len(store), arguments.every)
-    decoded = {index: loaded.modality.decode(source_of(store.examples[index])) for index in indices}
+    store = store.part([index for index in range(len(store)) if isinstance(store[index], haltwise.Sample)])
+    decoded = [loaded.modality.decode(source_of(each)) for each in store.examples]
+    prepare, has_head = preprocessing(loaded), "speedup" in loaded.calibration.report and loaded.source["has_head"]
     with tempfile.TemporaryDirectory() as scratch:
-        if not (export := (folder := arguments.keep or Path(scratch)) / "export").exists():
-            haltwise.export(model, export)
-        export = haltwise.load(export)._loaded
-        sources = dict(onnx_sources(loaded, list(decoded.values())[:2], folder, arguments.published))
-    cap, fixed = model.max_steps, loaded.calibration.validation["fixed_steps"]
-    depths = {
-        "full depth": loaded.halting.fixed(cap),
-        "halting": loaded.halting,
-        f"fixed at {fixed}": loaded.halting.fixed(fixed),
-    }
-    outcomes = {name: run_depth(export, store, depth, 32, "Scoring") for name, depth in depths.items()}
-    for name, found in outcomes.items():
-        scores = score(loaded.task, found, store.targets)
-        gap = "{value:+.4f} ({low:+.4f}, {high:+.4f})".format(
-            **paired_interval(loaded.task, found, outcomes["full depth"], store.targets)
+        files = source_files(loaded, prepare(decoded[:2]), arguments.keep or Path(scratch), has_head)
+        sources = {name: in_session(path, prepare) for name, path in files}
+    runs, scored = dict(sources), {}
+    for folder in arguments.exports:
+        export, in_haltwise = (
+            haltwise_runtime.load(folder, threads=torch.get_num_threads()),
+            haltwise.load(folder)._loaded,
         )
-        print(f"export, {name}: {scores['metrics'][loaded.task.metric]:.4f} at {scores['mean_steps']:.2f} steps; {gap}")
-    runs = {f"export, {name}": partial(ours, export, depth) for name, depth in list(depths.items())[1:]} | sources
-    runs |= {"model in torch": partial(ours, loaded, depths["halting"]), "source in transformers": original(loaded)}
-    print(f"{len(indices)} examples, {torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
+        for name, steps in ((folder.name, None), (f"{folder.name}, full depth", model.max_steps)):
+            runs[name] = partial(export.predict, steps=steps)
+            scored[name] = partial(run_depth, in_haltwise, store, in_haltwise.policy_for(None, steps), 32, "Scoring")
+    scored |= {
+        name: partial(source_outcomes, loaded, run, store, decoded)
+        for name, run in sources.items()
+        if has_head and "int8" in name
+    }
+    if not arguments.no_scores:
+        full = run_depth(loaded, store, loaded.halting.fixed(model.max_steps), 32, "Scoring")
+        for name, outcomes in {"float32 at full depth": lambda: full, **scored}.items():
+            if shown_gap(name, loaded.task, outcomes(), full, store.targets) < -POINT:
+                sources.pop(name, None)
+    every = batches_of(store, range(len(store)), 32)[arguments.every // 2 :: arguments.every]
+    print(f"{torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
     for size in arguments.batch_size:
+        indices = [index for batch in every for index in batch][:: 1 if size > 1 else 2]
         batches = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
-        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[loaded.config.modality.name])
-        print(f"| Batch {size} | ms an input | Against the fastest source in ONNX Runtime |\n|---|---|---|")
+        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[loaded.names["modality"]])
+        print(f"| Batch {size}, {len(indices)} inputs | ms an input | Against the peer |")
         for name, each in seconds.items():
             print(
                 f"| {name} | {1000 * each / len(indices):.2f} | {min(map(seconds.get, sources)) / each:.2f}x |",

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltwise import Excerpt, HaltwiseError, Notice
-from haltwise.errors import diverted_notices
-from haltwise_audio.decoding import audio_blocks, open_audio
 from haltwise_audio.modality import Audio
+from haltwise_runtime.errors import diverted_notices
+from haltwise_runtime.preprocessing.sound.decoding import audio_blocks, open_audio
 from recordings import CHROME, SAFARI, record, sweep
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")

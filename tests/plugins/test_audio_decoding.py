@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from haltwise import HaltwiseError, Notice
-from haltwise_audio.decoding import open_audio
-from haltwise_audio.stretch import MAX_SECONDS
+from haltwise_runtime.preprocessing.sound.decoding import open_audio
+from haltwise_runtime.preprocessing.sound.stretch import MAX_SECONDS
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import ExifTags, Image
 
 from haltwise import HaltwiseError, Notice
-from haltwise_image.decoding import IMAGE_SUFFIXES, open_image
+from haltwise_runtime.preprocessing.pictures import IMAGE_SUFFIXES, open_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
 # How a camera stores an upright picture under each EXIF orientation.

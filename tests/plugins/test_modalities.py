@@ -13,9 +13,10 @@ import haltwise
 import toys
 from haltwise import HaltwiseError, Notice
 from haltwise_audio.modality import Audio
-from haltwise_audio.windowing import overlapping
 from haltwise_image.modality import Image
-from haltwise_text.modality import MAX_CHARACTERS, Text
+from haltwise_runtime.preprocessing.sound.windowing import overlapping
+from haltwise_runtime.preprocessing.text import MAX_CHARACTERS
+from haltwise_text.modality import Text
 
 
 def fitted(cls, sources, **options):

@@ -24,7 +24,7 @@ from haltwise.cli import main
 from haltwise.config.schema import Config, Part
 from haltwise.lab.plan import Probe
 from haltwise.registry import hooks
-from haltwise.serving.app import make_app
+from haltwise_runtime.serving.app import make_app
 
 STORED = Path(__file__).with_name("surface.json")
 POSITIONAL = ("positional_only", "positional_or_keyword")

@@ -9,9 +9,9 @@ from flashlight.lib.text.dictionary import Dictionary
 
 import haltwise
 from haltwise_asr.head import Emissions
-from haltwise_asr.ngrams import estimate_arpa
 from haltwise_asr.task import Transcription
-from haltwise_asr.transcript import collapse
+from haltwise_runtime.decoding.speech.ngrams import estimate_arpa
+from haltwise_runtime.decoding.speech.transcript import collapse
 
 TEXTS = ["ab ba", "ab ba", "ab ba", "bb", "a ab ba"]
 UNITS = ["", " ", "a", "b"]

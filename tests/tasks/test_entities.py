@@ -12,8 +12,8 @@ import haltwise
 import toys
 from approximate import approximately
 from haltwise.cli import main
-from haltwise_classification.entities import Tagged, Window, entities, stitched
 from haltwise_classification.tagging import Tagging
+from haltwise_runtime.decoding.entities import Tagged, Window, entities, stitched
 
 TEXTS = [
     "(spy) met Ada's salt-spy in Paris,London.",

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import haltwise
 from haltwise_asr.head import CtcHead, Emissions, frames_needed
-from haltwise_asr.normalisation import MAX_CHARACTERS, normalise
 from haltwise_asr.task import Transcription
-from haltwise_asr.transcript import Emitted, as_answer, collapse, join
-from haltwise_asr.vocabulary import Vocabulary, learn_units
+from haltwise_runtime.decoding.speech.normalisation import MAX_CHARACTERS, normalise
+from haltwise_runtime.decoding.speech.transcript import Emitted, as_answer, collapse, join
+from haltwise_runtime.decoding.speech.vocabulary import Vocabulary, learn_units
 
 PLAIN = {"lowercase": True, "keep_punctuation": False}
 SENTENCES = st.lists(st.sampled_from(["a", "ab", "ba", "नमस्ते", "猫"]), max_size=6).map(" ".join)

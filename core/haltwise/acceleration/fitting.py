@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.errors import notice
 from haltwise.halting.rollouts import both_logits
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.head import Head, leads_of, probabilities_of
@@ -23,6 +22,7 @@ from haltwise.model.indexing import take
 from haltwise.model.state import State
 from haltwise.model.tokens import Readout
 from haltwise.progress import tracked
+from haltwise_runtime.errors import notice
 
 _CACHE_BYTES = 1 << 30
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 6, 200, 1500

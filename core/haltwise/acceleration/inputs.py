@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from haltwise.data.splits import Record, fingerprints, seen_in
-from haltwise.errors import HaltwiseError, notice
-from haltwise.interfaces.examples import Example
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
 
 _Item = TypeVar("_Item")
 _FEWEST_FITTED = 32
@@ -83,7 +83,7 @@ class Inputs:
         limits = (max(least, round(share * most)) for least, share in zip(fewest, shares, strict=True))
         dealt = Dealt(*map(evenly, parts, limits))
         if (used := sum(map(len, dealt))) < (given := self._given if self._is_thinned else len(self.keys)):
-            notice(f"{used:,} of the {given:,} inputs are used, to keep to --max-time and to bounded memory.")
+            notice(f"{used:,} of the {given:,} inputs are used, to bound the time and the memory.")
         return dealt
 
 

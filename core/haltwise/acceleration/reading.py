@@ -12,16 +12,17 @@ from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause, reporting
 from haltwise.data.splits import Record
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, attempt, notice
 from haltwise.evaluation.fastest import examples_to_certify
 from haltwise.evaluation.promise import Promise
 from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model
-from haltwise.inference.running import infer
-from haltwise.interfaces.examples import Example
+from haltwise.inference.predictor import Model
+from haltwise_runtime.errors import HaltwiseError, attempt, notice
+from haltwise_runtime.examples import Example
+from haltwise_runtime.predicting import BATCH_SIZE
+from haltwise_runtime.running import infer
 
-_MAX_DROP = 0.01
+MAX_DROP = 0.01
 
 
 class Read(NamedTuple):
@@ -40,6 +41,7 @@ def with_promise(
     max_drop: float | None,
     agreement: float | None,
     confidence: float | None,
+    usual_drop: float = MAX_DROP,
 ) -> Read:
     """With labels, if they are there and sound, and no agreement is asked for."""
     agreeing = Promise("agreement", round(1 - (agreement or loaded.task.default_agreement), 9))
@@ -47,7 +49,7 @@ def with_promise(
         return read(agreeing if max_drop is None else Promise("risk", max_drop))
     try:
         with attempt():
-            return read(Promise("drop", _MAX_DROP if max_drop is None else max_drop))
+            return read(Promise("drop", usual_drop if max_drop is None else max_drop))
     except TooFew:
         raise
     except HaltwiseError as error:

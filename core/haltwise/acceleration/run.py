@@ -20,28 +20,31 @@ from haltwise.acceleration.reading import read_inputs, with_promise
 from haltwise.acceleration.salience import fit_salience
 from haltwise.benchmark.baselines import load_source
 from haltwise.config.layers import ALONE
-from haltwise.config.schema import Component, Trainer
+from haltwise.config.schema import Trainer
 from haltwise.data.discovery import DataSource, existing
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.splits import Record
-from haltwise.data.store import read_input, windows_of
-from haltwise.errors import HaltwiseError, diverted_notices, notice, optional
 from haltwise.evaluation.fastest import choose_fastest
+from haltwise.evaluation.promise import check_tolerance
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.evaluation.search import Search
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import Run, stored_trace
 from haltwise.inference.assembly import assemble
-from haltwise.inference.folder import DESCRIPTION, TRACE, check_destination, read_record, write_folder
+from haltwise.inference.folder import TRACE, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel, choose_device
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
-from haltwise.interfaces.options import parse_options
-from haltwise.interfaces.policy import Outcome
+from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.outputs import claiming, write_outputs
 from haltwise.pretrained.conversion import check_not_original, converted
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
+from haltwise_runtime.description import DESCRIPTION
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice, optional
+from haltwise_runtime.options import Component, parse_options
+from haltwise_runtime.pipeline import read_input, windows_of
+from haltwise_runtime.policy import Outcome
+from haltwise_runtime.predicting import BATCH_SIZE
 
 _EXIT_RATIO, _NARROWEST_EXIT = 0.125, 32
 _TOKENS_A_BATCH = 800  # Few enough to differentiate in a few hundred MB.
@@ -118,12 +121,7 @@ def _seconds(max_time: object) -> float:
 
 
 def _check_goal(max_drop: float | None, agreement: float | None, confidence: float | None, batch_size: int) -> None:
-    if max_drop is not None and agreement is not None:
-        raise HaltwiseError("give either --max-drop, for labelled data, or --agreement, not both.")
-    if max_drop is not None and not 0 <= max_drop < 1:
-        raise HaltwiseError(f"--max-drop is {max_drop:g}; it must be a fraction, such as 0.01 for a point.")
-    if agreement is not None and not 0 < agreement <= 1:
-        raise HaltwiseError(f"--agreement is {agreement:g}; it must be a fraction, such as 0.98.")
+    check_tolerance(max_drop, agreement)
     if confidence is not None and not 0 < confidence < 1:
         raise HaltwiseError(f"--confidence is {confidence:g}; it must lie between 0 and 1, such as 0.95.")
     if confidence is not None and (max_drop == 0 or agreement == 1):
@@ -137,7 +135,7 @@ def _opened(
 ) -> tuple[LoadedModel, Record]:
     if isinstance(model, Model) or (Path(model).expanduser() / DESCRIPTION).is_file():
         opened = open_model(model, stream, device, plugins)
-        if opened._loaded.driver is not None:
+        if opened._loaded.graphs is not None:
             raise HaltwiseError(
                 f"{opened._folder} is an export. Accelerate the model that it came from, and export that."
             )

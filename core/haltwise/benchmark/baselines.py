@@ -9,20 +9,22 @@ from haltwise.config.layers import ALONE, Layers
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.evaluation.scoring import interval, paired_interval
 from haltwise.evaluation.timing import batches_of
-from haltwise.inference.folder import DESCRIPTION, read_folder, read_record
+from haltwise.inference.folder import read_folder, read_record
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model
-from haltwise.interfaces.policy import Outcome
-from haltwise.model.options import letters
+from haltwise.inference.predictor import Model
 from haltwise.pretrained.conversion import original
 from haltwise.pretrained.family import Outputs
 from haltwise.progress import tracked
 from haltwise.training.init_checkpoint import SHAPE
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.run import TrainingRun
+from haltwise_runtime.architecture import letters
+from haltwise_runtime.description import DESCRIPTION
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
+from haltwise_runtime.policy import Outcome
+from haltwise_runtime.predicting import BATCH_SIZE
 
 Original = Callable[[Sequence[Any]], Outputs]
 
@@ -63,7 +65,7 @@ def trained_baselines(model: Model, data: DataSource, steps: int, folder: Path) 
     For a pretrained model there is one: the original's first layers, fine-tuned.
     """
     loaded, record = model._loaded, read_record(model._folder, model._stream)
-    if loaded.driver:
+    if loaded.graphs:
         raise HaltwiseError("these baselines run in torch, so they are no fair match for an export. Use its model.")
     if model.streams or "inherited" in record or loaded.config.data.labels == "model":
         raise HaltwiseError("this model was trained jointly or from --init, so one trained alone is no fair baseline.")

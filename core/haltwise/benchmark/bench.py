@@ -13,19 +13,21 @@ import torch
 from haltwise.benchmark.baselines import load_source, source_quality, trained_baselines
 from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.scoring import FEW_EXAMPLES, drop, interval, paired_interval, run_depth, score
 from haltwise.evaluation.sweep import Sweep, sweep_of
 from haltwise.evaluation.timing import Timed, Times, peak_bytes, time_runs
 from haltwise.inference.assembly import build_policy
 from haltwise.inference.datasets import by_stream, split_store
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps
+from haltwise.inference.loaded import LoadedModel
+from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.task import Task
 from haltwise.outputs import check_output
 from haltwise.registry.registry import Plugins
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.policy import HaltingPolicy, Outcome, mean_steps
+from haltwise_runtime.predicting import BATCH_SIZE
 
 _FEWEST_REPEATS, _MOST_REPEATS = 3, 15
 _CURVE_SECONDS = 10
@@ -116,7 +118,7 @@ def _bench(
         curve.append(_fixed_seconds(by_steps, times, store, size, repeats))
         for name, run in runs.items():
             speed = _speed(times[run], times[full], figures[full]["flops"] / figures[run]["flops"], len(store))
-            memory = None if run.loaded.driver else peak_bytes(run.loaded, run.policy, store, size)
+            memory = None if run.loaded.graphs else peak_bytes(run.loaded, run.policy, store, size)
             rows.append({"name": name, "batch_size": size, **figures[run], **speed, "peak_bytes": memory})
         if of_source:
             speed = _speed(times["source"], times[full], 1, len(store))
@@ -130,7 +132,7 @@ def _bench(
         "fixed_steps": runs["fixed"].policy.max_steps,
         "max_drop": loaded.calibration.validation["max_drop"],
         "device": str(loaded.device),
-        "runtime": "onnxruntime" if loaded.driver else "torch",
+        "runtime": "onnxruntime" if loaded.graphs else "torch",
         "threads": torch.get_num_threads(),
         "read_seconds": read_seconds,
         "rows": rows,
@@ -151,7 +153,7 @@ def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
     runs = {"full": by_steps[-1], "fixed": by_steps[validation["fixed_steps"] - 1]}
     if (halting := loaded.halting).threshold is not None or halting.retry:
         runs = {"adaptive": _Run(loaded, halting, sweep.under(halting)), **runs}
-    for name, config in () if loaded.driver else validation.get("rivals", {}).items():
+    for name, config in () if loaded.graphs else validation.get("rivals", {}).items():
         policy = build_policy(loaded, PolicyConfig.model_validate(config))
         runs[name] = _Run(loaded, policy, sweep.under(policy))
     if halting.threshold is not None:

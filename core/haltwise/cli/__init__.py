@@ -1,15 +1,11 @@
 """The command line. A command imports its work only when it runs, so that `--help` answers at once."""
 
 import argparse
-import io
-import os
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from haltwise.cli import accelerate, data, deploying, evaluation, plugins, predict, training
-from haltwise.errors import HaltwiseError, Notice, describe
+from haltwise_runtime.terminal import run_command
 
 # What declares a command's arguments, and what runs it. Its help is the docstring of that function, or of its module.
 _COMMANDS = {
@@ -34,28 +30,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know the script of a transcript or a label.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings():
-            _show_notices_plainly()
-            arguments.run(arguments)
-            sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    except Exception as error:
-        if arguments.debug:
-            raise
-        is_plain = isinstance(error, HaltwiseError) or (isinstance(error, OSError) and not hasattr(error, "__notes__"))
-        message = error if is_plain else f"{describe(error)}\nRun with --debug to see the traceback."
-        print(f"error: {message}", file=sys.stderr)
-        return 1
-    return 0
+    return run_command(_parse(list(sys.argv[1:] if argv is None else argv)))
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -84,18 +59,3 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv and argv[0] in commands.choices:  # Only a command's own parser lets inputs stand among the options.
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv or ["--help"])
-
-
-def _show_notices_plainly() -> None:
-    shown: set[str] = set()
-    show_others = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *where: Any, **details: Any) -> None:
-        if not issubclass(category, Notice):
-            show_others(message, category, *where, **details)
-        elif str(message) not in shown:
-            shown.add(str(message))
-            print(f"notice: {message}", file=sys.stderr)
-
-    warnings.simplefilter("always", Notice)
-    warnings.showwarning = show

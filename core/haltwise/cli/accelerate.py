@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.common import add_data, add_stream, given_data, one_line, passed, print_table, show
+from haltwise.cli.common import add_data, add_stream, given_data, passed, print_table, show
+from haltwise_runtime.terminal import one_line
 
 _NAMES = {"full": "our full depth", "fixed": "best fixed depth", "static": "best static setting"}
 _NAMES |= {"whole inputs": "whole inputs halt", "segments": "segments halt"}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import haltwise
-from haltwise.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError
 
 
 def add_config(parser: ArgumentParser) -> None:
@@ -62,13 +62,6 @@ def add_split(parser: ArgumentParser) -> None:
     parser.add_argument("--split", metavar="NAME", help="default: test, or all of new data that has no splits")
 
 
-def add_depth(parser: ArgumentParser) -> None:
-    depth = parser.add_mutually_exclusive_group()
-    depth.add_argument("--threshold", type=float, metavar="T", help="0 to 1, higher is deeper; default: the model's")
-    depth.add_argument("--steps", type=int, metavar="K", help="run exactly K steps, with no gate")
-    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
-
-
 def show(arguments: Namespace, report: Mapping[str, Any], plainly: Callable[[Mapping[str, Any]], None]) -> None:
     """Print a report, which for a joint model may hold one for each stream."""
     if arguments.json:
@@ -100,8 +93,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text
             for index, (cell, width) in enumerate(zip(line, widths, strict=True))
         )
         print("  ".join(cells).rstrip())
-
-
-def one_line(text: str) -> str:
-    """Escape tabs, line breaks and terminal codes."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import haltwise
-from haltwise.cli.common import add_config, add_data, add_stream, given_data, one_line, print_table, show
-from haltwise.errors import HaltwiseError
+from haltwise.cli.common import add_config, add_data, add_stream, given_data, print_table, show
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.terminal import one_line
 
 _SHOWN_CLASSES = 40
 _SHOWN_PLACES = 20

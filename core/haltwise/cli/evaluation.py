@@ -6,19 +6,8 @@ from typing import Any
 
 import haltwise
 from haltwise.cli.accelerate import print_choice
-from haltwise.cli.common import (
-    add_data,
-    add_depth,
-    add_model,
-    add_split,
-    given_data,
-    load_model,
-    one_line,
-    passed,
-    print_table,
-    show,
-    tell,
-)
+from haltwise.cli.common import add_data, add_model, add_split, given_data, load_model, passed, print_table, show, tell
+from haltwise_runtime.terminal import add_depth, one_line
 
 
 def add_evaluate(parser: ArgumentParser) -> None:

@@ -5,9 +5,10 @@ from argparse import ArgumentParser, Namespace
 from itertools import groupby
 from pathlib import Path
 
-from haltwise.cli.common import one_line, print_json, print_table, tell
-from haltwise.errors import HaltwiseError
+from haltwise.cli.common import print_json, print_table, tell
 from haltwise.registry.hooks import HOOKS, spoken
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.terminal import one_line
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,20 +1,16 @@
 """Answer for each input, with the steps that each of its segments took."""
 
 import json
-import os
-import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import haltwise
-from haltwise.cli.common import add_depth, add_model, load_model, one_line, passed
-from haltwise.errors import HaltwiseError, describe, notice, suggest
+from haltwise.cli.common import add_model, load_model, passed
 from haltwise.outputs import check_writable
-
-_LISTED_SEGMENTS = 20
+from haltwise_runtime.errors import HaltwiseError, describe, suggest
+from haltwise_runtime.terminal import add_depth, answer_line, check_all_answered, one_line, typed_inputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,8 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if bool(arguments.inputs) == bool(arguments.table):
         raise HaltwiseError("give either inputs or --from FILE.")
-    from haltwise.inference.predictor import answers, input_examples, row_examples
-    from haltwise.interfaces.examples import located
+    from haltwise.inference.predictor import answers, row_examples
+    from haltwise_runtime.examples import located
+    from haltwise_runtime.predicting import input_examples
 
     model = load_model(arguments)
     loaded, task = model._loaded, model._loaded.task
@@ -43,7 +40,7 @@ def run(arguments: Namespace) -> None:
     if arguments.table:
         examples = row_examples(model, arguments.table)
     else:
-        examples = input_examples(model, _expanded(arguments.inputs, loaded.modality))
+        examples = input_examples(model._loaded, _expanded(arguments.inputs, loaded.modality))
     if arguments.draw or arguments.explain:
         from haltwise.report.pictures import check_explainable, draw_answer, explain
     if arguments.draw:
@@ -52,7 +49,7 @@ def run(arguments: Namespace) -> None:
         check_explainable(Path(arguments.explain), len(examples := list(examples)))
 
     answered = answers(model, examples, **passed(arguments, "batch_size", "threshold", "steps", "skip_errors"))
-    held, failures, first_error = [], 0, None
+    held, errors, number = [], [], 0
     for number, (example, prediction, outcome) in enumerate(answered, start=1):
         answer = vars(prediction)
         try:
@@ -67,11 +64,11 @@ def run(arguments: Namespace) -> None:
                 raise
             answer, outcome = {"input": answer["input"], "error": describe(error)}, None
         if outcome is None:
-            failures, first_error = failures + 1, first_error or answer["error"]
+            errors.append(answer["error"])
         elif arguments.format or arguments.explain:
             held.append((example, answer, outcome))
         if outcome is None or not arguments.format:
-            line = json.dumps(answer) if arguments.json else _line(answer, outcome and task.summarise(answer))
+            line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and task.summarise(answer))
             print(line, file=sys.stderr if arguments.format else sys.stdout, flush=True)
     if arguments.format:
         print(task.write(arguments.format, [each[0] for each in held], [each[1] for each in held]))
@@ -79,47 +76,23 @@ def run(arguments: Namespace) -> None:
         cap = arguments.steps or max(model.max_steps, loaded.policy_for(arguments.threshold, None).most_steps)
         explain(loaded, [(example, outcome) for example, _, outcome in held], cap, Path(arguments.explain))
         print(f"explained in {one_line(arguments.explain)}", file=sys.stderr)
-    if failures:
-        raise HaltwiseError(
-            f"{failures:,} of {number:,} inputs have no answer. The first: {one_line(first_error or '')}"
-        )
+    check_all_answered(errors, number)
 
 
 def _expanded(inputs: list[str], modality: "haltwise.Modality") -> Iterator[object]:
     """A folder stands for the inputs in it."""
     from haltwise.data.formats.archives import ARCHIVE_SUFFIXES
-    from haltwise.data.layouts import files_in
     from haltwise.interfaces.fusion import Fused
 
     for each in inputs:
+        is_archive = Path(each).suffix.lower() in ARCHIVE_SUFFIXES
         if isinstance(modality, Fused):
             try:
                 yield json.loads(each)
             except ValueError as error:
                 parts = " and ".join(modality.parts)
                 raise HaltwiseError(f"an input here is a JSON object of {parts}. Or use --from FILE.jsonl.") from error
-        elif modality.is_inline:
-            if os.path.isfile(each):  # noqa: PTH113  # Unlike pathlib's, this takes a text of any length.
-                notice(f"{each!r} is taken as the input itself, not as the file of that name. For a file, use --from.")
-            yield each
-        elif Path(each).is_dir():
-            if not (found := files_in(Path(each), modality.suffixes)):
-                raise HaltwiseError(f"{each}: this folder holds no inputs itself. For a data set, use --from.")
-            yield from found
-        elif Path(each).suffix.lower() in ARCHIVE_SUFFIXES and not each.lower().endswith(tuple(modality.suffixes)):
+        elif is_archive and not (modality.is_inline or Path(each).is_dir() or each.lower().endswith(modality.suffixes)):
             raise HaltwiseError(f"{each}: this is an archive. For the inputs in it, use --from.")
-        elif re.match(r"(task|modality)\.\w+=", each):
-            raise HaltwiseError(f"{each!r} is a setting, not an input. Write --set {each}.")
         else:
-            yield each
-
-
-def _line(answer: Mapping[str, Any], summary: list[str] | None) -> str:
-    """An input that failed has no summary."""
-    if summary is None:
-        cells = [f"error={answer['error']}"]
-    elif len(steps := answer["steps"]) <= _LISTED_SEGMENTS:
-        cells = [*summary, f"steps={steps}"]
-    else:
-        cells = [*summary, f"steps={sum(steps) / len(steps):.2f} on average over {len(steps):,} segments"]
-    return "\t".join(map(one_line, [str(answer["input"]), *cells]))
+            yield from typed_inputs(each, modality)

@@ -8,17 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import haltwise
-from haltwise.cli.common import (
-    add_config,
-    add_data,
-    given_data,
-    one_line,
-    passed,
-    print_json,
-    print_table,
-    show,
-    tell,
-)
+from haltwise.cli.common import add_config, add_data, given_data, passed, print_json, print_table, show, tell
+from haltwise_runtime.terminal import one_line
 
 
 def add_demo(parser: ArgumentParser) -> None:

@@ -12,10 +12,10 @@ from typing import Any, final
 import yaml
 
 from haltwise.config.schema import Config, Halting, Trainer
-from haltwise.errors import HaltwiseError, suggest
-from haltwise.interfaces.examples import located
-from haltwise.interfaces.options import parse_options
-from haltwise.textfiles import read_text
+from haltwise_runtime.errors import HaltwiseError, suggest
+from haltwise_runtime.examples import located
+from haltwise_runtime.options import parse_options
+from haltwise_runtime.textfiles import read_text
 
 ConfigSource = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]

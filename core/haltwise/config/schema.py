@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from haltwise.interfaces.options import Options
-from haltwise.model.options import CoreOptions
+from haltwise_runtime.architecture import CoreOptions
+from haltwise_runtime.options import Component, Options
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -30,17 +30,6 @@ def _seconds(time: object) -> object:
             return sum(int(part) * unit for part, unit in zip(parts, _SECONDS.values(), strict=False))
         raise ValueError("write a time as 90s, 10m, 2h or DD:HH:MM:SS")
     return time
-
-
-class Component(Options):
-    """A plugin's name, beside that plugin's own options."""
-
-    model_config = ConfigDict(extra="allow")
-    name: str | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
 
 
 class Part(Options):

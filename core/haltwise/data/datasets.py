@@ -8,10 +8,10 @@ from typing import Any, final
 from torch.utils.data import IterableDataset
 
 from haltwise.data.seeding import borrowed_generators, reseed
-from haltwise.errors import HaltwiseError, notice
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.reader import ReadRequest
 from haltwise.progress import tracked
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
 
 TARGET_KEYS = ("label", "target", "labels", "tags")
 

@@ -17,13 +17,13 @@ from haltwise.data.formats.typed import rows_in_memory
 from haltwise.data.layouts import has_layout, read_path
 from haltwise.data.problems import checking, reporting
 from haltwise.data.splitnames import SPLIT_NAMES, split_name
-from haltwise.errors import HaltwiseError, notice
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.reader import Reader, ReadRequest
 from haltwise.interfaces.task import Task
 from haltwise.registry.registry import Registry
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
+from haltwise_runtime.options import parse_options
 
 _OneSource = str | os.PathLike[str] | Dataset[Any] | Sized
 DataSource = _OneSource | Mapping[str, _OneSource]

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from haltwise.errors import HaltwiseError
-from haltwise.interfaces.examples import Excerpt
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import Excerpt
 
 
 def fingerprint(source: object) -> str:

@@ -1,7 +1,7 @@
 """Finds the data in a file or a folder: its splits by their names, and a reader for each."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -10,14 +10,13 @@ from haltwise.data.formats.archives import ARCHIVE_SUFFIXES, unpacked
 from haltwise.data.formats.manifests import tables_at
 from haltwise.data.formats.tables import TEXT_SUFFIXES
 from haltwise.data.splitnames import SPLIT_NAMES, are_shards, split_of, visible
-from haltwise.errors import HaltwiseError, notice
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.reader import Reader, ReadRequest
 from haltwise.registry.hooks import summary
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example, files_in
 
 _Readers = Mapping[str, Reader]
 _DEEPEST = 3  # Folders between what the user names and the data.
-_NAMED_FILES = 20
 _SPARE = 3  # The rank of archives and of .txt files, which often lie beside the data.
 
 
@@ -64,21 +63,6 @@ def _wanted(path: Path, request: ReadRequest) -> str:
         return ""
     endings = ", ".join(sorted(request.suffixes))
     return " This model reads text." if request.is_inline else f" This model reads files that end in {endings}."
-
-
-def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
-    """The inputs that lie in a folder itself. Whatever else is there is named."""
-    children = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")] if path.is_dir() else [path]
-    files = [each for each in children if each.suffix.lower() in suffixes and not each.is_dir()]
-    others = sorted((not each.is_dir(), each.name) for each in {*children} - {*files})
-    if files and others:
-        listed = ", ".join(name + "/" * (not is_file) for is_file, name in others[:_NAMED_FILES])
-        notice(
-            f"{len(others):,} subfolder(s) or file(s) of other endings are not read: "
-            f"{listed}{', ...' * (len(others) > _NAMED_FILES)}. To read one, give its own path.",
-            where=str(path),
-        )
-    return files
 
 
 def has_layout(path: Path, readers: _Readers, request: ReadRequest, depth: int = _DEEPEST) -> bool:

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, final
 
-from haltwise.errors import HaltwiseError, as_known, diverted_notices, notice
-from haltwise.interfaces.examples import Example, located, note_place
 from haltwise.progress import tracked
+from haltwise_runtime.errors import HaltwiseError, as_known, diverted_notices, notice
+from haltwise_runtime.examples import Example, located, note_place
 
 _Result = TypeVar("_Result")
 _SHOWN = 8

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
-from haltwise.errors import HaltwiseError, suggest
+from haltwise_runtime.errors import HaltwiseError, suggest
 
 SPLIT_COLUMN = "split"
 GROUP_NAMES = ("speaker", "speaker_id", "subject_id", "patient", "patient_id", "client_id", "group_id")

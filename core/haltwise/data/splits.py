@@ -9,8 +9,8 @@ from haltwise.data.datasets import source_of
 from haltwise.data.fingerprints import fingerprint
 from haltwise.data.problems import for_each
 from haltwise.data.seeding import derive_seed
-from haltwise.errors import HaltwiseError, notice
-from haltwise.interfaces.examples import Example
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
 
 Record = Mapping[str, Sequence[str]]
 """The fingerprints of each split, and as "inherited" of what the model that training started from had seen."""

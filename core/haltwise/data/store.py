@@ -1,45 +1,22 @@
 """Reads examples into samples as they are needed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, final
 
 from haltwise.data.cache import CacheEntry, SampleCache
 from haltwise.data.datasets import source_of
 from haltwise.data.problems import for_each
-from haltwise.errors import HaltwiseError, diverted_notices, notice
-from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.samples import Sample, check_values
+from haltwise.interfaces.samples import Sample
 from haltwise.interfaces.task import Task
-
-
-@final
-@dataclass(frozen=True)
-class Windows:
-    """An input too long for one pass. It is read afresh, a window at a time, whenever it is gone through."""
-
-    modality: Modality
-    source: Any
-
-    def __iter__(self) -> Iterator[Sample]:
-        return self.modality.read_windows(self.source)
-
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
+from haltwise_runtime.examples import Example, located
+from haltwise_runtime.pipeline import Windows, read_input, windows_of
+from haltwise_runtime.samples import check_values
 
 Input = Sample | Windows
-
-
-def read_input(modality: Modality, task: Task, source: Any) -> Input:
-    if not task.joins_for(modality):
-        return modality.read(source)
-    first, *more = islice(modality.read_windows(source), 2)
-    return Windows(modality, source) if more else first
-
-
-def windows_of(item: Input) -> Iterable[Sample]:
-    return item if isinstance(item, Windows) else [item]
 
 
 @final
@@ -98,7 +75,8 @@ class SampleStore:
     def _read(self, example: Example) -> Input:
         if self.is_for_training and self.task.joins_for(self.modality):
             return self.modality.read_whole(source_of(example))
-        return read_input(self.modality, self.task, source_of(example))
+        item: Input = read_input(self.modality, self.task, source_of(example))
+        return item
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -5,9 +5,9 @@ from typing import Any, final
 
 import pandas as pd
 
-from haltwise.errors import HaltwiseError
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, load
+from haltwise_runtime.errors import HaltwiseError
 
 
 @final

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, final
 
-from haltwise.config.schema import Component
 from haltwise.data.discovery import DataSource
-from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.calibration_data import calibration_store
 from haltwise.evaluation.fastest import choose_fastest, examples_to_certify
 from haltwise.evaluation.promise import Promise
@@ -30,13 +28,16 @@ from haltwise.evaluation.timing import time_runs
 from haltwise.inference.assembly import with_stop_rule
 from haltwise.inference.datasets import with_data
 from haltwise.inference.folder import write_stop_rules
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model
-from haltwise.inference.running import chunk_size
-from haltwise.interfaces.policy import HaltingPolicy, Outcome
-from haltwise.interfaces.policy import mean_steps as executed_steps
 from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.options import Component
+from haltwise_runtime.policy import HaltingPolicy, Outcome
+from haltwise_runtime.policy import mean_steps as executed_steps
+from haltwise_runtime.running import chunk_size
 
 _TIMED_BATCHES, _TIMED_REPEATS = 100, 3
 _TIMING_SECONDS = 60
@@ -137,7 +138,7 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
     report = {
         "threshold": threshold,
         "stop_rule": loaded.config.stop_rule.name,
-        **_figures(sweep, sweep.at(threshold)),
+        **figures(sweep, sweep.at(threshold)),
         "guaranteed": is_guaranteed,
         "goal": {name: value for name, value in vars(goal).items() if value is not None and name not in _NO_GOALS},
         **found,
@@ -151,7 +152,7 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
 def _at_fixed_depth(model: Model, data: DataSource, steps: int, split: str | None) -> LoadedModel:
     model._loaded.policy_for(None, steps)
     sweep = Sweep(model._loaded, calibration_store(model, data, split, needs_labels=False, needs_unseen=False))
-    report = {"threshold": None, **_figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
+    report = {"threshold": None, **figures(sweep, sweep.fixed(steps)), "guaranteed": False, "goal": {"steps": steps}}
     return replace(model._loaded, calibration=replace(model._loaded.calibration, steps=steps, scale=1.0, report=report))
 
 
@@ -178,18 +179,18 @@ def _fastest(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None,
     return replace(chosen, calibration=replace(chosen.calibration, validation=loaded.calibration.validation))
 
 
-def _figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    figures = {"examples": len(outcomes), "mean_steps": executed_steps(outcomes), "max_steps": sweep.cap}
+def figures(sweep: Sweep, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    found = {"examples": len(outcomes), "mean_steps": executed_steps(outcomes), "max_steps": sweep.cap}
     if not sweep.store.is_labelled:
-        return figures
+        return found
     task, (ours, full) = sweep.loaded.task, (sweep.scores(each)["metrics"] for each in (outcomes, sweep.at(1.0)))
-    return {**figures, "metric": task.metric, "metrics": ours, "full_metrics": full, "drop": drop(task, ours, full)}
+    return {**found, "metric": task.metric, "metrics": ours, "full_metrics": full, "drop": drop(task, ours, full)}
 
 
 def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
     """Another rule leaves behind the rest of a policy that was found for the old one."""
     config = loaded.config
-    if loaded.driver and (name not in (None, config.stop_rule.name) or loaded.calibration.threshold is None):
+    if loaded.graphs and (name not in (None, config.stop_rule.name) or loaded.calibration.threshold is None):
         raise HaltwiseError(
             "an export holds only the stop rule that it was made with. Calibrate the model, and export again."
         )

@@ -8,12 +8,12 @@ from haltwise.data.problems import first_cause, reporting
 from haltwise.data.splitnames import split_name
 from haltwise.data.splits import CHANCE_OVERLAP, Record, fingerprints, seen_in, select_split
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.folder import read_record
 from haltwise.inference.predictor import Model
-from haltwise.interfaces.examples import Example
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
 
 
 def calibration_store(

@@ -9,7 +9,6 @@ from typing import Any, get_args
 import torch
 
 from haltwise.data.store import SampleStore
-from haltwise.errors import notice
 from haltwise.evaluation.ladders import Kind
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search, Trial, describe_policy
@@ -17,9 +16,11 @@ from haltwise.evaluation.selection import examples_needed, learn_then_test, stat
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.timing import Timed, batches_of, time_runs
 from haltwise.inference.assembly import with_stop_rule
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.interfaces.policy import Outcome, mean_steps
+from haltwise.inference.loaded import LoadedModel
 from haltwise.progress import say
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.errors import notice
+from haltwise_runtime.policy import Outcome, mean_steps
 
 _CLEAR_GAIN = 1.03  # Within timing's noise, the simpler policy is taken.
 _IMPLAUSIBLE_GAIN = 1.25  # In time, beyond that in FLOPs.

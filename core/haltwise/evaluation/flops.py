@@ -16,16 +16,17 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.data.store import SampleStore, windows_of
+from haltwise.data.store import SampleStore
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.policy import HaltingPolicy, Outcome
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.core import Core
-from haltwise.model.indexing import Indices
-from haltwise.model.options import StoreKind
 from haltwise.model.state import State
 from haltwise.model.stopping import Scorer
 from haltwise.model.tokens import Tokens
+from haltwise_runtime.architecture import StoreKind
+from haltwise_runtime.indexing import Indices
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.policy import HaltingPolicy, Outcome
 
 _COUNTED_SHAPES = 12
 
@@ -45,7 +46,7 @@ class Flops:
         samples = (each for index in range(len(store)) for each in windows_of(store[index]))
         self._network, (self._shared, axes) = loaded.network, _encoder_and_head_flops(loaded, samples)
         self._core, self._inputs = CoreFlops(loaded.network.core, axes), len(store)
-        self._is_pooled_only = loaded.network.head.reads_pooled_only and not loaded.driver
+        self._is_pooled_only = loaded.graphs.manifest.trims if loaded.graphs else loaded.network.head.reads_pooled_only
         self._rule = cache(lambda rule: self._core.rule(partial(rule._scores, self._network)))
 
     def under(self, policy: HaltingPolicy, outcomes: Sequence[Outcome]) -> int:

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from haltwise.config.schema import Component
 from haltwise.data.store import SampleStore
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.options import StoreKind
+from haltwise_runtime.architecture import StoreKind
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.options import Component
 
 Kind = Literal["fixed", "static", "whole inputs", "segments"]
 """What a policy adapts to. The first two treat all inputs alike."""
@@ -31,7 +32,7 @@ class Ladder(NamedTuple):
 def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     """Those that can say when an answer has settled."""
     own, gate = loaded.config.stop_rule, loaded.calibration.has_gate
-    if loaded.driver:
+    if loaded.graphs:
         return [] if loaded.calibration.threshold is None else [own]
     rules = [Component(name="margin" if has_leads and _is_built_in(loaded, "margin") else "change")]
     if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
@@ -45,8 +46,9 @@ def ladders(loaded: LoadedModel, store: SampleStore, rules: Sequence[Component])
     """The likeliest to win come first, for time may run out."""
     samples = [each for index in range(min(len(store), 8)) if isinstance(each := store[index], Sample)]
     is_segmented, head = any(len(each.segments.places) > 1 for each in samples) or not samples, loaded.network.head
-    if loaded.driver or not loaded.task._is_one_pass:  # These halt only as they were made to.
-        yield from (Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule)) for rule in rules)
+    if loaded.graphs or not loaded.task._is_one_pass:  # These halt only as they were made to.
+        saved = {"store": loaded.calibration.policy.store, "window": loaded.calibration.policy.window}
+        yield from (Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule, **saved)) for rule in rules)
         return
     for rule in rules:
         yield Ladder("whole inputs", _by_threshold(_LOGITS, stop_rule=rule, window="input"))

@@ -9,7 +9,8 @@ from typing import Any, Literal, final
 import numpy as np
 
 from haltwise.evaluation.sweep import Sweep
-from haltwise.interfaces.policy import Outcome
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.policy import Outcome
 
 _BLOCKS = 10
 _CAUTION = 0.5  # In standard errors.
@@ -54,6 +55,15 @@ class Promise:
             return lambda drawn: fmean(risks[i] for i in drawn)
         metric, reference = (task.resampler(side, sweep.store.targets) for side in (ours, full))
         return lambda drawn: (reference(drawn) - metric(drawn)) * (1 if task.higher_is_better else -1)
+
+
+def check_tolerance(max_drop: float | None, agreement: float | None) -> None:
+    if max_drop is not None and agreement is not None:
+        raise HaltwiseError("give either --max-drop, for labelled data, or --agreement, not both.")
+    if max_drop is not None and not 0 <= max_drop < 1:
+        raise HaltwiseError(f"--max-drop is {max_drop:g}; it must be a fraction, such as 0.01 for a point.")
+    if agreement is not None and not 0 < agreement <= 1:
+        raise HaltwiseError(f"--agreement is {agreement:g}; it must be a fraction, such as 0.98.")
 
 
 def _has_collapsed(sweep: Sweep, outcomes: Sequence[Outcome]) -> bool:

@@ -13,12 +13,13 @@ from haltwise.data.discovery import DataSource
 from haltwise.data.store import SampleStore
 from haltwise.inference.datasets import by_stream, split_store
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
-from haltwise.inference.running import chunks, infer
-from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.task import Task
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins
+from haltwise_runtime.policy import HaltingPolicy, Outcome
+from haltwise_runtime.predicting import BATCH_SIZE
+from haltwise_runtime.running import chunks, infer
 
 FEW_EXAMPLES = 100  # With fewer, one answer is more than a point.
 _RESAMPLES = 400
@@ -60,7 +61,8 @@ def run_depth(
     outcomes: list[Outcome] = []
     for indices in tracked(chunks(range(len(store)), batch_size), description):
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        outcomes += infer(loaded, samples, policy.of(indices), batch_size, targets if store.is_labelled else None)
+        run = partial(loaded.run, targets=targets if store.is_labelled else None)
+        outcomes += infer(loaded, samples, policy.of(indices), batch_size, run)
     return outcomes
 
 

@@ -9,20 +9,21 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, final
 
-from haltwise.config.schema import Component
 from haltwise.data.store import SampleStore
-from haltwise.errors import notice
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.ladders import Kind, Ladder, ladders, stop_rules
 from haltwise.evaluation.promise import Promise
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import build_policy
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
-from haltwise.inference.predictor import BATCH_SIZE
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, mean_steps
-from haltwise.model.options import Unsupported
+from haltwise.inference.loaded import LoadedModel
 from haltwise.progress import say
+from haltwise_runtime.architecture import Unsupported
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.errors import notice
+from haltwise_runtime.options import Component
+from haltwise_runtime.policy import HaltingPolicy, Outcome, mean_steps
+from haltwise_runtime.predicting import BATCH_SIZE
 
 _PROBED_INPUTS = 16
 _PROBE_ERROR = 1.02

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from scipy.special import bdtr, rel_entr
 
-from haltwise.errors import notice
 from haltwise.evaluation.scoring import drop, paired_interval
 from haltwise.evaluation.sweep import Sweep
 from haltwise.interfaces.network import StopRule
 from haltwise.interfaces.task import Task
+from haltwise_runtime.errors import notice
 
 _THRESHOLDS = (
     1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,

@@ -13,19 +13,21 @@ from numpy.typing import NDArray
 
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause
-from haltwise.data.store import SampleStore, windows_of
-from haltwise.errors import HaltwiseError, attempt, notice
+from haltwise.data.store import SampleStore
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.halting.rules import Confidence
 from haltwise.inference.datasets import split_store
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model
-from haltwise.inference.running import length_batches
+from haltwise.inference.predictor import Model
 from haltwise.interfaces.network import Network, StopRule
-from haltwise.interfaces.policy import HaltingPolicy, Outcome, Request, mean_steps, shuffle_depths
 from haltwise.interfaces.samples import Sample
-from haltwise.model.stopping import Running, on_scale
+from haltwise.model.stopping import Running
 from haltwise.progress import tracked
+from haltwise_runtime.errors import HaltwiseError, attempt, notice
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.policy import HaltingPolicy, Outcome, Request, mean_steps, on_scale, shuffle_depths
+from haltwise_runtime.predicting import BATCH_SIZE
+from haltwise_runtime.running import length_batches
 
 _Ranges = NDArray[np.float32]  # The lowest and the highest score among an input's segments: rule, input, step, 2.
 
@@ -42,7 +44,7 @@ class Sweep:
     ) -> None:
         """The pass notes the scores of these `rules`: by default, the model's own and its `rival`."""
         self.loaded, self.store, self.cap = loaded, store, loaded.config.core.max_steps
-        self.has_leads = not loaded.driver and _has_beliefs(loaded.network)  # An export holds one rule.
+        self.has_leads = not loaded.graphs and _has_beliefs(loaded.network)  # An export holds one rule.
         has_rival = self.has_leads and not isinstance(loaded.network.stop_rule, Confidence)
         self.rival = Confidence(Confidence.Options()) if has_rival else None  # It needs no training.
         self._batch_size = batch_size or loaded.config.data.batch_size
@@ -156,7 +158,7 @@ class Sweep:
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
         are_logits, policy = [False] * len(self._rules), self.loaded.halting.at(1.0)
         policy = replace(policy, retry=0.0 if self.has_leads else None)
-        is_left_out = not store.task._is_one_pass or self.loaded.driver
+        is_left_out = not store.task._is_one_pass or self.loaded.graphs
         batches = [] if is_left_out else length_batches(store.lengths, self._batch_size)
         for batch in tracked(batches, "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}

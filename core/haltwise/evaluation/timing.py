@@ -13,12 +13,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from haltwise.data.datasets import source_of
-from haltwise.data.store import SampleStore, read_input
-from haltwise.errors import diverted_notices
+from haltwise.data.store import SampleStore
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.running import chunks, infer, length_batches
-from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.progress import tracked
+from haltwise_runtime.errors import diverted_notices
+from haltwise_runtime.pipeline import read_input
+from haltwise_runtime.policy import HaltingPolicy
+from haltwise_runtime.running import chunks, infer, length_batches
 
 _BUDGET_SECONDS = 60
 Timed = tuple[LoadedModel, HaltingPolicy] | Callable[[Sequence[Any]], object]

@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,21 +13,22 @@ import pandas as pd
 from haltwise.data.discovery import DataSource
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.store import SampleStore
-from haltwise.errors import encodable
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.evaluation.sweep import Sweep, sweep_of
 from haltwise.inference.datasets import with_data
 from haltwise.inference.folder import TRACE
 from haltwise.inference.loaded import LoadedModel
-from haltwise.inference.predictor import BATCH_SIZE, Model, open_model
-from haltwise.inference.running import infer
-from haltwise.interfaces.policy import HaltingPolicy, Outcome
+from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.samples import Sample
 from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins
 from haltwise.report.exhibits import exhibit, placed, short_name
 from haltwise.report.tracefile import COLUMNS, MEASURES, Details, Exhibit, Point, StreamDetails, as_csv, details_path
+from haltwise_runtime.errors import encodable
+from haltwise_runtime.policy import HaltingPolicy, Outcome
+from haltwise_runtime.predicting import BATCH_SIZE
+from haltwise_runtime.running import infer
 
 _LONGEST_TEXT = 200
 _PRIVATE = ("text", "input")
@@ -220,7 +222,9 @@ def curves(loaded: LoadedModel, store: SampleStore, policy: HaltingPolicy, batch
                 reseed("noise")
                 noisy = [loaded.modality.perturb(each, level) for each in samples]
             targets = sweep.store.targets if loaded.task.metric == "loss" else None
-            found["noise"].append(point(level, infer(loaded, noisy, policy, batch_size, targets)))
+            found["noise"].append(
+                point(level, infer(loaded, noisy, policy, batch_size, partial(loaded.run, targets=targets)))
+            )
     return found
 
 

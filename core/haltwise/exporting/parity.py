@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.data.store import windows_of
-from haltwise.engine.driver import Driver
-from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.exporting.stages import tensors_in
+from haltwise.inference.graphs import Graphs
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.policy import HaltingPolicy, Request
 from haltwise.interfaces.samples import Batch, Sample, windows
 from haltwise.model.stopping import Running, Scores, as_scores
+from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.policy import HaltingPolicy, Request
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and a graph that is wrong far more.
 _NEAR_THRESHOLD = 1e-4
@@ -51,14 +51,14 @@ def stress_samples(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: 
 
 
 @torch.inference_mode()
-def check_parity(loaded: LoadedModel, driver: Driver, samples: Sequence[Sample]) -> dict[str, Any]:
+def check_parity(loaded: LoadedModel, graphs: Graphs, samples: Sequence[Sample]) -> dict[str, Any]:
     """Each input alone in torch, against the graphs on that input alone and in a batch of them all."""
     worst, depths = 0.0, set[int]()
     for policy in _policies(loaded, samples):
         requests = [Request(sample, policy, index) for index, sample in enumerate(samples)]
         wanted = {request: _in_torch(loaded, request) for request in requests}
         try:
-            finished = list(chain(driver.run(requests), *(driver.run([request]) for request in requests[:2])))
+            finished = list(chain(graphs.run(requests), *(graphs.run([request]) for request in requests[:2])))
         except Exception as error:
             raise HaltwiseError(
                 f"its graphs fail on inputs that they were not traced with: {describe(error)[:300]}"
@@ -82,6 +82,8 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
     """Whatever the rule makes of these inputs, some segments halt at every step, and beside others that go on."""
     cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
     yield loaded.halting.fixed(cap)
+    if loaded.calibration.scale < 1:
+        yield loaded.policy
     yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
     drawn = [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
     if loaded.calibration.threshold is not None:
@@ -109,7 +111,7 @@ def _scores(loaded: LoadedModel, request: Request) -> Any:
         said.append(as_scores(scores).values.float())
         return scores
 
-    network.core(loaded.runner.encode([request])[1], noted, threshold=request.policy.threshold or 0)
+    network.core._to_end(loaded.runner.start([request], loaded.runner.encode([request])[1]), noted)
     return torch.cat(said[1:] or said).numpy()
 
 

@@ -1,35 +1,36 @@
 """Writes a model folder that runs in ONNX Runtime."""
 
 import os
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch.utils.flop_counter import FlopCounterMode
+from typing import TYPE_CHECKING, Any
 
 from haltwise.config.layers import ALONE
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
-from haltwise.data.store import SampleStore, windows_of
-from haltwise.engine.driver import Driver
-from haltwise.engine.sessions import Manifest, Sessions
-from haltwise.errors import HaltwiseError, import_extra
+from haltwise.data.store import SampleStore
+from haltwise.evaluation.promise import check_tolerance
+from haltwise.evaluation.sweep import Sweep
 from haltwise.exporting.parity import check_parity, stress_samples, toy_samples
-from haltwise.exporting.stages import stages_of
 from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model
-from haltwise.interfaces.network import Network
-from haltwise.interfaces.samples import Batch, Sample
+from haltwise.interfaces.modality import NumpyModality
+from haltwise.interfaces.samples import Sample
 from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
+from haltwise_runtime.errors import HaltwiseError, import_extra, notice
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.predicting import BATCH_SIZE
+
+if TYPE_CHECKING:
+    from haltwise.exporting.building import Built, Traced
 
 _CHECKED_EXAMPLES = 16
-_LIGHT_SHARE = 0.1
 _LARGEST_GRAPH = 2**31 - 2**24  # Bytes. Protocol buffers end at 2 GiB.
 
 
@@ -38,6 +39,9 @@ def export(
     out: str | os.PathLike[str],
     *,
     data: DataSource | None = None,
+    int8: bool = False,
+    max_drop: float | None = None,
+    agreement: float | None = None,
     stream: str | None = None,
     overwrite: bool = False,
     plugins: Plugins = (),
@@ -45,50 +49,70 @@ def export(
     """Save a model as ONNX graphs, in a folder that `load` opens, and return what `export --json` prints.
 
     The graphs are first held against the model, on made-up inputs and on some of `data`, and refused if they differ.
+    With `int8` and `data`, halting and int8 together keep to `max_drop` or `agreement`: by default, the model's own.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
+    from haltwise.exporting.tolerance import read_goal, unmeasured, within_tolerance
+
+    check_tolerance(max_drop, agreement)
+    if (max_drop, agreement) != (None, None) and not (int8 and data is not None):
+        raise HaltwiseError("--max-drop and --agreement go with --int8 and --data.")
     model = open_model(model, stream, None if isinstance(model, Model) else "cpu", plugins)
     loaded, folder = replace(model._loaded, autocast=None), Path(out).expanduser()
-    if loaded.driver is not None:
+    if loaded.graphs is not None:
         raise HaltwiseError(f"{model._folder} is already an export.")
     if folder.exists() and folder.resolve() == model._folder.resolve():
         raise HaltwiseError(f"{folder} holds the model, whose weights would be overwritten. Choose another --out.")
     check_destination(folder, overwrite=overwrite)
-    if loaded.calibration.steps and not _halts_plainly(loaded):  # The halting behind its fixed depth is left out.
-        plain = replace(loaded.calibration, threshold=None, policy=PolicyConfig())
-        loaded = replace(loaded, calibration=plain)
     if loaded.device.type != "cpu":
         loaded = replace(loaded, network=deepcopy(loaded.network).cpu())
     has_record = (model._folder / SPLITS).exists()
     record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
+    with _refusing():
+        _check_exportable(loaded)
     own = [] if data is None else _samples(model, data)
+    goal = read_goal(loaded, data, record, max_drop, agreement) if int8 and data is not None else None
+    with _refusing():
+        traced, built, report = _checked_graphs(loaded, own)
+    if goal is not None:
+        built, report["int8"] = within_tolerance(
+            traced, built, Sweep(loaded, goal.stores.held, BATCH_SIZE), goal.promise
+        )
+    elif int8:
+        built, report["int8"] = unmeasured(traced)
+    if obstacle := _runtime_obstacle(loaded):
+        notice(f"this export runs only under haltwise, and not in haltwise-runtime: {obstacle}")
+    with claiming(folder):
+        write_folder(folder, {ALONE: built.loaded}, {ALONE: record}, built.files)
+    sizes = {"graphs": list(built.files), "bytes": sum(map(len, built.files.values()))}
+    return {
+        "out": os.fspath(out),
+        **sizes,
+        "precision": "int8" if int8 else "float32",
+        "runtime": not obstacle,
+        **report,
+    }
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
     try:
-        graphs, driver, parity = _checked_graphs(loaded, own)
+        yield
     except HaltwiseError as error:
         raise HaltwiseError(f"this model cannot be exported: {error}") from error
-    files = {f"{name}.onnx": content for name, content in graphs.items()}
-    with claiming(folder):
-        write_folder(folder, {ALONE: replace(loaded, driver=driver)}, {ALONE: record}, files)
-    return {"out": os.fspath(out), "graphs": list(files), "bytes": sum(map(len, files.values())), **parity}
 
 
-def _halts_plainly(loaded: LoadedModel) -> bool:
-    policy, is_pooled = loaded.halting, loaded.network.head.is_pooled
-    if policy.store == "merge" or policy.retry or policy.scale < 1:
-        return False
-    has_window = policy.window and not (is_pooled and policy.window == "input")
-    return policy.threshold is None or not (has_window or loaded.config.core.drift)
+def _runtime_obstacle(loaded: LoadedModel) -> str | None:
+    if not isinstance(loaded.modality, NumpyModality):
+        return f"its modality {loaded.config.modality.name!r} gives no NumPy preprocessor."
+    task = loaded.registry.find("task", loaded.config.task.name or "")
+    return None if task.plugin.is_built_in else f"its task {task.name!r} decodes in torch."
 
 
 def _check_exportable(loaded: LoadedModel) -> None:
     if not loaded.task._is_one_pass:
         raise HaltwiseError("it writes its answers token by token.")
-    if not _halts_plainly(loaded) or loaded.policy.scale < 1:
-        raise HaltwiseError(
-            "it runs with a window, drift, merging, a second pass or a lower resolution. "
-            "`haltwise calibrate --steps K` saves a fixed depth, which can be."
-        )
     if loaded.config.parts:
         raise HaltwiseError("its inputs are fused from several parts.")
     if loaded.config.core.fillers or loaded.config.core.bits:
@@ -104,45 +128,16 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
     return [next(iter(windows_of(store[index]))) for index in range(len(store))]
 
 
-def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple[dict[str, bytes], Driver, dict[str, Any]]:
-    from haltwise.exporting.graphs import encoder_graph, model_graphs
+def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple["Traced", "Built", dict[str, Any]]:
+    from haltwise.exporting.building import Traced
 
-    _check_exportable(loaded)
     network, toys = loaded.network, toy_samples(loaded)
     if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
         raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
     if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
         raise HaltwiseError("its modality offers no toy inputs that it can read. Give some of your own, with --data.")
     is_fixed = len(toys) > 1 and len({each.values.shape for each in samples}) == 1
-    example = samples.pop()
-    with torch.no_grad():
-        tokens = network.encoder(Batch.of([example]))
-        channels = network.core.block.project(tokens.values[0], None)[1].shape[1] + bool(loaded.config.core.bias_reach)
-    stages, routes = stages_of(network, tokens.stride, is_gated=loaded.calibration.threshold is not None)
-    fixed = {"dim": network.core.options.dim, "axis": tokens.positions.shape[2], "channel": channels}
-    graphs = model_graphs(encoder_graph(network.encoder, example, is_fixed=is_fixed), stages, fixed)
-    sums = {name: zlib.crc32(content) for name, content in graphs.items()}
-    manifest = Manifest(
-        crc32=sums,
-        routes=routes,
-        stride=tokens.stride,
-        axes=fixed["axis"],
-        offered=fixed["channel"],
-        is_step_heavy=_share_beside_step(network, example) < _LIGHT_SHARE,
-    )
-    try:
-        driver = Driver(Sessions(graphs, manifest, network), network.core)
-    except Exception as error:
-        raise HaltwiseError(f"ONNX Runtime cannot load its graphs: {str(error)[:300]}") from error
-    return graphs, driver, check_parity(loaded, driver, [*samples, *stress_samples(loaded, samples, is_fixed=is_fixed)])
-
-
-@torch.no_grad()
-def _share_beside_step(network: Network, example: Sample) -> float:
-    """The arithmetic of the encoder, an exit and the head, over a step's."""
-    with FlopCounterMode(display=False) as counter:
-        state = network.core.start(network.encoder(Batch.of([example])))
-        before, state = counter.get_total_flops(), network.core.step(state)
-        step = counter.get_total_flops() - before
-        network.head(network.core.finish(state))
-    return float(counter.get_total_flops() - step) / max(step, 1)
+    built = (traced := Traced(loaded, samples.pop(), is_fixed=is_fixed)).in_float32()
+    assert built.loaded.graphs is not None
+    samples += stress_samples(loaded, samples, is_fixed=is_fixed)
+    return traced, built, check_parity(loaded, built.loaded.graphs, samples)

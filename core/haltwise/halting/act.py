@@ -11,11 +11,11 @@ from torch import Tensor
 
 from haltwise.halting.rollouts import draw_thresholds, gate_logits, mean_over, token_shares, unroll
 from haltwise.halting.rules import Summed
-from haltwise.interfaces import options as base
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.stopping import Running, Scores
 from haltwise.model.tokens import Tokens
+from haltwise_runtime import options as base
 
 
 @final

@@ -11,10 +11,10 @@ from pydantic import Field
 from torch import Tensor
 
 from haltwise.halting.rollouts import draw_thresholds, gate_logits, mean_over, segment_losses, token_shares, unroll
-from haltwise.interfaces import options as base
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.tokens import Tokens
+from haltwise_runtime import options as base
 
 
 @final

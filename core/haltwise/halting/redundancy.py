@@ -3,19 +3,18 @@
 import math
 from typing import final
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from haltwise.interfaces import options as base
 from haltwise.interfaces.network import Network, StopRule
-from haltwise.model.indexing import starts_of, to_device
 from haltwise.model.merging import directions
-from haltwise.model.stopping import Running, Scores
+from haltwise.model.stopping import Peers, Running, Scores
+from haltwise_runtime import options as base
 
 _EASING = 1.2  # By the last step, e to this power times the harm is borne, since fewer layers can spread it.
 _SHARPNESS = 2
+_UNLIKE = -1e20  # In place of a cosine. An infinite harm would give NaN in a padded mean.
 
 
 @final
@@ -33,36 +32,39 @@ class Redundancy(StopRule):
         return scores.values.sigmoid() if scores._are_logits else scores.values
 
     def _scores(self, network: Network, running: Running) -> Scores:
-        active = running._known.active
-        harms = _harms(network, running)
-        means = running.average(active.own_rows(torch.stack([harms, to_device(active.is_free, harms).float()], dim=1)))
+        peers = running._known.peers
+        by_token = torch.stack([_harms(network, peers, running.step), peers.is_free.float()], dim=2)
+        means = running.average(by_token.flatten(0, 1).index_select(0, peers.cells))
         harms = means[:, 0] / means[:, 1].clamp(min=1e-9)  # Pinned tokens have no part in it.
-        if not self.options.ranked:
-            easing = _EASING * running.step / network.core.options.max_steps
-            return Scores(_SHARPNESS * (easing - harms.log()), _are_logits=True)
-        counts, ranks = np.bincount(active.inputs), np.empty(len(harms))
-        ranks[np.lexsort((harms.numpy(force=True), active.inputs))] = np.arange(1, len(harms) + 1)
-        ranks -= starts_of(counts)[active.inputs]
-        shares = ranks / np.count_nonzero(active.layout.sizes, axis=1)[active.inputs]
-        return Scores(harms.new_tensor(np.where(2 * ranks <= counts[active.inputs], 1 - shares, 0)))
+        if self.options.ranked:
+            return Scores(_by_rank(harms, running, peers))
+        easing = _EASING * running.step / network.core.options.max_steps
+        return Scores(_SHARPNESS * (easing - harms.log()), _are_logits=True)
 
 
-def _harms(network: Network, running: Running) -> Float[Tensor, " row"]:
+def _harms(network: Network, peers: Peers, step: int) -> Float[Tensor, "input place"]:
     """What merging a token would do: its share of its input's salience, times its distance from a more salient one.
 
     Of two like tokens only the lesser is redundant, so the most salient of all never is.
     """
-    active, reads, store = running._known
-    index, inputs = active.index, active.layout.inputs[active.tokens]
-    weights = to_device(np.log(store.counts(active), dtype=np.float32), reads)
+    weights = peers.sizes.clamp(min=1).log()
     if (salience := network.core.salience) is not None:
-        weights = weights + reads @ salience[running.step - 1].float()
-    is_free = to_device(active.is_free[index.rows] & index.is_real, reads)
-    weights = index.pad(weights[:, None]).masked_fill(~is_free, -math.inf)
-    ranks = weights.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-    padded = directions(active, reads)
-    cosines = (padded @ padded.mT).float().masked_fill_(ranks[:, None] >= ranks[:, :, None], -math.inf)
-    distances = (1 - cosines.amax(dim=2)).clamp(min=1e-6)
-    harms = (distances * weights.softmax(dim=1).clamp(min=1e-30)).masked_fill(~is_free, 0)
-    lengths = active.layout.sizes.sum(axis=1)[inputs].astype(np.float32)
-    return index.unpad(harms)[:, 0] * to_device(lengths, reads)
+        weights = weights + (peers.reads @ salience[step - 1, :, None].float())[..., 0]
+    weights = weights.masked_fill(~peers.is_free, -math.inf)
+    places, own, others = torch.ones_like(weights[:1]).cumsum(dim=1), weights[:, :, None], weights[:, None]
+    is_above = (others > own) | ((others == own) & (places[:, None] < places[:, :, None]))
+    units = directions(peers.reads, peers.is_free)
+    distances = (1 - (units @ units.mT).float().masked_fill(~is_above, _UNLIKE).amax(dim=2)).clamp(min=1e-6)
+    harms = (distances * weights.softmax(dim=1).clamp(min=1e-30)).masked_fill(~peers.is_free, 0)
+    return harms * peers.lengths[:, None]
+
+
+def _by_rank(harms: Tensor, running: Running, peers: Peers) -> Float[Tensor, " running"]:
+    """1 less the share of its input's segments that do no more harm. Only the better half of those left can halt."""
+    is_segment, inputs, ids = peers.is_segment, running.inputs, running.segments
+    padded = torch.full_like(is_segment, math.nan, dtype=harms.dtype).flatten()
+    rivals = padded.scatter(0, inputs * is_segment.shape[1] + ids, harms).view_as(is_segment).index_select(0, inputs)
+    is_first = torch.ones_like(is_segment[:1], dtype=torch.long).cumsum(dim=1) <= ids[:, None] + 1
+    ranks = ((rivals < harms[:, None]) | ((rivals == harms[:, None]) & is_first)).sum(dim=1)
+    shares = ranks.double() / is_segment.sum(dim=1).index_select(0, inputs)
+    return (1 - shares).float() * (2 * ranks <= (~rivals.isnan()).sum(dim=1))

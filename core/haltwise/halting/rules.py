@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.interfaces import options as base
 from haltwise.interfaces.head import leads_of, probabilities_of
 from haltwise.interfaces.network import Network, StopRule
 from haltwise.model.stopping import Running, Scores
+from haltwise_runtime import options as base
 
 _PRIME = 16_777_213  # The largest below 2^24, so float32 holds every remainder exactly.
 

@@ -10,11 +10,11 @@ from pydantic import Field
 from torch import Tensor
 
 from haltwise.halting.rollouts import both_logits, draw_thresholds, mean_over, segment_losses, token_shares, unroll
-from haltwise.interfaces import options as base
 from haltwise.interfaces.head import Adequacy, Head
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime import options as base
 
 
 @final

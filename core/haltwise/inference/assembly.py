@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 
-from haltwise.config.schema import Component, Config, Part
-from haltwise.errors import HaltwiseError, suggest
-from haltwise.inference.loaded import LoadedModel, PolicyConfig
+from haltwise.config.schema import Config, Part
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.fusion import FUSED, Fused, FusedEncoder
 from haltwise.interfaces.modality import Encoder, Modality
 from haltwise.interfaces.network import Network
-from haltwise.interfaces.options import options_of, parse_options
-from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.task import Task
 from haltwise.model.core import Core
 from haltwise.registry.hooks import Kind
 from haltwise.registry.registry import Registry
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.options import Component, adjusted, options_of, parse_options
+from haltwise_runtime.policy import HaltingPolicy
 
 _DEFAULTS = {"block": "transformer", "stop_rule": "gate"}
 
@@ -55,18 +56,10 @@ def with_stop_rule(loaded: LoadedModel, component: Component) -> LoadedModel:
 
 def adjust(config: Config, registry: Registry, overrides: Mapping[str, Any]) -> Config:
     """A trained model's config with the user's changes, which may touch only what its plugins call `adjustable`."""
-    components: dict[Kind, Component] = {"task": config.task, **({} if config.parts else {"modality": config.modality})}
-    allowed = {
-        f"{kind}.{option}"
-        for kind, component in components.items()
-        for option in registry.find(kind, component.name or "").load().adjustable
-    }
-    for section, changes in overrides.items():
-        keys = [f"{section}.{option}" for option in changes] if isinstance(changes, Mapping) else [section]
-        for key in set(keys) - allowed:
-            raise HaltwiseError(f"{key} cannot be set after training. {suggest(key, allowed, listed_as='These can')}")
-    changed = {kind: Component(**{**each.model_dump(), **overrides.get(kind, {})}) for kind, each in components.items()}
-    return config.model_copy(update={str(kind): component for kind, component in changed.items()})
+    kinds: list[Kind] = ["task"] if config.parts else ["task", "modality"]
+    components = {str(kind): getattr(config, kind) for kind in kinds}
+    adjustable = {str(kind): registry.find(kind, components[kind].name or "").load().adjustable for kind in kinds}
+    return config.model_copy(update=adjusted(components, adjustable, overrides))
 
 
 def build_modality(config: Config | Part, registry: Registry) -> Modality:

@@ -8,15 +8,15 @@ from typing import Any
 
 from haltwise.data.cache import SampleCache
 from haltwise.data.discovery import DataSource, find_examples
-from haltwise.data.layouts import files_in
 from haltwise.data.problems import reporting
 from haltwise.data.splitnames import split_name
 from haltwise.data.splits import select_split
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError
 from haltwise.inference.folder import read_record
-from haltwise.inference.predictor import Model, input_examples
-from haltwise.interfaces.examples import Example
+from haltwise.inference.predictor import Model
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import Example, files_in
+from haltwise_runtime.predicting import input_examples
 
 
 def data_examples(
@@ -38,7 +38,7 @@ def unlabelled_examples(model: Model, data: DataSource, *, skips_test: bool = Fa
         is_folder = isinstance(data, str | os.PathLike) and (folder := Path(data).expanduser()).is_dir()
         if not (is_folder and (files := files_in(folder, model._loaded.modality.suffixes))):
             raise
-        return input_examples(model, files)
+        return input_examples(model._loaded, files)
 
 
 def split_store(model: Model, data: DataSource, split: str | None, *, is_labelled: bool = True) -> SampleStore:

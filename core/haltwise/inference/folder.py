@@ -3,14 +3,13 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -18,36 +17,34 @@ from torch import Tensor
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
 from haltwise.data.splits import Record
-from haltwise.engine.sessions import Manifest
-from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.inference.assembly import adjust, assemble, components, share
-from haltwise.inference.graphs import hollow, manifest_of, open_graphs, stored_weights
-from haltwise.inference.loaded import Calibration, LoadedModel, PolicyConfig
-from haltwise.interfaces.examples import located
+from haltwise.inference.graphs import IN_GRAPHS, Graphs, hollow
+from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
-from haltwise.interfaces.options import parse_options
 from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
 from haltwise.registry.hooks import spoken
 from haltwise.registry.registry import Registry
+from haltwise_runtime.description import (
+    DESCRIPTION,
+    FORMAT,
+    WEIGHTS,
+    bad_file,
+    check_file,
+    facts_in,
+    intact,
+    read_description,
+    read_json,
+)
+from haltwise_runtime.engine.manifest import Manifest
+from haltwise_runtime.errors import HaltwiseError, describe, suggest
+from haltwise_runtime.examples import located
+from haltwise_runtime.export import open_driver
+from haltwise_runtime.options import parse_options
 
-FORMAT = 2
-WEIGHTS, SPLITS, DESCRIPTION = FILES = ("model.safetensors", "splits.json", "model.json")
+SPLITS = "splits.json"
+FILES = WEIGHTS, SPLITS, DESCRIPTION
 TRACE, CHECKPOINT = "validation-trace.csv", "checkpoint.pt"
 _SHARED = "core."  # In a joint model, every other weight's name begins with its stream's and a slash.
-
-
-class _Facts(BaseModel):
-    """What a description holds for a model, beside its config and its plugins' states."""
-
-    channels: tuple[NonNegativeInt, ...] | None
-    threshold: float | None = Field(ge=0, le=1)
-    steps: PositiveInt | None
-    scale: float = Field(default=1.0, gt=0, le=1)
-    policy: PolicyConfig = PolicyConfig()
-    has_gate: bool
-    calibration: dict[str, Any]
-    validation: dict[str, Any]
-    source: dict[str, Any] | None
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -74,7 +71,8 @@ def write_folder(
     weights = {
         _stored_name(stream, name): tensor.cpu().contiguous().clone()
         for stream, loaded in models.items()
-        for name, tensor in stored_weights(loaded).items()
+        for name, tensor in loaded.network.distinct_weights().items()
+        if not (loaded.graphs and name.startswith(IN_GRAPHS))
     }
     described = {stream: _describe(loaded) for stream, loaded in models.items()}
     stored = save(weights)
@@ -136,7 +134,7 @@ def _describe(loaded: LoadedModel) -> dict[str, Any]:
         "validation": loaded.calibration.validation,
         "task": loaded.states["task"],
         "modality": loaded.states["modality"],
-        **manifest_of(loaded),
+        **({"onnx": loaded.graphs.manifest.model_dump(mode="json")} if loaded.graphs else {}),
     }
 
 
@@ -157,7 +155,7 @@ def plugins_needed(loaded: LoadedModel) -> list[dict[str, str | None]]:
 def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
     """Each stream's, which needs none of its plugins."""
     description = _read_description(folder)
-    with _intact(folder):
+    with intact(folder):
         described = dict(description.get("streams") or {ALONE: description})
         for each in described.values():
             _ = each["config"]["core"], each["config"]["task"], each["modality"], each["task"], each["stop_rule"]
@@ -166,18 +164,9 @@ def read_descriptions(folder: Path) -> dict[str, dict[str, Any]]:
 
 def _read_description(folder: Path) -> Any:
     finish_writing(folder)
-    if not (folder / DESCRIPTION).is_file():
-        if (folder / CHECKPOINT).is_file():
-            raise HaltwiseError(f"{folder} holds a run that has not finished. Repeat its command with --resume.")
-        cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
-        raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise train`.")
-    description = _read_json(folder / DESCRIPTION)
-    with _intact(folder):
-        if description["format"] > FORMAT:
-            raise HaltwiseError(
-                f"{folder} has format {description['format']}, and this haltwise reads up to {FORMAT}. Upgrade it."
-            )
-    return description
+    if (folder / CHECKPOINT).is_file() and not (folder / DESCRIPTION).is_file():
+        raise HaltwiseError(f"{folder} holds a run that has not finished. Repeat its command with --resume.")
+    return read_description(folder, "train")
 
 
 def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
@@ -188,20 +177,11 @@ def read_weights(folder: Path, stream: str) -> dict[str, Tensor]:
             names = {key: key.removeprefix(f"{stream}/") for key in stored.keys()}  # noqa: SIM118
             return {name: stored.get_tensor(key) for key, name in names.items() if _stored_name(stream, name) == key}
     except (OSError, SafetensorError) as error:
-        raise _bad_weights(folder) from error
+        raise bad_file(folder / WEIGHTS) from error
 
 
 def _check_weights(folder: Path) -> None:
-    """A changed byte among the weights would otherwise load, and give wrong answers."""
-    wanted, found = _read_description(folder).get("weights_crc32"), 0
-    try:
-        with (folder / WEIGHTS).open("rb") as file:
-            while block := file.read(1 << 20):
-                found = zlib.crc32(block, found)
-    except OSError as error:
-        raise _bad_weights(folder) from error
-    if wanted not in (None, found):
-        raise _bad_weights(folder)
+    check_file(folder / WEIGHTS, _read_description(folder).get("weights_crc32"))
 
 
 def read_folder(
@@ -211,20 +191,20 @@ def read_folder(
     described, models = read_descriptions(folder), {}
     for name in described if stream is None else [check_stream(stream, described)]:
         description = described[name]
-        with _intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]):
+        with intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]):
             for needed in description["plugins"]:
                 _require(needed, registry)
             config = adjust(parse_options(Config, description["config"]), registry, overrides)
-            facts = dict(_Facts.model_validate(description | description["stop_rule"]))
-            channels, source, report = (facts.pop(key) for key in ("channels", "source", "calibration"))
+            channels, source, calibration = facts_in(description)
             loaded = _assemble(folder, config, registry, description)
-            loaded = replace(loaded, channels=channels, source=source, calibration=Calibration(**facts, report=report))
+            loaded = replace(loaded, channels=channels, source=source, calibration=calibration)
             manifest = Manifest.model_validate(description["onnx"]) if "onnx" in description else None
         if not fill(loaded.network.eval(), read_weights(folder, name), hollow(loaded.network) if manifest else ()):
-            raise _bad_weights(folder)
+            raise bad_file(folder / WEIGHTS)
         if manifest:
-            with _intact(folder):
-                loaded = replace(loaded, driver=open_graphs(folder, manifest, loaded))
+            with intact(folder):
+                driver = open_driver(folder, manifest, loaded.core, torch.get_num_threads())
+            loaded = replace(loaded, graphs=Graphs(driver, loaded.network))
         models[name] = loaded
     share(models.values())
     return models
@@ -258,26 +238,12 @@ def check_stream(stream: str, known: Collection[str]) -> str:
 
 
 def read_record(folder: Path, stream: str) -> Record:
-    record = _read_json(folder / SPLITS)
+    record = read_json(folder / SPLITS)
     with contextlib.suppress(KeyError, TypeError):
         record = record["streams"][stream]
     if not (isinstance(record, dict) and {"train", "validation"} <= record.keys()):
         raise HaltwiseError(f"{folder / SPLITS} is damaged: it does not list the splits.")
     return record
-
-
-@contextlib.contextmanager
-def _intact(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged at {error.errors()[0]['loc'][0]!r}.") from error
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise HaltwiseError(f"{folder / DESCRIPTION} is damaged: {error!r}.") from error
-
-
-def _bad_weights(folder: Path) -> HaltwiseError:
-    return HaltwiseError(f"{folder / WEIGHTS} is missing, damaged or from another model.")
 
 
 def _require(needed: dict[str, Any], registry: Registry) -> None:
@@ -294,10 +260,3 @@ def _require(needed: dict[str, Any], registry: Registry) -> None:
         raise HaltwiseError(
             f"this model needs the {spoken(needed['kind'])} {needed['name']!r}, which is missing. {way_out}"
         )
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise HaltwiseError(f"{path} is missing or damaged: {error}.") from error

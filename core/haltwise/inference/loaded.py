@@ -1,81 +1,34 @@
 """A model in memory, and where and in what precision it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Annotated, Any, Literal, final
+from typing import Any, final
 
 import torch
-from pydantic import Field, PositiveInt
 
-from haltwise.config.schema import Component, Config
+from haltwise.config.schema import Config
 from haltwise.data.discovery import read_request
-from haltwise.data.store import Input, read_input
-from haltwise.engine.driver import Driver
-from haltwise.errors import HaltwiseError, notice, suggest
+from haltwise.inference.graphs import Graphs
+from haltwise.inference.stepping import TorchStepper
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network, StopRule
-from haltwise.interfaces.options import Options
-from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.reader import ReadRequest
 from haltwise.interfaces.runner import Runner
-from haltwise.interfaces.samples import Sample, check_values
 from haltwise.interfaces.task import Task
-from haltwise.model.options import MOST_WINDOW, CoreOptions, StoreKind
 from haltwise.registry.registry import Registry
+from haltwise_runtime.architecture import CoreOptions
+from haltwise_runtime.calibration import Calibration
+from haltwise_runtime.errors import HaltwiseError, suggest
+from haltwise_runtime.pipeline import Pipeline, Stepper
+from haltwise_runtime.policy import Finished, Outcome, Request
 
 _AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @final
-class PolicyConfig(Options):
-    """A halting policy as JSON. What it leaves out is as the model's config has it."""
-
-    stop_rule: Component | None = None
-    threshold: float | None = Field(default=None, ge=0, le=1)
-    steps: PositiveInt | None = None
-    store: StoreKind | None = None
-    window: Annotated[int, Field(ge=0, le=MOST_WINDOW)] | Literal["input"] | None = None
-    scale: float = Field(default=1.0, gt=0, le=1)
-    retry: float | None = Field(default=None, ge=0)
-
-    def changed(self, **changes: Any) -> "PolicyConfig":
-        return self.model_copy(update=changes)
-
-    def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_defaults=True)
-
-    def build(self, core: CoreOptions, rule: StopRule) -> HaltingPolicy:
-        return HaltingPolicy(
-            rule=rule,
-            threshold=self.threshold,
-            max_steps=self.steps or core.max_steps,
-            store=self.store or core.store,
-            pinned=core.pinned,
-            window=core.window if self.window is None else self.window,
-            scale=self.scale,
-            retry=self.retry,
-        )
-
-
-@final
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
-    """What was chosen after training, and on what evidence."""
-
-    threshold: float | None = None  # None for a model that does not halt.
-    steps: int | None = None  # A fixed depth that the user saved. By default it runs in place of halting.
-    scale: float = 1.0  # The resolution of any fixed depth.
-    policy: PolicyConfig = field(default_factory=PolicyConfig)  # The rest of how it halts, if that was searched for.
-    has_gate: bool = True  # Whether training taught the gate anything.
-    validation: Mapping[str, Any] = field(default_factory=dict)
-    report: Mapping[str, Any] = field(default_factory=dict)  # What `calibrate` last returned.
-
-
-@final
-@dataclass(frozen=True, kw_only=True)
-class LoadedModel:
+class LoadedModel(Pipeline):
     """Everything that a model folder holds, but for its record of the splits. Only its weights ever change."""
 
     config: Config
@@ -85,60 +38,54 @@ class LoadedModel:
     network: Network
     states: Mapping[str, Any]  # What the modality and the task learned from the training split.
     channels: tuple[int, ...] | None = None  # The shape that every training sample had at each place.
-    calibration: Calibration = Calibration()
+    calibration: Calibration = field(default_factory=Calibration)
     source: Mapping[str, Any] | None = None  # The pretrained `model` that it began as, and whether it `has_head`.
     autocast: torch.dtype | None = None
-    driver: Driver | None = None  # Of an export, whose network then has no weights in its encoder and its blocks.
+    graphs: Graphs | None = None  # Of an export, whose network then has no weights in its encoder and its blocks.
 
     @property
     def device(self) -> torch.device:
         return self.network.core._weight.device
 
     @property
+    def core(self) -> CoreOptions:
+        return self.config.core
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        return {"modality": self.config.modality.name, "task": self.config.task.name}
+
+    @property
+    def stop_rule(self) -> StopRule:
+        return self.network.stop_rule
+
+    @property
+    def parts(self) -> Mapping[str, Modality]:
+        return self.modality.parts if isinstance(self.modality, Fused) else {}
+
+    @property
     def runner(self) -> Runner:
-        return Runner(self.network, self.device, self.autocast, None if self.driver is None else self.driver.run)
+        return Runner(self.network, self.device, self.autocast, self.graphs and self.graphs.run)
+
+    @property
+    def stepper(self) -> Stepper | None:
+        return (self.graphs or TorchStepper(self.runner)) if self.task._is_one_pass else None
+
+    @torch.inference_mode()
+    def run(self, requests: Sequence[Request], targets: Sequence[Any] | None = None) -> list[Outcome]:
+        """With checked `targets`, among which each request has its `place`, the outcomes have losses."""
+        encoded = None if targets is None else {e: self.task.encode(targets[e.place], e.sample) for e in requests}
+        return self.task.infer(self.runner, requests, encoded)
+
+    @torch.inference_mode()
+    def outcomes(self, finished: Finished) -> list[Outcome]:
+        return self.runner.outcomes(finished, self.task.decode)
 
     @property
     def read_request(self) -> ReadRequest:
         """To read data as training did, though its format and its headers may differ."""
-        parts = self.modality.parts if isinstance(self.modality, Fused) else {}
-        kinds = {name: [type(each)] for name, each in parts.items()}
+        kinds = {name: [type(each)] for name, each in self.parts.items()}
         return replace(read_request(self.config.data, type(self.task), [type(self.modality)], kinds), is_training=False)
-
-    def read(self, source: Any) -> Input:
-        """A checked sample, or the windows of a long input."""
-        if isinstance(item := read_input(self.modality, self.task, source), Sample):
-            check_values(item, self.channels)
-        return item
-
-    @cached_property
-    def halting(self) -> HaltingPolicy:
-        """Under its own rule, threshold and cap, even where a fixed depth has been saved."""
-        return self.calibration.policy.build(self.config.core, self.network.stop_rule).at(self.calibration.threshold)
-
-    @property
-    def policy(self) -> HaltingPolicy:
-        """What it was saved with."""
-        return self.policy_for(None, None)
-
-    def policy_for(self, threshold: float | None, steps: int | None) -> HaltingPolicy:
-        """The user's choice, checked."""
-        cap = self.config.core.max_steps
-        if threshold is not None and steps is not None:
-            raise HaltwiseError("give either a threshold or a number of steps, not both.")
-        if (steps := self.calibration.steps if threshold is None and steps is None else steps) is not None:
-            if not isinstance(steps, int) or steps < 1:
-                raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
-            if steps > cap and not self.config.core.schedule:
-                notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
-            return self.halting.fixed(steps, self.calibration.scale)
-        if threshold is None:
-            return self.halting
-        if not 0 <= threshold <= 1:
-            raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
-        if self.calibration.threshold is None and threshold < 1:
-            raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")
-        return self.halting.at(threshold)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import nn
 
-from haltwise.errors import HaltwiseError
-from haltwise.interfaces.examples import located
 from haltwise.interfaces.modality import Encoder, Modality
 from haltwise.interfaces.samples import Batch, Sample, Segments
 from haltwise.model.tokens import Tokens
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import located
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

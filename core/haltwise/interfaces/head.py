@@ -1,15 +1,16 @@
 """A head holds a task's weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, final
 
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from haltwise.errors import HaltwiseError
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime.errors import HaltwiseError
 
 
 @final
@@ -74,3 +75,11 @@ def leads_of(head: Head, values: Float[Tensor, "*row dim"]) -> Float[Tensor, "*r
     """The nats by which the best option leads the second, in the least sure choice."""
     best = probabilities_of(head, values).topk(2, dim=-1).values.clamp(min=1e-30).log()
     return (best[..., 0] - best[..., 1]).amin(dim=-1)
+
+
+def least_leads(head: Head, readout: Readout, is_passed: Bool[Tensor, "batch token"] | None) -> Float[Tensor, " batch"]:
+    """For each input, over all of its choices but those at tokens that the head passes over."""
+    if head.is_pooled:
+        return leads_of(head, readout.pooled())
+    is_passed = readout.is_padding if is_passed is None else is_passed | readout.is_padding
+    return leads_of(head, readout.values).masked_fill(is_passed, math.inf).amin(dim=1)

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from haltwise.interfaces import options as base
-from haltwise.interfaces.samples import Batch, Sample
+from haltwise.interfaces.samples import Batch, Sample, in_torch
 from haltwise.model.tokens import Tokens
+from haltwise_runtime import options as base
+from haltwise_runtime.preprocessing import base as preprocessing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,8 +50,7 @@ class Modality(ABC):
         self.options = options
 
     def __init_subclass__(cls) -> None:
-        given: Any = cls.suffixes
-        cls.suffixes = tuple(f".{each.lstrip('*.').lower()}" for each in ([given] if isinstance(given, str) else given))
+        cls.suffixes = preprocessing.as_suffixes(cls.suffixes)
 
     @classmethod
     def recognises(cls, source: object) -> bool:
@@ -121,6 +121,39 @@ class Modality(ABC):
             )
         drawn = torch.randint(int(values.min()), int(values.max()) + 1, values.shape).to(values.dtype)
         return replace(sample, values=torch.where(torch.rand(values.shape) < level / 2, drawn, values))
+
+
+class NumpyModality(Modality):
+    """A modality that reads through a `haltwise_runtime.Preprocessor`, so that its exports run without torch."""
+
+    Preprocessor: ClassVar[type[preprocessing.Preprocessor]]
+    """It also gives this class its `suffixes`, `is_inline` and `adjustable`, and by default its `Options`."""
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        self.preprocessor = self.Preprocessor(options)
+        self.has_words = self.preprocessor.has_words
+
+    def __init_subclass__(cls) -> None:
+        for name in {"Options", "suffixes", "is_inline", "adjustable"} - vars(cls).keys():
+            if "Preprocessor" in vars(cls):
+                setattr(cls, name, getattr(cls.Preprocessor, name))
+        super().__init_subclass__()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.preprocessor.restore(state)
+
+    def decode(self, source: Any) -> Any:
+        return self.preprocessor.decode(source)
+
+    def read(self, source: Any) -> Sample:
+        return in_torch(self.preprocessor.read(source))
+
+    def read_whole(self, source: Any) -> Sample:
+        return in_torch(self.preprocessor.read_whole(source))
+
+    def read_windows(self, source: Any) -> Iterator[Sample]:
+        return map(in_torch, self.preprocessor.read_windows(source))
 
 
 class Encoder(nn.Module, ABC):

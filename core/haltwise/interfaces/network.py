@@ -8,7 +8,6 @@ from typing import Any, ClassVar, final
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from haltwise.interfaces import options as base
 from haltwise.interfaces.head import Head
 from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch
@@ -16,6 +15,7 @@ from haltwise.model.core import Core
 from haltwise.model.gate import Gate, Gates
 from haltwise.model.stopping import Running, Scorer, Scores, as_scores
 from haltwise.model.tokens import Tokens
+from haltwise_runtime import options as base
 
 
 class StopRule(ABC):

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, final
 from jaxtyping import Float
 from torch import Tensor
 
-from haltwise.interfaces import options as base
 from haltwise.interfaces.network import Network
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime import options as base
 
 
 @final

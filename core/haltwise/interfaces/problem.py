@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, final
 
-from haltwise.interfaces import options as base
+from haltwise_runtime import options as base
 
 
 @final

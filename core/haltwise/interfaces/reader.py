@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, final
 
-from haltwise.interfaces import options as base
-from haltwise.interfaces.examples import Example
+from haltwise_runtime import options as base
+from haltwise_runtime.examples import Example
 
 
 @final

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, final
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from haltwise.interfaces.head import leads_of
+from haltwise.interfaces.head import least_leads
 from haltwise.interfaces.network import Network
-from haltwise.interfaces.policy import Finished, Outcome, Request
 from haltwise.interfaces.samples import Batch, scaled
 from haltwise.model.continuation import Continuation
 from haltwise.model.state import State
 from haltwise.model.stopping import Scorer, forced_depths
-from haltwise.model.tokens import Readout, Tokens
+from haltwise.model.tokens import Tokens
+from haltwise_runtime.policy import Finished, Outcome, Request
 
 Targets = Mapping[Request, Any]
 """As `Task.encode` gives them."""
@@ -71,14 +70,10 @@ class Runner:
             for rows in readout._executed()
         )
         may_retry = any(each.policy.retry is not None for each in requests)
-        leads = self._leads(readout, state.layout.tokens).tolist() if may_retry else None
-        return Finished(requests, self.network.head(readout), depths, sizes, batch, leads)
-
-    def _leads(self, readout: Readout, tokens: Tokens) -> Tensor:
-        if (head := self.network.head).is_pooled:
-            return leads_of(head, readout.pooled())
-        is_passed = readout.is_padding if tokens.is_read is None else ~tokens.is_read[:, tokens._unread :]
-        return leads_of(head, readout.values).masked_fill(is_passed, torch.inf).amin(dim=1)
+        head, tokens = self.network.head, state.layout.tokens
+        is_passed = None if tokens.is_read is None or not may_retry else ~tokens.is_read[:, tokens._unread :]
+        leads = least_leads(head, readout, is_passed).tolist() if may_retry else None
+        return Finished(requests, head(readout), depths, sizes, batch, leads)
 
     def continuation(self, requests: Sequence[Request], prefix: Tokens) -> Continuation:
         thresholds, caps = map(torch.from_numpy, _limits(requests))
@@ -87,13 +82,11 @@ class Runner:
     def outcomes(
         self, finished: Finished, decode: Callable[[Any, Batch], list[dict[str, Any]]], targets: Targets | None = None
     ) -> list[Outcome]:
-        requests, output, depths, sizes, batch, leads = finished
-        losses = [None] * len(requests)
+        losses = None
         if targets is not None:
             with self.precision():
-                losses = self.network.head.loss(output, [targets[each] for each in requests]).tolist()
-        found = map(Outcome, decode(output, batch or _batch_view(requests)), depths, sizes, losses)
-        return list(found) if leads is None else [replace(each, lead=n) for each, n in zip(found, leads, strict=True)]
+                losses = self.network.head.loss(finished.output, [targets[e] for e in finished.requests]).tolist()
+        return finished.outcomes(decode(finished.output, finished.batch or _batch_view(finished.requests)), losses)
 
     def precision(self) -> AbstractContextManager[object]:
         return nullcontext() if self.autocast is None else torch.autocast(self.device.type, self.autocast)

@@ -1,113 +1,57 @@
 """One input as a modality reads it, and several padded into a batch."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple, Self, final
+from functools import lru_cache
+from typing import Self, final
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
 from haltwise.model.tokens import Tokens
-
-
-class Pieces(NamedTuple):
-    """A piece is a word as a pretrained tokenizer sees it: "(Ada's)" may have five. A mark such as [CLS] is in none."""
-
-    spans: Int[np.ndarray, "place 2"]
-    """Each token's characters, or -1 for a mark."""
-    begins: Bool[np.ndarray, " place"]
-    """Whether it is the first of a piece."""
-    leads: Bool[np.ndarray, " place"]
-    """Whether it is the one that answers for its segment."""
+from haltwise_runtime import samples as base
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.numpyfiles import untensored
 
 
 @final
 @dataclass(frozen=True)
-class Wording:
-    """The text whose characters some segments count."""
-
-    text: str
-    count: int
-    """The segments of the whole text. A sample that was cut, or is a window, has fewer."""
-    first: int = 0
-    """The number of the sample's first segment among those."""
-    pieces: Pieces | None = None
-    is_window: bool = False
-
-
-@final
-@dataclass(frozen=True)
-class Segments:
+class Segments(base.Segments):
     """Which segment each place of an input belongs to, and where each segment lies in the source."""
 
     ids: Int[Tensor, "*place"]
-    """Shaped like the sample's leading axes: (time,) for a sequence, (height, width) for an image."""
     places: Float[Tensor, "segment bound"]
-    """`start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
-    unit: str
-    wording: Wording | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.ids, Tensor) and isinstance(self.places, Tensor)):
             raise HaltwiseError("the ids and the places of Segments must be tensors. Use torch.as_tensor.")
 
-    @cached_property
-    def bounds(self) -> tuple[list[float], list[float]]:
-        """Where the whole input starts and ends in the source: (time,) or (x, y)."""
-        starts, ends = self.places.numpy().reshape(len(self.places), 2, -1).transpose(1, 0, 2)
-        return starts.min(axis=0).tolist(), ends.max(axis=0).tolist()
-
-    @property
-    def scale(self) -> list[float]:
-        """How many units of the source one place spans: (time,) or (x, y)."""
-        axes = zip(*self.bounds, reversed(self.ids.shape), strict=True)
-        return [(end - start) / length for start, end, length in axes]
-
 
 @lru_cache(maxsize=512)
 def windows(length: int, size: int | None, unit: str, *, scale: float = 1.0) -> Segments:
     """Cut a sequence into windows of `size` places; `None` keeps it whole. One place spans `scale` units."""
-    size = size or max(length, 1)
-    starts = torch.arange(0, length, size)
-    places = torch.stack([starts, (starts + size).clamp(max=length)], dim=1) * float(scale)
-    return Segments(torch.arange(length, dtype=torch.int32) // size, places, unit)
+    return _segments_in_torch(base.windows(length, size, unit, scale=scale))
 
 
 def stretches(lengths: Sequence[int] | Tensor, unit: str, *, scale: float = 1.0) -> Segments:
     """Cut a sequence into stretches of these `lengths`, in places. One place spans `scale` units."""
-    sizes = torch.as_tensor(lengths).long()
-    if sizes.dim() != 1 or (sizes < 1).any():
-        raise HaltwiseError(f"every stretch needs at least one place, but the lengths are {str(sizes.tolist())[:60]}.")
-    ends = sizes.cumsum(0)
-    ids = torch.arange(len(sizes), dtype=torch.int32).repeat_interleave(sizes)
-    return Segments(ids, torch.stack([ends - sizes, ends], dim=1) * float(scale), unit)
+    return _segments_in_torch(base.stretches(untensored(lengths), unit, scale=scale))
 
 
 @lru_cache(maxsize=64)
 def tiles(height: int, width: int, size: int | None, *, scale: tuple[float, float] = (1.0, 1.0)) -> Segments:
     """Cut an image into tiles of `size` pixels, row by row. One pixel spans `scale` (y, x) pixels of the source."""
-    down, across = windows(height, size, "pixel", scale=scale[0]), windows(width, size, "pixel", scale=scale[1])
-    y = down.places.repeat_interleave(len(across.places), dim=0)
-    x = across.places.repeat(len(down.places), 1)
-    places = torch.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], dim=1)
-    return Segments(down.ids[:, None] * len(across.places) + across.ids, places, "pixel")
+    return _segments_in_torch(base.tiles(height, width, size, scale=scale))
 
 
 @final
 @dataclass(frozen=True)
-class Sample:
+class Sample(base.Sample):
     """One input. Its leading axes (time, or height and width) may vary in length; any others are channels."""
 
     values: Tensor
     segments: Segments
-    is_blank: bool = False
-    """Whether the modality can tell that there is nothing in it, as with silence."""
     boxes: Float[Tensor, "box 4"] | None = None
     """In training, regions as `x0, y0, x1, y1` in places, which augmentation must move with the values."""
     parts: tuple["Sample", ...] = ()
@@ -116,20 +60,32 @@ class Sample:
     def __post_init__(self) -> None:
         if not (isinstance(self.values, Tensor) and isinstance(self.segments, Segments)):
             raise HaltwiseError("a Sample takes a tensor and Segments. Use torch.as_tensor and haltwise.windows.")
-        places = self.segments.ids.shape
-        if self.values.shape[: len(places)] != places:
-            raise HaltwiseError(
-                f"a sample's values have shape {tuple(self.values.shape)}, but its segments cover {tuple(places)}. "
-                "Put the axes that are cut into segments first."
-            )
-        if math.prod(places) == 0:
-            raise HaltwiseError("the input is empty.")
+        super().__post_init__()
 
     @property
     def channels(self) -> tuple[int, ...]:
-        """The shape of the values at one place."""
-        own = self.values.shape[self.segments.ids.dim() :]
-        return (*own, *(size for part in self.parts for size in part.channels))
+        return (*super().channels, *(size for part in self.parts for size in part.channels))
+
+    @property
+    def _bytes(self) -> int:
+        return sum(each.values.nbytes for each in (self, *self.parts))
+
+    @property
+    def _is_finite(self) -> bool:
+        return all(e.values.isfinite().all() for e in (self, *self.parts) if e.values.is_floating_point())
+
+
+def in_torch(sample: base.Sample) -> Sample:
+    """It shares the arrays' memory."""
+    return Sample(torch.from_numpy(sample.values), _segments_in_torch(sample.segments), sample.is_blank)
+
+
+def _segments_in_torch(segments: base.Segments) -> Segments:
+    return Segments(torch.from_numpy(segments.ids), torch.from_numpy(segments.places), segments.unit, segments.wording)
+
+
+def scaled(sample: Sample, scale: float) -> Sample:
+    return sample if scale == 1 else in_torch(base.scaled(sample, scale))
 
 
 @final
@@ -177,30 +133,6 @@ class Batch:
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]
-
-
-def scaled(sample: Sample, scale: float) -> Sample:
-    """A grid of values at a lower resolution, under the same segments."""
-    if scale == 1:
-        return sample
-    values, ids = sample.values, sample.segments.ids
-    size = [max(1, round(side * scale)) for side in ids.shape]
-    planes = values.reshape(1, *ids.shape, -1).permute(0, 3, 1, 2)
-    small = F.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
-    rows, columns = ((torch.arange(new) * old + old // 2) // new for old, new in zip(ids.shape, size, strict=True))
-    segments = replace(sample.segments, ids=ids[rows][:, columns])
-    return replace(sample, values=small.reshape(*size, *values.shape[2:]), segments=segments)
-
-
-def check_values(sample: Sample, channels: tuple[int, ...] | None) -> None:
-    """Refuse what would otherwise fail deep inside the model, with no word of which input it was."""
-    if not isinstance(sample, Sample):
-        raise HaltwiseError(f"the modality's read gave a {type(sample).__name__}; it must return a haltwise.Sample.")
-    if channels is not None and sample.channels != channels:
-        ours, theirs = (" x ".join(map(str, shape)) or "no" for shape in (sample.channels, channels))
-        raise HaltwiseError(f"this input has {ours} channels, but the training inputs have {theirs}.")
-    if any(each.values.is_floating_point() and not each.values.isfinite().all() for each in (sample, *sample.parts)):
-        raise HaltwiseError("this input holds NaN or infinite values. Fill them in, or leave it out.")
 
 
 def _pad(tensors: Sequence[Tensor], value: int) -> Tensor:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from haltwise.errors import HaltwiseError
-from haltwise.interfaces import options as base
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.head import Head
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.policy import Outcome, Request
 from haltwise.interfaces.runner import Runner, Targets
 from haltwise.interfaces.samples import Batch, Sample, Segments
 from haltwise.model.continuation import Continuation
 from haltwise.model.gate import Gates
+from haltwise_runtime import options as base
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import Example
+from haltwise_runtime.policy import Outcome, Request, settled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -186,12 +186,7 @@ class Task(_Targets, _Scoring, ABC):
 
     def infer(self, runner: Runner, requests: Sequence[Request], targets: Targets | None = None) -> list[Outcome]:
         """One batch, from inputs to results. Its arguments are not public: to write, subclass `WritingTask`."""
-        found: dict[Request, Outcome] = {}
-        while unsettled := [each for each in requests if each not in found]:
-            for finished in runner.run(unsettled):
-                pairs = zip(finished.requests, runner.outcomes(finished, self.decode, targets), strict=True)
-                found |= {request: settled for request, outcome in pairs if (settled := request.settle(outcome))}
-        return [found[each] for each in requests]
+        return settled(requests, runner.run, lambda finished: runner.outcomes(finished, self.decode, targets))
 
     @abstractmethod
     def decode(self, output: Any, batch: Batch) -> list[dict[str, Any]]:

@@ -13,9 +13,8 @@ import torch
 from haltwise.config.schema import flatten
 from haltwise.data.fingerprints import fingerprint
 from haltwise.data.seeding import derive_seed
-from haltwise.errors import HaltwiseError, notice
 from haltwise.inference.folder import CHECKPOINT
-from haltwise.inference.predictor import Model, answers, input_examples
+from haltwise.inference.predictor import Model, answers
 from haltwise.interfaces.problem import Case
 from haltwise.lab.plan import Cell
 from haltwise.outputs import write_outputs
@@ -23,6 +22,8 @@ from haltwise.registry.registry import Registry
 from haltwise.training.checkpoint import read_checkpoint
 from haltwise.training.launching import launch
 from haltwise.training.run import TrainingRun
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.predicting import input_examples
 
 FORMAT = 1
 RECORD = "cell.json"
@@ -101,7 +102,7 @@ def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str
     """A column for each fact, with an entry for each case."""
     task, modality, columns = model._loaded.task, model._loaded.modality, defaultdict(list)
     for length, cases in tests.items():
-        found = answers(model, input_examples(model, [each.input for each in cases]))
+        found = answers(model, input_examples(model._loaded, [each.input for each in cases]))
         for case, (_, _, outcome) in zip(cases, found, strict=True):
             assert outcome is not None
             if (is_solved := cell.problem.is_solved(outcome.answer, case)) is None:

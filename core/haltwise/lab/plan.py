@@ -11,14 +11,14 @@ from typing import Annotated, Any, final
 from pydantic import BeforeValidator, Field
 
 from haltwise.config.layers import Layers, parse_overrides
-from haltwise.config.schema import Component, Config
-from haltwise.errors import HaltwiseError
+from haltwise.config.schema import Config
 from haltwise.inference.assembly import build
-from haltwise.interfaces.examples import located
-from haltwise.interfaces.options import Options, parse_options
 from haltwise.interfaces.problem import Problem
 from haltwise.registry.registry import Registry
 from haltwise.training.preparation import choose_objective
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import located
+from haltwise_runtime.options import Component, Options, parse_options
 
 _MOST_CELLS = 1000
 _SECTIONS = ("probe", "problem")

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from haltwise.config.layers import ConfigSource, Overrides, read_layers
-from haltwise.errors import HaltwiseError
 from haltwise.inference.loaded import named_device
 from haltwise.lab.cells import RECORD, Record, read_record, run_cell
 from haltwise.lab.plan import Cell, plan
@@ -19,6 +18,7 @@ from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
 from haltwise.report.plots import probe_png
 from haltwise.report.tracefile import defused
+from haltwise_runtime.errors import HaltwiseError
 
 _FILES = ("results.json", "results.csv", "results.png")
 

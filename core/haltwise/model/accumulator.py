@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from haltwise.model.indexing import Flags, Indices, stacked, take, to_device
+from haltwise.model.indexing import stacked, take, to_device
 from haltwise.model.layout import ActiveSegments, Layout, weighted_sums
+from haltwise_runtime.indexing import Flags, Indices
 
 
 class Accumulator(NamedTuple):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.model.block import Weigh
-from haltwise.model.indexing import Indices, PaddedIndex, as_bias, to_device
+from haltwise.model.indexing import PaddedIndex, to_device
+from haltwise_runtime.indexing import Indices, as_bias
 
 _CALL_FLOPS = 8e6  # What a CPU could compute in the time that one more call takes.
 

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from haltwise.model.lab import attention_weights, rounded
-from haltwise.model.options import CoreOptions
 from haltwise.model.positions import rotated
+from haltwise_runtime.architecture import CoreOptions
 
 Weigh = Callable[[Tensor], Tensor]
 _SMALL_ACTIVATION = 2**16

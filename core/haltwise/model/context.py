@@ -10,13 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
 from haltwise.model.attention import KV, Queries, attention
 from haltwise.model.block import Context, Weigh
-from haltwise.model.indexing import Flags, Indices, take, to_device
+from haltwise.model.indexing import take, to_device
 from haltwise.model.layout import ActiveSegments
-from haltwise.model.options import Unsupported
 from haltwise.model.positions import offset_bias, rotate_, rotation
+from haltwise_runtime.architecture import Unsupported
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.indexing import Flags, Indices
 
 
 @final

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from haltwise.model.core import Core
 from haltwise.model.execution import renewed
-from haltwise.model.indexing import Indices, to_device, upload
+from haltwise.model.indexing import to_device, upload
 from haltwise.model.kv import CausalStore, KVCache
 from haltwise.model.layout import Layout
 from haltwise.model.state import State
 from haltwise.model.stopping import Running, Scorer, Scores
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime.indexing import Indices
 
 
 @final

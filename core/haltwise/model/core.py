@@ -11,20 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from haltwise.errors import HaltwiseError
 from haltwise.model.block import Block, TransformerBlock
 from haltwise.model.execution import MaskedStore, masked_pass, packed_pass
 from haltwise.model.exits import Exits
-from haltwise.model.indexing import Flags, Indices, take, to_device, upload
+from haltwise.model.indexing import take, to_device, upload
 from haltwise.model.kv import HideStore, KeepStore, KVStore
 from haltwise.model.lab import growing_caps, with_fillers
 from haltwise.model.layout import ActiveSegments, Layout
 from haltwise.model.merging import MergeStore
-from haltwise.model.options import CoreOptions, Execution, Halting, Unsupported
 from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.state import State
 from haltwise.model.stopping import Running, Scorer, Scores, Step, as_scores
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime.architecture import CoreOptions, Execution, Halting, Unsupported
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.indexing import Flags, Indices
 
 _PASSES = {"packed": packed_pass, "masked": masked_pass}
 _STORES: dict[str, type[KVStore]] = {each.kind: each for each in (KeepStore, HideStore, MergeStore)}

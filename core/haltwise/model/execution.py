@@ -10,11 +10,12 @@ from haltwise.model.attention import KV
 from haltwise.model.block import Block
 from haltwise.model.context import RowContext
 from haltwise.model.exits import Exits
-from haltwise.model.indexing import Flags, Indices, as_bias, put, take, to_device
+from haltwise.model.indexing import put, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
 from haltwise.model.merging import choose_hosts
 from haltwise.model.state import State
+from haltwise_runtime.indexing import Flags, Indices, as_bias
 
 
 def packed_pass(block: Block, drift: Exits, state: State, changes_block: Flags | None) -> tuple[Tensor, KVStore]:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from haltwise.model.indexing import Indices, to_device
+from haltwise.model.indexing import to_device
+from haltwise_runtime.indexing import Indices
 
 
 @final

@@ -10,8 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.model.attention import KV
-from haltwise.model.indexing import Flags, Indices, PaddedIndex, as_bias, put, stacked, starts_of, take
+from haltwise.model.indexing import PaddedIndex, put, stacked, take
 from haltwise.model.layout import ActiveSegments, Layout
+from haltwise_runtime.indexing import Flags, Indices, as_bias, starts_of
 
 _NEVER = 2**62  # The turn of a key that is not there.
 _SPARE_COLUMNS = 32

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
-from haltwise.model.indexing import Indices
-from haltwise.model.options import CoreOptions
 from haltwise.model.tokens import Tokens
+from haltwise_runtime.architecture import CoreOptions
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.indexing import Indices
 
 _FLOAT_BITS = 24
 _TIE = 1e-4  # Equal scores may differ by this much when they are summed in another order.

@@ -12,10 +12,12 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
-from haltwise.model.indexing import Flags, Indices, PaddedIndex, starts_of, take, to_device, upload
-from haltwise.model.options import MOST_WINDOW, Architecture, Window
+from haltwise.model.indexing import PaddedIndex, take, to_device, upload
 from haltwise.model.tokens import Tokens
+from haltwise_runtime.architecture import Architecture, Window
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.indexing import Flags, Indices, starts_of
+from haltwise_runtime.neighbourhood import agreed, corners_of, pooled_tokens, ranks_of, wholly_sure
 
 _PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0, "is_read": False}
 
@@ -59,29 +61,24 @@ class Layout:
         return self.tokens.positions.numpy(force=True).reshape(self.batch * self.width, -1)[self.cells]
 
     @cached_property
-    def corners(self) -> NDArray[np.float64]:
-        """By input, segment and axis: the least position of its tokens, or infinity if it lies nowhere."""
-        corners = np.full((*self.sizes.shape, self.positions.shape[1]), np.inf)
-        placed = ((self.positions >= 0).all(axis=1) & (self.segments >= 0)).nonzero()[0]
-        np.minimum.at(corners, (self.inputs[placed], self.segments[placed]), self.positions[placed])
-        return corners
+    def corners(self) -> NDArray[np.float32]:
+        """By input, segment and axis."""
+        is_own, slots = self.segments >= 0, self.inputs * self.sizes.shape[1] + self.segments
+        return corners_of(slots[is_own], self.positions[is_own], self.sizes.size).reshape(*self.sizes.shape, -1)
 
     @cached_property
-    def distances(self) -> NDArray[np.uint8]:
-        """By input and pair of segments: how many segments apart they lie, along the axis on which that is most."""
+    def groups(self) -> Indices:
+        """By input and segment: a number for each part of each input."""
         parts = np.zeros_like(self.sizes)
         if self.tokens.part is not None:
             parts[self.inputs, self.segments] = self.tokens.part.numpy(force=True).ravel()[self.cells]
-        is_placed = np.isfinite(self.corners[..., 0])
-        is_comparable = (parts[:, :, None] == parts[:, None]) & is_placed[:, :, None] & is_placed[:, None]
-        apart = np.where(is_comparable, np.uint8(0), np.uint8(MOST_WINDOW + 1))
-        for places in np.moveaxis(self.corners, 2, 0):
-            order = np.lexsort((places, parts))
-            ordered, ranks = np.take_along_axis(places, order, 1), np.empty(parts.shape, np.int32)
-            np.put_along_axis(ranks, order, (ordered != np.roll(ordered, 1, axis=1)).cumsum(axis=1), 1)
-            gaps = np.abs(ranks[:, :, None] - ranks[:, None]).clip(max=MOST_WINDOW + 1)
-            apart = np.maximum(apart, gaps.astype(np.uint8))
-        return apart
+        groups: Indices = np.arange(self.batch)[:, None] * (parts.max() + 1) + parts
+        return groups
+
+    @cached_property
+    def ranks(self) -> Indices:
+        """By input, segment and axis."""
+        return ranks_of(self.groups.ravel(), self.corners.reshape(self.sizes.size, -1)).reshape(self.corners.shape)
 
     @cached_property
     def is_prefix(self) -> Flags:
@@ -152,12 +149,6 @@ class Layout:
         return fields | {"values": self.tokens.values[..., :0]}
 
 
-def pooled_tokens(positions: NDArray[Any], columns: Indices, options: Architecture) -> Flags:
-    """Those that stand for a whole input: they lie nowhere in it, as a class token does, or are pooled one by one."""
-    is_pooled: Flags = (positions < 0).any(axis=1) | (columns < options.leading_tokens)
-    return is_pooled
-
-
 @final
 class ActiveSegments:
     """The running segments, in order of input and id, and the running tokens, which are the rows of a step."""
@@ -213,24 +204,16 @@ class ActiveSegments:
         pinned = self.layout.is_pinned
         return np.ones(len(self.tokens), np.bool_) if pinned is None else ~pinned[self.tokens]
 
+    @property
+    def places(self) -> tuple[Indices, Indices]:
+        """The segments' groups and ranks."""
+        return self.layout.groups[self.inputs, self.ids], self.layout.ranks[self.inputs, self.ids]
+
     def agreed(self, is_sure: Flags, window: Window) -> Flags:
         """The sure segments that have no unsure one within the window. A halted segment is sure."""
-        if not window:
-            return is_sure
-        is_unsure = np.zeros(self.layout.sizes.shape, np.bool_)
-        is_unsure[self.inputs, self.ids] = ~is_sure
-        is_near = True if window == "input" else self.layout.distances[self.inputs, self.ids] <= window
-        agreed: Flags = is_sure & ~(is_unsure[self.inputs] & is_near).any(axis=1)
-        return agreed
-
-    def neighbours(self, window: int) -> Indices:
-        """For each segment, the other running ones within the window, and then -1."""
-        numbers = np.full(self.layout.sizes.shape, -1)
-        numbers[self.inputs, self.ids] = own = np.arange(len(self.ids))
-        others = numbers[self.inputs]
-        is_near = (self.layout.distances[self.inputs, self.ids] <= window) & (others >= 0) & (others != own[:, None])
-        order = (~is_near).argsort(axis=1, kind="stable")[:, : is_near.sum(axis=1).max()]
-        return np.take_along_axis(np.where(is_near, others, -1), order, 1)
+        if window == "input":
+            return wholly_sure(self.inputs, is_sure)
+        return agreed(*self.places, is_sure, window) if window else is_sure
 
     def own_rows(self, rows: Tensor) -> Tensor:
         return rows if self.members is None else take(rows, self.members)

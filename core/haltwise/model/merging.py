@@ -5,15 +5,15 @@ from typing import final
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from haltwise.model.attention import KV
-from haltwise.model.indexing import Flags, Indices, PaddedIndex, take, to_device
+from haltwise.model.indexing import PaddedIndex, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
-
-_LAST_RESORT = -4.0  # Added to a cosine: a pinned token is a host only where there is no other.
+from haltwise_runtime.engine.merging import LAST_RESORT
+from haltwise_runtime.indexing import Flags, Indices
 
 
 @final
@@ -44,19 +44,20 @@ def choose_hosts(active: ActiveSegments, stays: Flags, reads: Float[Tensor, "row
     guests = (~stays & (np.bincount(inputs, stays)[inputs] > 0)).nonzero()[0]
     if not len(guests):
         return guests, guests
-    penalties = np.where(stays, _LAST_RESORT * ~active.is_free, -np.inf)[index.rows]
+    penalties = np.where(stays, LAST_RESORT * ~active.is_free, -np.inf)[index.rows]
     penalties[~index.is_real] = -np.inf
     owners = active.running.searchsorted(inputs[guests])
-    asking, padded = PaddedIndex(np.bincount(owners, minlength=len(active.running))), directions(active, reads)
+    asking = PaddedIndex(np.bincount(owners, minlength=len(active.running)))
+    padded = directions(index.pad(reads, reads.shape[1]), to_device(active.is_free[index.rows] & index.is_real, reads))
     chosen = guests[asking.rows.clip(max=len(guests) - 1)]
     cosines = take(index.unpad(padded), chosen.ravel()).view(*chosen.shape, -1) @ padded.mT
     places = (cosines + to_device(penalties[:, None].astype(np.float32), cosines)).argmax(dim=2).numpy(force=True)
     return guests, index.rows[owners, places[asking.is_real]]
 
 
-def directions(active: ActiveSegments, reads: Float[Tensor, "row dim"]) -> Float[Tensor, "input place dim"]:
+def directions(
+    reads: Float[Tensor, "input place dim"], is_free: Bool[Tensor, "input place"]
+) -> Float[Tensor, "input place dim"]:
     """Unit vectors from each input's mean read-out. What all of its tokens share would make them all look alike."""
-    index = active.index
-    padded, is_counted = index.pad(reads, reads.shape[1]), active.is_free[index.rows] & index.is_real
-    weights = (is_counted / is_counted.sum(axis=1, keepdims=True).clip(min=1)).astype(np.float32)
-    return F.normalize(padded - to_device(weights[:, None], padded) @ padded, dim=2)
+    weights = is_free.float() / is_free.sum(dim=1, keepdim=True).clamp(min=1)
+    return F.normalize(reads - weights[:, None] @ reads, dim=2)

@@ -7,17 +7,15 @@ from jaxtyping import Complex, Float, Inexact
 from torch import Tensor, nn
 
 from haltwise.model.indexing import to_device
-
-_LONGEST_WAVE = 1000.0
+from haltwise_runtime.engine.stepping import frequencies
 
 
 def _angles(positions: Float[Tensor, "row axis"], count: int) -> Float[Tensor, "row angle"]:
     """`count` angles of falling frequency, dealt out to the axes in turn."""
     index = np.arange(count)
-    frequencies = (_LONGEST_WAVE ** (-index / count)).astype(np.float32)
     if positions.shape[1] > 1:
         positions = positions.index_select(1, to_device(index % positions.shape[1], positions))
-    return positions.float() * to_device(frequencies, positions)
+    return positions.float() * to_device(frequencies(count), positions)
 
 
 def rotation(positions: Float[Tensor, "row axis"], head_dim: int) -> Inexact[Tensor, "row 1 pair"]:

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from haltwise.model.accumulator import Accumulator
-from haltwise.model.indexing import Flags, Indices, stacked, starts_of, take, to_device
+from haltwise.model.indexing import stacked, take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments, Layout
-from haltwise.model.options import Execution, Window
 from haltwise.model.stopping import Scores
+from haltwise_runtime.architecture import Execution, Window
+from haltwise_runtime.indexing import Flags, Indices, starts_of
 
 
 class State(NamedTuple):
@@ -59,7 +60,10 @@ class State(NamedTuple):
         if not (self.is_pooled_only and np.count_nonzero(is_last := self.steps >= self.caps)):
             return None
         layout, tokens = self.layout, self.active.tokens
-        is_needed = layout.is_leading[tokens] | ~is_last[layout.inputs[tokens]]
+        is_read = layout.is_leading if self.store.hosts is None else np.zeros_like(layout.is_leading)
+        if self.store.hosts is not None:
+            is_read[self.store.hosts[layout.is_leading]] = True
+        is_needed = is_read[tokens] | ~is_last[layout.inputs[tokens]]
         starts = starts_of(self.active.index.lengths)
         is_needed[starts] |= ~np.logical_or.reduceat(is_needed, starts)  # Attention takes no input without a query.
         return None if is_needed.all() else is_needed.nonzero()[0]

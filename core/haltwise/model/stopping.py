@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, Protocol, final
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import NDArray
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
-from haltwise.model.indexing import Flags, take, to_device
+from haltwise.model.indexing import take, to_device
 from haltwise.model.kv import KVStore
 from haltwise.model.layout import ActiveSegments
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.indexing import Flags
+from haltwise_runtime.neighbourhood import neighbours_of
+from haltwise_runtime.policy import on_scale
 
 
 @final
@@ -30,39 +33,80 @@ class Running:
     sizes: Int[Tensor, " running"]  # How many of those tokens each has.
     memory: Tensor | None = None  # Their rows of what the rule kept in its last `Scores`.
     _steps: Float[Tensor, "batch 1"] | None = None  # In place of `step`, for a rule that takes mixed steps.
-    _step: "Step | None" = None  # None in an export's graph.
+    _surroundings: "Surroundings | None" = None
 
     @property
     def positions(self) -> Float[Tensor, "running axis"]:
         """Where each begins, in the positions of the tokens. One that lies nowhere in its input is at infinity."""
-        active = self._known.active
-        return to_device(active.layout.corners[active.inputs, active.ids].astype(np.float32), self.means)
+        return self._known.corners
 
     def neighbours(self, window: int = 1) -> Int[Tensor, "running neighbour"]:
         """For each, the running segments within `window` segments along each axis, by their row here, and then -1."""
-        return to_device(self._known.active.neighbours(window), self.means)
+        return self._known.neighbours(window)
 
     @property
     def _is_read(self) -> Bool[Tensor, " row"] | None:
-        """For each of `tokens`, if a head passes over some."""
-        if self._step is None or (is_read := (layout := self._step.active.layout).tokens.is_read) is None:
-            return None
-        active = self._step.active
-        return active.own_rows(take(is_read.flatten(), layout.cells[active.tokens]))
+        return None if self._surroundings is None else self._surroundings.is_read
 
     @property
-    def _known(self) -> "Step":
-        if self._step is None:
-            raise HaltwiseError("its stop rule compares segments with one another, which a graph cannot do.")
-        return self._step
+    def _known(self) -> "Surroundings":
+        if self._surroundings is None:
+            raise HaltwiseError("this stop rule compares segments with one another, so it runs only within a core.")
+        return self._surroundings
+
+
+class Peers(NamedTuple):
+    """Every running token, pinned ones too, padded by running input and in order of segment."""
+
+    reads: Float[Tensor, "input place dim"]
+    sizes: Float[Tensor, "input place"]  # How many tokens each stands for.
+    is_free: Bool[Tensor, "input place"]  # Whether it is real, and halts with its own segment.
+    cells: Int[Tensor, " row"]  # Where each of `Running.tokens` lies among them all.
+    lengths: Int[Tensor, " input"]  # In tokens, before any had halted.
+    is_segment: Bool[Tensor, "batch segment"]  # By input and id: whether that has any tokens.
+
+
+class Surroundings(Protocol):
+    """What few rules ask for. The core works it out on demand, and an export's graph is given it."""
+
+    @property
+    def corners(self) -> Tensor: ...
+    @property
+    def is_read(self) -> Tensor | None:
+        """For each of `Running.tokens`, if a head passes over some."""
+
+    @property
+    def peers(self) -> Peers: ...
+    def neighbours(self, window: int) -> Tensor: ...
 
 
 class Step(NamedTuple):
-    """What lies behind `Running`, with a row for every running token, pinned ones too."""
+    """The surroundings in a core."""
 
     active: ActiveSegments
     reads: Float[Tensor, "row dim"]
     store: KVStore
+
+    @property
+    def corners(self) -> Tensor:
+        return to_device(self.active.layout.corners[self.active.inputs, self.active.ids], self.reads)
+
+    @property
+    def is_read(self) -> Tensor | None:
+        active, layout = self.active, self.active.layout
+        is_read = layout.tokens.is_read
+        return None if is_read is None else active.own_rows(take(is_read.flatten(), layout.cells[active.tokens]))
+
+    @property
+    def peers(self) -> Peers:
+        active, index, sizes = self.active, self.active.index, self.active.layout.sizes
+        counts = np.multiply(self.store.counts(active)[index.rows], index.is_real, dtype=np.float32)
+        cells = index.cells if active.members is None else index.cells[active.members]
+        arrays = counts, active.is_free[index.rows] & index.is_real, cells, sizes.sum(axis=1)[active.running], sizes > 0
+        return Peers(index.pad(self.reads, self.reads.shape[1]), *(to_device(each, self.reads) for each in arrays))
+
+    def neighbours(self, window: int) -> Tensor:
+        return to_device(neighbours_of(*self.active.places, window), self.reads)
 
 
 @final
@@ -84,14 +128,6 @@ class Scores:
         """The others are left with a memory of zeros and no share, as if they had not been scored."""
         memory = None if self.memory is None else self.memory * is_asked.view(-1, *[1] * (self.memory.dim() - 1))
         return replace(self, memory=memory, shares=None if self.shares is None else self.shares * is_asked)
-
-
-def on_scale(thresholds: NDArray[np.float64], *, are_logits: bool) -> NDArray[Any]:
-    """Thresholds as they are compared with scores. Nothing reaches an infinite one."""
-    if not are_logits:
-        return thresholds.astype(np.float32)
-    with np.errstate(all="ignore"):
-        return np.asarray(np.log(thresholds / (1 - thresholds)))
 
 
 Scorer = Callable[[Running], Tensor | Scores]

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from haltwise_runtime.policy import count_pinned_tokens
+
 
 @final
 @dataclass(frozen=True)
@@ -122,13 +124,3 @@ class Readout:
             for own in zip(depths, sizes, pinned, self._pinned_depths.amax(dim=1).tolist(), strict=True):
                 count_pinned_tokens(*own)
         return depths, sizes
-
-
-def count_pinned_tokens(depths: list[int], sizes: list[int], pinned: list[int], depth: int) -> None:
-    """In place, for one input: the `pinned` tokens of each segment are counted with one that went to their `depth`."""
-    for index, count in enumerate(pinned):
-        if count and count == sizes[index]:
-            depths[index] = depth
-        elif count and depths[index] < depth:
-            sizes[index] -= count
-            sizes[depths.index(depth)] += count

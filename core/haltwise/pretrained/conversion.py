@@ -12,20 +12,22 @@ from torch import Tensor
 
 from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
-from haltwise.errors import HaltwiseError, describe, diverted_notices, notice
 from haltwise.inference.assembly import assemble, build
-from haltwise.inference.folder import DESCRIPTION, check_destination, fill, write_folder
-from haltwise.inference.loaded import Calibration, LoadedModel
+from haltwise.inference.folder import check_destination, fill, write_folder
+from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model
-from haltwise.interfaces.examples import located
-from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.samples import Batch
-from haltwise.model.options import letters
 from haltwise.outputs import claiming
 from haltwise.pretrained.family import Conversion, Family, Outputs
 from haltwise.pretrained.hub import Pretrained
 from haltwise.registry.hooks import summary
 from haltwise.registry.registry import Plugins, Registry
+from haltwise_runtime.architecture import letters
+from haltwise_runtime.calibration import Calibration
+from haltwise_runtime.description import DESCRIPTION
+from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices, notice
+from haltwise_runtime.examples import located
+from haltwise_runtime.options import parse_options
 
 _CHECKED_INPUTS = 3
 _TOLERANCE = 1e-3  # Rounding gives under 1e-4, and a layer that is mapped wrongly far more.

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.hub import Pretrained
+from haltwise_runtime.errors import HaltwiseError
 
 Weights = Mapping[str, Tensor]
 Layers = Mapping[str, str | Sequence[str]]  # By our name, the layer of theirs that fills it, or several to be stacked.

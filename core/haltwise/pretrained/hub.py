@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from haltwise.errors import HaltwiseError
-from haltwise.textfiles import read_text
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.textfiles import read_text
 
 _CONFIG = "config.json"
 _SMALL_FILES = ("*.json", "*.txt", "*.model")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
 
-from haltwise.errors import notice
 from haltwise.pretrained.hub import Pretrained
-from haltwise.textfiles import read_text
+from haltwise_runtime.errors import notice
+from haltwise_runtime.textfiles import read_text
 
 _MODULES = "modules.json"
 # Older versions have a flag for each mode, and join them in this order.

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchaudio.transforms import Resample
 
-from haltwise.errors import HaltwiseError
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Outputs
+from haltwise_runtime.errors import HaltwiseError
 
 _BLOCK = {
     "attention_in": [f"attention.{each}_proj" for each in "qkv"],

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labelled, labels_of
 from haltwise.pretrained.sentences import SentenceSettings, read_sentence_settings
+from haltwise_runtime.errors import HaltwiseError, notice
 
 _POSITIONS = "embeddings.position_embeddings.weight"
 _MPNET_REACH = 128  # Its last bucket has begun by this offset.

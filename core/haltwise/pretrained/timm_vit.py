@@ -12,11 +12,11 @@ from timm.layers.patch_embed import PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from haltwise.errors import HaltwiseError
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Outputs, labelled
 from haltwise.pretrained.hub import Pretrained
 from haltwise.pretrained.vision import stacks, take_blocks, vision_transformer
+from haltwise_runtime.errors import HaltwiseError
 
 _BLOCK = {
     "attention_norm": "norm1",

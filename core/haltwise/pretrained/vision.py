@@ -8,10 +8,10 @@ from typing import Any, ClassVar, final
 import torch
 from torch import Tensor
 
-from haltwise.errors import HaltwiseError
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, Weights, labelled, labels_of
 from haltwise.pretrained.hub import Pretrained
+from haltwise_runtime.errors import HaltwiseError
 
 _ATTENTION: Layers = {
     "attention_in": [f"attention.attention.{each}" for each in ("query", "key", "value")],

@@ -6,10 +6,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from haltwise.errors import HaltwiseError
 from haltwise.registry.hooks import HOOKS, Kind, spoken, summary
 from haltwise.registry.plugins import Plugin, given_entries
 from haltwise.registry.registry import Plugins, Registry, as_sources
+from haltwise_runtime.errors import HaltwiseError
 
 _BOUNDS = {"ge": "from", "gt": "above", "le": "up to", "lt": "below", "multiple_of": "a multiple of"}
 Listing = dict[str, list[dict[str, Any]]]
@@ -56,7 +56,7 @@ def _owner(plugin: Plugin) -> dict[str, Any]:
 
 
 def _details(component: Any) -> dict[str, Any]:
-    from haltwise.interfaces.options import options_of
+    from haltwise_runtime.options import options_of
 
     options = [
         {

@@ -12,10 +12,10 @@ from typing import Any, Literal, final
 
 import pluggy
 
-from haltwise.errors import HaltwiseError, describe
 from haltwise.registry import hooks
 from haltwise.registry.hooks import HOOKS, Kind, interface, interface_name, spoken
 from haltwise.registry.loose import import_file
+from haltwise_runtime.errors import HaltwiseError, describe
 
 PluginSource = str | os.PathLike[str] | ModuleType | type
 

@@ -10,10 +10,10 @@ from typing import Any, final
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from haltwise.errors import HaltwiseError, describe, notice, suggest
 from haltwise.registry import hooks
 from haltwise.registry.hooks import Kind, spoken
 from haltwise.registry.plugins import Entry, Plugin, PluginSource, given_entries, registrations
+from haltwise_runtime.errors import HaltwiseError, describe, notice, suggest
 
 Plugins = Iterable[PluginSource] | PluginSource
 SWITCH_OFF = "no:"

@@ -15,17 +15,18 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from haltwise.data.datasets import source_of
-from haltwise.data.store import Input, windows_of
-from haltwise.errors import describe, diverted_notices, encodable, notice
+from haltwise.data.store import Input
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.policy import Outcome
 from haltwise.interfaces.samples import Segments
 from haltwise.interfaces.task import Task
 from haltwise.report.style import as_image, depth_colour, ink_on
 from haltwise.report.tracefile import Exhibit, Panel
+from haltwise_runtime.errors import describe, diverted_notices, encodable, notice
+from haltwise_runtime.examples import Example
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.policy import Outcome
 
 _SHOWN_CHARACTERS = 1500
 _NUMBERED_SEGMENTS = 24

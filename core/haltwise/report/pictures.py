@@ -9,13 +9,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from haltwise.data.datasets import source_of
-from haltwise.errors import HaltwiseError, diverted_notices, encodable
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.examples import Example
-from haltwise.interfaces.policy import Outcome
 from haltwise.outputs import check_output, write_outputs
 from haltwise.report.exhibits import exhibit
 from haltwise.report.style import as_image, render
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, encodable
+from haltwise_runtime.examples import Example
+from haltwise_runtime.policy import Outcome
 
 _COLUMNS = 3
 _SHEET_INCHES = (4.2, 3.2)

@@ -7,9 +7,9 @@ from typing import Any, final
 import numpy as np
 import pandas as pd
 
-from haltwise.errors import HaltwiseError, notice
 from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, Numbers, correlation, difference, explained, mean
 from haltwise.report.tracefile import Details, Point, StreamDetails
+from haltwise_runtime.errors import HaltwiseError, notice
 
 CONFIDENCE = 0.99  # Each profile is asked several questions, so 95% would often find something by chance.
 SETTINGS = {

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import pandas as pd
 
-from haltwise.errors import HaltwiseError, notice
 from haltwise.progress import tracked
 from haltwise.report.profiles import Profile, profiles
 from haltwise.report.tracefile import Details, checked, details_path, read_details, read_trace
+from haltwise_runtime.errors import HaltwiseError, notice
 
 if TYPE_CHECKING:  # A model brings torch, whose import takes seconds that traces have no need of.
     from haltwise.inference.predictor import Model

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from haltwise.data.formats.delimited import find_header
 from haltwise.data.formats.tables import column_name
-from haltwise.errors import HaltwiseError, encodable
-from haltwise.textfiles import read_text
+from haltwise_runtime.errors import HaltwiseError, encodable
+from haltwise_runtime.textfiles import read_text
 
 REQUIRED = ("example", "modality", "segment", "tokens", "steps", "max_steps")
 COLUMNS = (

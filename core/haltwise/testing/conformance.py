@@ -11,7 +11,6 @@ import torch
 from haltwise.config.layers import ConfigSource, Layers, Overrides, parse_overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.seeding import borrowed_generators, reseed
-from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.inference.loaded import choose_device
 from haltwise.progress import tracked
 from haltwise.registry.hooks import HOOKS, Kind, spoken
@@ -22,6 +21,7 @@ from haltwise.testing.fixtures import Fixtures
 from haltwise.testing.harness import Fault, Harness, Skip, make_harness
 from haltwise.testing.shapes import shapes
 from haltwise.testing.targets import Target, opened
+from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices
 
 Result = dict[str, str]
 _Checks = dict[str, Callable[[Harness], None]]

@@ -13,10 +13,10 @@ from haltwise.config.layers import Layers
 from haltwise.config.schema import Config
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
-from haltwise.errors import HaltwiseError
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.task import Task
 from haltwise.registry.registry import Registry
+from haltwise_runtime.errors import HaltwiseError
 
 MOST_SOURCES = 64
 HOW_TO_SUPPLY = (

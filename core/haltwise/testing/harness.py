@@ -7,16 +7,13 @@ from typing import Any, final
 
 import torch
 
-from haltwise.config.schema import Component, Config, Halting
+from haltwise.config.schema import Config, Halting
 from haltwise.data.datasets import source_of
 from haltwise.data.fingerprints import fingerprint
-from haltwise.errors import HaltwiseError
 from haltwise.inference.assembly import assemble, build, build_modality
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.objective import Objective
-from haltwise.interfaces.options import options_of
-from haltwise.interfaces.samples import Batch, Sample, check_values
+from haltwise.interfaces.samples import Batch, Sample
 from haltwise.registry.hooks import Kind
 from haltwise.registry.plugins import Entry
 from haltwise.testing import stubs
@@ -24,6 +21,10 @@ from haltwise.testing.fixtures import HOW_TO_SUPPLY, MOST_SOURCES, Fixtures, gue
 from haltwise.training.preparation import choose_objective
 from haltwise.training.recognition import recognise
 from haltwise.training.starting import as_saved
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import Example
+from haltwise_runtime.options import Component, options_of
+from haltwise_runtime.samples import check_values
 
 STEPS = 3
 _EXAMPLES = 8

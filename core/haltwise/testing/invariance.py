@@ -14,9 +14,9 @@ from haltwise.config.layers import ALONE
 from haltwise.inference.folder import read_folder, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
-from haltwise.model.options import Execution, StoreKind, Unsupported
 from haltwise.model.stopping import Running, Scores, as_scores
 from haltwise.testing.harness import STEPS, Fault, Harness, Skip, demand
+from haltwise_runtime.architecture import Execution, StoreKind, Unsupported
 
 _ROWS_ALONE = "Treat each row alone, and reach other tokens only through the context."
 _NO_STATE = "Score each segment from its own rows, and keep what you need from earlier steps in Scores.memory."

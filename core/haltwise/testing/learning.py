@@ -1,10 +1,12 @@
 """Checks that a component can be trained."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from haltwise.inference.running import infer
 from haltwise.testing.harness import STEPS, Fault, Harness, demand
+from haltwise_runtime.running import infer
 
 _MOST_UPDATES, _CHECK_INTERVAL = 300, 15
 _FITTED_SHARE = 0.3  # Of the loss at the start.
@@ -80,6 +82,7 @@ def _loss(harness: Harness, progress: float) -> Tensor:
 def _quality(harness: Harness) -> tuple[float, float]:
     loaded, task = harness.loaded, harness.loaded.task
     loaded.network.eval()
-    outcomes = infer(loaded, harness.samples, loaded.halting.fixed(STEPS), len(harness.samples), harness.targets)
+    run = partial(loaded.run, targets=harness.targets)
+    outcomes = infer(loaded, harness.samples, loaded.halting.fixed(STEPS), len(harness.samples), run)
     loss = sum(outcome.loss or 0 for outcome in outcomes) / len(outcomes)
     return loss, task.metrics([outcome.answer for outcome in outcomes], harness.targets)[task.metric]

@@ -14,15 +14,16 @@ from torch import nn
 
 from haltwise.data.discovery import find_examples, read_request
 from haltwise.data.fingerprints import fingerprint
-from haltwise.interfaces.examples import Example
-from haltwise.interfaces.options import parse_options
 from haltwise.interfaces.problem import Case, Problem
 from haltwise.interfaces.reader import Reader, ReadRequest
-from haltwise.interfaces.samples import Sample, check_values
+from haltwise.interfaces.samples import Sample
 from haltwise.interfaces.task import Task
 from haltwise.registry.plugins import Entry
 from haltwise.testing.fixtures import Fixtures
 from haltwise.testing.harness import Harness, Skip, demand
+from haltwise_runtime.examples import Example
+from haltwise_runtime.options import parse_options
+from haltwise_runtime.samples import check_values
 
 _NO_DATA = "pass --data PATH with something that it reads."
 _READ = """

@@ -9,8 +9,8 @@ from string import Template
 
 import numpy as np
 
-from haltwise.errors import HaltwiseError
 from haltwise.registry.registry import Registry
+from haltwise_runtime.errors import HaltwiseError
 
 _FILES = {
     "module": "haltwise_$name.py",

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
-from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.registry import hooks
 from haltwise.registry.plugins import Entry, PluginSource, given_entries
 from haltwise.registry.registry import Plugins, Registry, as_sources
-from haltwise.textfiles import read_text
+from haltwise_runtime.errors import HaltwiseError, describe, suggest
+from haltwise_runtime.textfiles import read_text
 
 
 @final

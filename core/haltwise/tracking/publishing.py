@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from haltwise.config.schema import Tracking
-from haltwise.errors import HaltwiseError, encodable
 from haltwise.inference.folder import FILES, plugins_needed
 from haltwise.inference.predictor import Model, open_model
 from haltwise.registry.registry import Plugins
 from haltwise.tracking.spool import Run
 from haltwise.tracking.store import Store, cause_of, store_uri, without_password
+from haltwise_runtime.errors import HaltwiseError, encodable
 
 
 def log_model(
@@ -33,7 +33,7 @@ def log_model(
     for loose in (each for each in needed if each["version"] is None):
         raise HaltwiseError(f"a logged model finds only installed plugins. Install {loose['package']} as a package.")
     packages = {f"{each['package']}=={each['version']}" for each in needed}
-    is_export = any(each.driver for each in model._streams.values())
+    is_export = any(each.graphs for each in model._streams.values())
     packages |= {f"onnxruntime=={version('onnxruntime')}"} if is_export else set()
     run = Run(uuid.uuid4().hex, encodable(model._folder.name), Tracking().experiment, without_password(uri))
     with TemporaryDirectory() as scratch:

@@ -17,8 +17,8 @@ from typing import Any, final
 from filelock import FileLock
 from platformdirs import user_data_path
 
-from haltwise.errors import HaltwiseError
 from haltwise.tracking.spool import Record, Run
+from haltwise_runtime.errors import HaltwiseError
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # By default it reports usage. It reads this on import.
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 from haltwise.config.schema import Tracking, flatten
-from haltwise.errors import HaltwiseError, encodable, notice
 from haltwise.progress import say
 from haltwise.tracking.spool import SPOOL, Run, Spool
 from haltwise.tracking.store import cause_of, store_uri, without_password
 from haltwise.tracking.uploader import Uploader
+from haltwise_runtime.errors import HaltwiseError, encodable, notice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,10 +13,10 @@ import torch
 
 from haltwise.config.schema import Config, flatten
 from haltwise.data.splits import Record
-from haltwise.errors import HaltwiseError, notice
 from haltwise.inference.folder import CHECKPOINT, check_destination, holds_model
-from haltwise.interfaces.examples import Example
 from haltwise.outputs import check_writable, write_outputs
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
 
 _LOCAL = ("init", "tracking", "data.workers", "data.cache_mb", "data.disk_cache_mb", "trainer.devices")
 _OPEN_ON_RESUMING = ("trainer", "optimizer", "checkpoint", "trace", "halting.threshold", "halting.max_drop")

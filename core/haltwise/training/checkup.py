@@ -16,7 +16,6 @@ from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import Problem, Problems, gathering, give_notices
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, as_known, describe, diverted_notices
 from haltwise.inference.folder import check_stream
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
@@ -24,6 +23,7 @@ from haltwise.registry.registry import Plugins, Registry
 from haltwise.report.pictures import save_picture
 from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of
 from haltwise.training.preparation import Prepared, prepare
+from haltwise_runtime.errors import HaltwiseError, as_known, describe, diverted_notices
 
 _DRAWN_EXAMPLES = 9
 _PREVIEWED_EXAMPLES = 5

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from haltwise.errors import HaltwiseError, describe, optional
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
 from haltwise.inference.folder import FILES, TRACE, write_folder
-from haltwise.inference.loaded import Calibration, LoadedModel
+from haltwise.inference.loaded import LoadedModel
 from haltwise.outputs import write_outputs
 from haltwise.report.style import depth_histogram
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.preparation import Prepared
 from haltwise.training.reporting import flat_scores, under
+from haltwise_runtime.calibration import Calibration
+from haltwise_runtime.errors import HaltwiseError, describe, optional
 
 _TRACES = f"{Path(TRACE).stem}.*"
 

@@ -17,13 +17,13 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from haltwise.errors import HaltwiseError, describe, notice, optional, suggest
 from haltwise.progress import say
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
 from haltwise.training.module import HaltingModule
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.reporting import Reporter
+from haltwise_runtime.errors import HaltwiseError, describe, notice, optional, suggest
 
 _OURS: dict[str, Any] = {
     "logger": False,

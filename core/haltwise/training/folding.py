@@ -11,13 +11,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from haltwise.config.schema import Config, Fold
-from haltwise.errors import HaltwiseError
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.core import Core
-from haltwise.model.options import letters
 from haltwise.model.tokens import Readout, Tokens
+from haltwise_runtime.architecture import letters
+from haltwise_runtime.errors import HaltwiseError
 
 
 @final

@@ -8,15 +8,16 @@ from tempfile import TemporaryDirectory
 from typing import Any, final
 
 from haltwise.config.layers import Layers
-from haltwise.config.schema import Component, Config
-from haltwise.errors import HaltwiseError
-from haltwise.inference.folder import DESCRIPTION, read_descriptions, read_folder, read_weights
+from haltwise.config.schema import Config
+from haltwise.inference.folder import read_descriptions, read_folder, read_weights
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.options import parse_options
 from haltwise.model.gate import HEAD_LAYERS
 from haltwise.pretrained.conversion import convert_with
 from haltwise.progress import say
 from haltwise.registry.registry import Registry
+from haltwise_runtime.description import DESCRIPTION
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.options import Component, parse_options
 
 # The other settings of a core change the meaning of no block's weights.
 SHAPE = (

@@ -26,9 +26,9 @@ import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from haltwise.config.schema import Trainer
-from haltwise.errors import HaltwiseError, describe, diverted_notices
 from haltwise.progress import say, silence
 from haltwise.training.process_group import ProcessGroup
+from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices
 
 _Result = TypeVar("_Result")
 _JOIN_WITHIN = timedelta(minutes=15)

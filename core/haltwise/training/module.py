@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -13,16 +14,16 @@ from torch import Tensor, nn
 
 from haltwise.data.loading import BatchSampler, RankBatch, StreamData
 from haltwise.data.seeding import derive_seed, reseed
-from haltwise.errors import HaltwiseError
 from haltwise.halting.depth import DepthController
 from haltwise.halting.rollouts import at_depths
-from haltwise.inference.running import chunks, infer
-from haltwise.interfaces.policy import Outcome, mean_steps
 from haltwise.training.checkpoint import Position
 from haltwise.training.divergence import DivergenceCheck
 from haltwise.training.optimizer import learning_rate_factor, make_optimizer, training_progress
 from haltwise.training.preparation import Prepared
 from haltwise.training.process_group import ProcessGroup
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.policy import Outcome, mean_steps
+from haltwise_runtime.running import chunks, infer
 
 _CONTROL_INTERVAL, _CONTROL_EXAMPLES = 5, 32  # Updates between measurements of depth, and examples in each.
 _CONTROLLERS = "steering"  # Their key in a checkpoint.
@@ -137,7 +138,13 @@ class HaltingModule(LightningModule):
             return
         config, store = stream.loaded.config, stream.validation
         samples, targets = [store[index] for index in indices], [store.targets[index] for index in indices]
-        outcomes = infer(stream.loaded, samples, stream.watched_policy, config.data.batch_size, targets)
+        outcomes = infer(
+            stream.loaded,
+            samples,
+            stream.watched_policy,
+            config.data.batch_size,
+            partial(stream.loaded.run, targets=targets),
+        )
         self._outcomes[number].update(zip(indices, outcomes, strict=True))
 
     def take_validation_outcomes(self) -> dict[int, dict[int, Outcome]]:

@@ -15,14 +15,10 @@ from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
 from haltwise.data.splits import Record, make_splits, seen_in
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, describe, suggest
 from haltwise.inference.assembly import build, build_modality, share, with_names
 from haltwise.inference.folder import read_record
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.examples import located
 from haltwise.interfaces.objective import Objective
-from haltwise.interfaces.options import parse_options
-from haltwise.interfaces.policy import HaltingPolicy
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Tokens
@@ -32,6 +28,10 @@ from haltwise.training.folding import Folding
 from haltwise.training.init_checkpoint import InitCheckpoint, as_known_to, init_checkpoints, with_core_of, with_task_of
 from haltwise.training.recognition import labelled_by, recognise
 from haltwise.training.starting import start, usual_sample
+from haltwise_runtime.errors import HaltwiseError, describe, suggest
+from haltwise_runtime.examples import located
+from haltwise_runtime.options import parse_options
+from haltwise_runtime.policy import HaltingPolicy
 
 
 @final

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, final
 import torch
 import torch.distributed as dist
 
-from haltwise.errors import HaltwiseError, describe
+from haltwise_runtime.errors import HaltwiseError, describe
 
 _Value = TypeVar("_Value")
 

@@ -6,24 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from haltwise.config.layers import Layers
-from haltwise.config.schema import Component, Config
+from haltwise.config.schema import Config
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import DataSource, find_examples, read_request
 from haltwise.data.store import SampleStore
-from haltwise.errors import HaltwiseError, notice
 from haltwise.evaluation.scoring import run_depth
 from haltwise.inference.assembly import build
 from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import check_stream
 from haltwise.inference.loaded import choose_device
 from haltwise.inference.predictor import Model
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.fusion import FUSED, part_of
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.task import Task
 from haltwise.progress import say
 from haltwise.registry.registry import Registry
 from haltwise.training.init_checkpoint import InitCheckpoint
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.examples import Example
+from haltwise_runtime.options import Component
 
 _PROBED_EXAMPLES = 50
 

@@ -9,13 +9,13 @@ from typing import Any, final
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from haltwise.data.store import SampleStore
-from haltwise.errors import optional
 from haltwise.evaluation.scoring import score
-from haltwise.interfaces.policy import Outcome
 from haltwise.progress import progress_bar, say
 from haltwise.report.style import depths_in_training
 from haltwise.tracking.tracker import Tracker, safe_name
 from haltwise.training.module import HaltingModule
+from haltwise_runtime.errors import optional
+from haltwise_runtime.policy import Outcome
 
 _LINES = 12  # At most about this many epochs get a line of their own.
 _SAMPLES = 10

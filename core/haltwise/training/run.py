@@ -14,7 +14,6 @@ import torch
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
-from haltwise.errors import HaltwiseError, optional
 from haltwise.inference.folder import came_from, plugins_needed, read_folder
 from haltwise.inference.loaded import LoadedModel, named_device
 from haltwise.inference.predictor import Model
@@ -26,6 +25,7 @@ from haltwise.training.launching import launch
 from haltwise.training.preparation import Prepared, data_by_stream, prepare_streams
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.summary import closing, opening, warn_about_choice
+from haltwise_runtime.errors import HaltwiseError, optional
 
 if TYPE_CHECKING:
     from haltwise.tracking.tracker import Tracker

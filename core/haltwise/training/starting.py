@@ -12,17 +12,18 @@ import torch
 from haltwise.config.schema import Config
 from haltwise.data.datasets import Sources, source_of
 from haltwise.data.problems import for_each
-from haltwise.errors import HaltwiseError, diverted_notices, notice
 from haltwise.halting.rollouts import unroll
 from haltwise.inference.assembly import assemble, build_modality
 from haltwise.inference.loaded import LoadedModel
-from haltwise.interfaces.examples import Example, located
 from haltwise.interfaces.modality import Modality
-from haltwise.interfaces.samples import Batch, Sample, check_values
+from haltwise.interfaces.samples import Batch, Sample
 from haltwise.interfaces.task import Task
 from haltwise.registry.registry import Registry
 from haltwise.training.folding import Folding, start_folding
 from haltwise.training.init_checkpoint import InitCheckpoint, inherit, init_for_encoder, with_encoder_of
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
+from haltwise_runtime.examples import Example, located
+from haltwise_runtime.samples import check_values
 
 _PROBED_SAMPLES = 9
 _FOLD_SAMPLES, _POOLED_SAMPLES, _TOKEN_SAMPLES = 16, 32, 8

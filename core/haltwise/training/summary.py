@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from haltwise.errors import notice
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.halting.depth import depth_collapse
 from haltwise.inference.folder import plugins_needed
 from haltwise.inference.loaded import LoadedModel
 from haltwise.training.preparation import Prepared
+from haltwise_runtime.errors import notice
 
 
 def opening(streams: Mapping[str, Prepared]) -> str:

@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from haltwise.errors import describe
+from haltwise_runtime.errors import describe
 
 
 def _end_with_parent() -> None:

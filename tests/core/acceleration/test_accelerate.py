@@ -13,7 +13,6 @@ import originals
 import toys
 from haltwise.acceleration.inputs import Inputs
 from haltwise.cli import main
-from haltwise.config.schema import Component
 from haltwise.evaluation.fastest import _quickest
 from haltwise.evaluation.ladders import stop_rules
 from haltwise.evaluation.promise import Promise
@@ -21,6 +20,7 @@ from haltwise.evaluation.search import Trial
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import with_stop_rule
 from haltwise.inference.datasets import split_store
+from haltwise_runtime.options import Component
 from toys import sentences
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::haltwise.Notice")]

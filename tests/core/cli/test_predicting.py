@@ -15,6 +15,7 @@ import toys
 from haltwise import HaltwiseError
 from haltwise.cli import main
 from haltwise.inference import predictor
+from haltwise_runtime import predicting
 
 STORED = toys.ROOT / "tests/released/format-1"
 
@@ -103,7 +104,7 @@ def test_a_recording_may_fail_in_a_later_window(tmp_path, monkeypatch):
 
 
 def test_an_input_that_fails_in_the_model_costs_no_neighbour(monkeypatch):
-    model, infer = haltwise.load(STORED / "classification"), predictor.infer
+    model, infer = haltwise.load(STORED / "classification"), predicting.infer
     texts = ["spy", "salt", "the spy " * 20, "kitten", "agent"]
     wanted = [each.label for each in model.predict(texts)]
 
@@ -112,7 +113,7 @@ def test_an_input_that_fails_in_the_model_costs_no_neighbour(monkeypatch):
             raise MemoryError("too long")
         return infer(loaded, samples, *given)
 
-    monkeypatch.setattr(predictor, "infer", fussy)
+    monkeypatch.setattr(predicting, "infer", fussy)
     found = [vars(each).get("label") or each.error[:21] for each in model.predict(texts, skip_errors=True)]
     assert found == [*wanted[:2], "MemoryError: too long", *wanted[3:]]
 

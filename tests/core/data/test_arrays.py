@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import haltwise
 import toys
 from haltwise import HaltwiseError
-from haltwise.data.formats import numpyfiles
+from haltwise_runtime import numpyfiles
 
 Y = np.arange(40) % 2
 X = np.random.default_rng(0).normal(Y[:, None, None], size=(40, 10, 3)).astype(np.float32)

@@ -17,7 +17,7 @@ from haltwise.evaluation.scoring import paired_interval, score
 from haltwise.evaluation.selection import pick_steps, pick_threshold
 from haltwise.evaluation.timing import LiveTensors, Times
 from haltwise.inference.datasets import split_store
-from haltwise.interfaces.policy import Outcome, shuffle_depths
+from haltwise_runtime.policy import Outcome, shuffle_depths
 
 Classification = built_in("tasks", "classification")
 TASK = Classification(Classification.Options())

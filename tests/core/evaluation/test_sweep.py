@@ -3,7 +3,7 @@ import pytest
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.datasets import split_store
-from haltwise.interfaces.policy import shuffle_depths
+from haltwise_runtime.policy import shuffle_depths
 
 
 @pytest.mark.parametrize("modality", ["text", "speech", "objects"])

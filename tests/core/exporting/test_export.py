@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
@@ -13,12 +14,12 @@ import haltwise
 import toys
 from approximate import approximately
 from haltwise import HaltwiseError
-from haltwise.cli import main
-from haltwise.engine.sessions import Sessions
-from haltwise.exporting import graphs
+from haltwise.exporting import building, tracing
+from haltwise.exporting.building import _share_beside_step
 from haltwise.exporting.parity import toy_samples
-from haltwise.exporting.run import _share_beside_step
 from haltwise.exporting.stages import StepStage
+from haltwise_runtime.engine.sessions import Graph, Sessions
+from haltwise_runtime.running import infer
 
 STORED = toys.ROOT / "tests/released/format-1"
 INPUTS = {
@@ -26,16 +27,7 @@ INPUTS = {
     "transcription": [STORED / "inputs/0.wav", *((toys.tone(400, each), 8000) for each in (0.02, 0.7, 9))],
     "detection": [STORED / "inputs/0.png", STORED / "inputs/1.png"],
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_table_of_operators():
-    """Torch builds it anew for each graph, which takes a third of an export's time."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
-        yield
+pytestmark = pytest.mark.usefixtures("one_table_of_operators")
 
 
 def same_predictions(model, export, inputs, **depth):
@@ -44,11 +36,10 @@ def same_predictions(model, export, inputs, **depth):
     return {step for each in wanted for step in each["steps"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", INPUTS)
-def test_an_export_answers_and_halts_as_its_model_does(task, tmp_path, capsys):
-    assert main(["export", str(STORED / task), "--out", str(tmp_path / "made"), "--json"]) == 0
-    report, folder = json.loads(capsys.readouterr().out), (tmp_path / "made").rename(tmp_path / "moved")
+def test_an_export_answers_and_halts_as_its_model_does(task, exported, tmp_path):
+    made, report = exported(f"format-1/{task}")
+    folder = shutil.copytree(made, tmp_path / "moved")
     assert (report["depths"], report["error"] < 1e-4) == ([1, 2, 3], True)
     for name in report["graphs"]:
         onnx.checker.check_model(folder / name)
@@ -57,6 +48,53 @@ def test_an_export_answers_and_halts_as_its_model_does(task, tmp_path, capsys):
     assert len(same_predictions(model, export, INPUTS[task])) > 1
     for depth in ({"threshold": 0}, {"threshold": 1}, {"steps": 2}, {"steps": 5}, {"batch_size": 1}):
         same_predictions(model, export, INPUTS[task], **depth)
+
+
+@pytest.mark.parametrize("name", ["accelerated-tagger", "accelerated-vit"])
+def test_what_accelerate_saved_is_exported_with_its_policy(name, exported, monkeypatch):
+    stored = STORED.with_name("format-2") / name
+    monkeypatch.chdir(stored.parent / "inputs")
+    inputs = [each["input"] for each in json.loads((stored / "expected.json").read_text())["predictions"]]
+    model, export = haltwise.load(stored, device="cpu"), haltwise.load(exported(f"format-2/{name}")[0])
+    assert len(same_predictions(model, export, inputs)) > 1
+    same_predictions(model, export, inputs, threshold=1)
+
+
+@pytest.mark.slow
+def test_a_lower_resolution_and_a_second_pass_are_exported(tmp_path):
+    model, inputs = haltwise.load(STORED.with_name("format-2") / "accelerated-vit", device="cpu"), INPUTS["detection"]
+    loaded = model._loaded
+    smaller = replace(loaded.calibration, policy=loaded.calibration.policy.changed(scale=0.75, retry=0.0))
+    samples, policy = map(loaded.read, inputs), replace(loaded, calibration=smaller).policy
+    between = sum(each.lead for each in infer(loaded, list(samples), policy, 2)) / 2
+    model._all[""] = replace(loaded, calibration=replace(smaller, policy=smaller.policy.changed(retry=between)))
+    haltwise.export(model, tmp_path)
+    same_predictions(model, export := haltwise.load(tmp_path), inputs)
+    assert sorted(max(each.steps) > model.max_steps for each in export.predict(inputs)) == [False, True]
+
+
+def test_the_graphs_still_run_on_their_released_inputs_alone(exported, monkeypatch):
+    """As a program would drive them that was written for format 1."""
+    folder, calls, run = exported("format-1/classification")[0], [], Sessions.run
+
+    def noted(self, stage, variant, given):
+        copies, found = deepcopy(given), run(self, stage, variant, given)
+        calls.append((stage, copies, deepcopy(found)))
+        return found
+
+    monkeypatch.setattr(Sessions, "run", noted)
+    haltwise.load(STORED / "export").predict(INPUTS["classification"])
+    assert {stage for stage, _, _ in calls} == {"encoder", "step", "read", "gate", "head"}
+    for stage, given, wanted in calls:
+        found = Graph(folder / f"{stage}.onnx", 1)(given)
+        torch.testing.assert_close({name: found[name] for name in wanted}, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_step_with_its_gate_is_one_call(exported, monkeypatch):
+    model, stages, run = haltwise.load(exported("format-1/classification")[0]), [], Sessions.run
+    monkeypatch.setattr(Sessions, "run", lambda self, stage, *given: stages.append(stage) or run(self, stage, *given))
+    assert max(model.predict(["the spy"], threshold=1 - 1e-9)[0].steps) == 3
+    assert stages == ["encoder", "step", "step", "step", "head"]
 
 
 @pytest.mark.slow
@@ -77,7 +115,7 @@ def test_a_pretrained_stack_with_exits_is_exported_a_block_a_step(converted, tmp
 
 def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
     def threads(folder):
-        opened = haltwise.load(folder)._loaded.driver.sessions._graphs
+        opened = haltwise.load(folder)._loaded.graphs.driver.sessions._graphs
         options = {name: each._session.get_session_options() for name, each in opened.items()}
         return {
             name: (each.intra_op_num_threads, each.get_session_config_entry("session.force_spinning_stop") == "0")
@@ -96,8 +134,10 @@ def test_threads_spin_only_where_no_other_graph_has_any(tmp_path, monkeypatch):
     assert (found.pop("step"), {count for count, _ in found.values()}) == ((3, True), {1})
 
 
-def test_eval_bench_calibrate_and_trace_take_an_export(tmp_path, hasty):
-    folder, data = shutil.copytree(STORED / "export", tmp_path / "export"), STORED / "inputs/texts.csv"
+@pytest.mark.parametrize("is_new", [False, True])
+def test_eval_bench_calibrate_and_trace_take_an_export(is_new, exported, tmp_path, hasty):
+    made = exported("format-1/classification")[0] if is_new else STORED / "export"
+    folder, data = shutil.copytree(made, tmp_path / "export"), STORED / "inputs/texts.csv"
     model = shutil.copytree(STORED / "classification", tmp_path / "model")
     assert haltwise.evaluate(folder, data) == approximately(haltwise.evaluate(model, data))
     ours, theirs = ({row["name"]: row for row in haltwise.bench(each, data)["rows"]} for each in (folder, model))
@@ -113,7 +153,7 @@ def test_halted_segments_do_not_reach_the_graph(monkeypatch):
     rows, run = [], Sessions.run
 
     def counted(self, stage, variant, feed):
-        rows.extend([len(feed.rows)] if stage == "step" else [])
+        rows.extend([len(feed["rows"])] if stage == "step" else [])
         return run(self, stage, variant, feed)
 
     monkeypatch.setattr(Sessions, "run", counted)
@@ -126,21 +166,17 @@ def test_halted_segments_do_not_reach_the_graph(monkeypatch):
 def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeypatch):
     """Here the wrong graph is right for every input in which nothing halts beside something that runs."""
 
-    def stored(name, *_, **__):
-        return onnx.load(STORED / f"export/{name if isinstance(name, str) else 'encoder'}.onnx")
+    def stored(name):
+        return onnx.load(STORED / f"export/{name}.onnx")
 
-    def forgetful(name, variants, fixed, trace=graphs.stage_graph):
-        if name != "step":
-            return stored(name)
-        with monkeypatch.context() as patch:
-            right = StepStage.forward
-            patch.setattr(
-                StepStage, "forward", functools.wraps(right)(lambda self, a, b, c, *d: right(self, a, b, 0 * c, *d))
-            )
-            return trace(name, variants, fixed)
+    def forgetful(name, variants, fixed, trace=tracing.stage_graphs):
+        return trace(name, variants, fixed) if name in ("step", "gate") else [stored(name)]
 
-    monkeypatch.setattr(graphs, "encoder_graph", stored)
-    monkeypatch.setattr(graphs, "stage_graph", forgetful)
+    right = StepStage.forward
+    wrong = functools.wraps(right)(lambda self, a, b, c, *d: right(self, a, b, 0 * c, *d))
+    monkeypatch.setattr(StepStage, "forward", wrong)
+    monkeypatch.setattr(building, "encoder_graph", lambda *_, **__: stored("encoder"))
+    monkeypatch.setattr(tracing, "stage_graphs", forgetful)
     with pytest.raises(HaltwiseError, match=r"cannot be exported: its graphs (differ|halt)"):
         haltwise.export(STORED / "classification", tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -165,7 +201,7 @@ def test_an_export_replaces_no_model_unasked(tmp_path):
 
 def test_an_export_refuses_what_needs_its_model(tmp_path):
     folder, data = shutil.copytree(STORED / "export", tmp_path / "export"), STORED / "inputs/texts.csv"
-    with pytest.raises(HaltwiseError, match="float32"):
+    with pytest.raises(HaltwiseError, match="own precision"):
         haltwise.load(folder, precision="bf16-mixed")
     with pytest.raises(HaltwiseError, match="only the stop rule"):
         haltwise.calibrate(folder, data, mean_steps=2, stop_rule="confidence")

@@ -9,14 +9,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise
-from haltwise.config.schema import Component
 from haltwise.data.store import SampleStore
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import assemble, build_policy
-from haltwise.inference.loaded import PolicyConfig
-from haltwise.inference.running import infer
-from haltwise.serving.batching import DepthWise, QueuedRequest
+from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.options import Component
+from haltwise_runtime.running import infer
+from haltwise_runtime.serving.batching import DepthWise, QueuedRequest
 
 MERGING = {"stop_rule": {"name": "redundancy"}, "store": "merge", "threshold": 0.75}
 POLICIES = [
@@ -68,7 +68,11 @@ def test_a_batch_inputs_alone_the_sweep_and_the_server_agree(vit, settings):
     assert_same(Sweep(loaded, store, rules=[policy.rule]).under(policy), together)
     served = replace(loaded, network=type(loaded.network).__new__(type(loaded.network)))
     served.network.__dict__.update(loaded.network.__dict__, stop_rule=policy.rule)
-    batcher, requests, found = DepthWise(served, 3), [QueuedRequest(each, policy) for each in samples], {}
+    batcher, requests, found = (
+        DepthWise(served, served.stepper, 3),
+        [QueuedRequest(each, policy) for each in samples],
+        {},
+    )
     batcher.waiting.extend(requests)
     with torch.inference_mode():
         while batcher.has_work:

@@ -7,7 +7,7 @@ import torch
 
 import haltwise
 import toys
-from haltwise.inference.running import infer
+from haltwise_runtime.running import infer
 
 
 @pytest.mark.parametrize(("folder", "is_pinned"), [(None, True), ("bert", False)], ids=["converted", "format-1"])

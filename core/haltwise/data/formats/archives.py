@@ -15,11 +15,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any, final
 
-from haltwise.errors import UNPACKED, HaltwiseError, as_known, notice
+from haltwise_runtime.errors import UNPACKED, HaltwiseError, as_known, notice
+from haltwise_runtime.numpyfiles import MAX_ARCHIVE_BYTES
 
 COMPRESSED: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ARCHIVE_SUFFIXES = (*COMPRESSED, ".zip", ".tar", ".tgz")
-MAX_ARCHIVE_BYTES = 8 << 30
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _MOST_GROWTH = 100  # A gzip file does not declare its size, so a bomb is known early only by how it grows.
 _DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.error, tarfile.TarError, zlib.error, lzma.LZMAError)

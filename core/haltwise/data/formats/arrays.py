@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from haltwise.data.datasets import check_class_names, named_labels
-from haltwise.data.formats.numpyfiles import open_npy, open_npz
 from haltwise.data.splitnames import GROUP_NAMES, SPLIT_NAMES, visible
-from haltwise.errors import HaltwiseError, notice, suggest
-from haltwise.interfaces.examples import Example
 from haltwise.interfaces.reader import Reader, ReadRequest
+from haltwise_runtime.errors import HaltwiseError, notice, suggest
+from haltwise_runtime.examples import Example
+from haltwise_runtime.numpyfiles import open_npy, open_npz
 
 _PADDING_TAG = -100  # As torch's losses have it.
 _ROLES = {

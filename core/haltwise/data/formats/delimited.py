@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple, final
 
-from haltwise.errors import HaltwiseError, notice
+from haltwise_runtime.errors import HaltwiseError, notice
 
 NO_DELIMITER = "\uffff"  # No text holds it, so each line is one cell.
 SAMPLE_ROWS = 100

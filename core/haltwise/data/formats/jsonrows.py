@@ -9,7 +9,7 @@ from typing import Any, final
 
 from haltwise.data.formats.typed import Rows
 from haltwise.data.splitnames import SPLIT_COLUMN, SPLIT_NAMES
-from haltwise.errors import HaltwiseError, notice
+from haltwise_runtime.errors import HaltwiseError, notice
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]++|//.*)*+")  # Joined files leave byte-order marks between rows.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")

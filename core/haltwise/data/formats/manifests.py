@@ -22,11 +22,11 @@ from haltwise.data.formats.tables import (
 from haltwise.data.formats.typed import Held, Rows
 from haltwise.data.formats.wordrows import in_sentences
 from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN, SPLIT_NAMES, are_shards, split_of, visible
-from haltwise.errors import HaltwiseError, notice, suggest
-from haltwise.interfaces import options as base
-from haltwise.interfaces.examples import Example, Excerpt
 from haltwise.interfaces.reader import Reader, ReadRequest
-from haltwise.textfiles import Lines
+from haltwise_runtime import options as base
+from haltwise_runtime.errors import HaltwiseError, notice, suggest
+from haltwise_runtime.examples import Example, Excerpt
+from haltwise_runtime.textfiles import Lines
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
 _SOURCE_COLUMNS = ("source", "src", "prompt", "question", "instruction", "article", "document")  # Of a text to write.

@@ -24,8 +24,8 @@ from haltwise.data.formats.delimited import (
 from haltwise.data.formats.jsonrows import json_rows
 from haltwise.data.formats.typed import Rows, as_cell, parquet_rows
 from haltwise.data.splitnames import SPLIT_COLUMN, SPLIT_NAMES
-from haltwise.errors import HaltwiseError, notice, suggest
-from haltwise.textfiles import Lines
+from haltwise_runtime.errors import HaltwiseError, notice, suggest
+from haltwise_runtime.textfiles import Lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")

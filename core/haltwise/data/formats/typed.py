@@ -13,8 +13,9 @@ from torch import is_tensor
 
 from haltwise.data.datasets import TARGET_KEYS, check_class_names
 from haltwise.data.formats.archives import as_file
-from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.reader import ReadRequest
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.predicting import is_table
 
 _BATCH_ROWS = 64  # Each may hold a recording.
 Rows = Iterable[tuple[str, list[str], list[str] | str]]  # The place, the headers, and the cells or why it has none.
@@ -67,11 +68,6 @@ def _held(text: str, value: Any) -> Held:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else sorted(value) if isinstance(value, set) else str(value)
-
-
-def is_table(data: Any) -> bool:
-    """Whether it is a pandas DataFrame or a Hugging Face Dataset."""
-    return hasattr(data, "itertuples") or hasattr(data, "with_format")
 
 
 def rows_in_memory(data: Any, name: str, request: ReadRequest, *, names_classes: bool) -> Rows | None:

@@ -9,8 +9,8 @@ from itertools import chain, pairwise
 
 from haltwise.data.formats.tables import Row, Table, column_name
 from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN
-from haltwise.errors import HaltwiseError, notice
 from haltwise.interfaces.reader import ReadRequest
+from haltwise_runtime.errors import HaltwiseError, notice
 
 _WORD_COLUMNS = ("word", "words", "token", "tokens", "text")
 _NUMBER = r"\W*_?(id|idx|no|num|number|index)"

@@ -1,0 +1,151 @@
+"""Chooses the layers that stay in float32, and the threshold, so that int8 and halting together keep a promise."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from haltwise.acceleration.inputs import evenly
+from haltwise.acceleration.reading import MAX_DROP, Read, read_inputs, with_promise
+from haltwise.data.discovery import DataSource
+from haltwise.data.splits import Record
+from haltwise.evaluation.calibration import figures
+from haltwise.evaluation.flops import Flops
+from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.scoring import run_depth
+from haltwise.evaluation.search import describe_policy
+from haltwise.evaluation.sweep import Sweep
+from haltwise.exporting.building import Built, Layer, Traced
+from haltwise.exporting.sensitivity import most_sensitive_first
+from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.samples import Sample
+from haltwise.progress import say
+from haltwise_runtime.calibration import Calibration, PolicyConfig
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.pipeline import windows_of
+from haltwise_runtime.policy import Outcome
+from haltwise_runtime.predicting import BATCH_SIZE
+
+_PASS_SECONDS = 100  # It reads as many inputs as the model in torch can answer in that time.
+_FLOAT_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Of the weights. Beyond half, int8 would gain too little.
+_FLOAT_COST = 2  # Of a product, against the same in int8.
+_CAUTION = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)  # Added to the threshold's logit.
+_PROBED_TOKENS = 400
+
+
+class _Choice(NamedTuple):
+    cost: float
+    built: Built
+    kept: Collection[Layer]
+    rung: int
+    outcomes: list[Outcome]
+
+
+def read_goal(
+    loaded: LoadedModel, data: DataSource, record: Record, max_drop: float | None, agreement: float | None
+) -> Read:
+    """By default, the promise that the model was saved with."""
+    saved = loaded.calibration.report.get("goal", {}) if max_drop is None and agreement is None else {}
+    read = partial(read_inputs, loaded, data, record, None, _PASS_SECONDS, fits=False)
+    if loaded.calibration.report.get("guaranteed") and "max_drop" in saved:
+        return read(Promise("risk", saved["max_drop"]))
+    return with_promise(
+        loaded, read, max_drop, saved.get("agreement", agreement), None, saved.get("max_drop", MAX_DROP)
+    )
+
+
+def unmeasured(traced: Traced) -> tuple[Built, dict[str, Any]]:
+    notice("what int8 loses has not been measured. Give --data, to keep it within the model's tolerance.")
+    built, report = traced.in_int8(), {"layers": len(traced.layers), "float_layers": 0}
+    return _reported(built, built.loaded.calibration, report), report
+
+
+def within_tolerance(traced: Traced, exact: Built, sweep: Sweep, promise: Promise) -> tuple[Built, dict[str, Any]]:
+    """The cheapest that keeps the promise, on the inputs of a sweep of the model in torch."""
+    say(f"Measuring int8 on {len(sweep.store):,} inputs")
+    rungs, flops, best = _rungs(sweep.loaded), Flops(sweep.loaded, sweep.store), None
+    ranking = cache(lambda: most_sensitive_first(traced, exact.loaded, _probes(sweep)))
+    least = cache(lambda: flops.under(sweep.loaded.policy, sweep.under(sweep.loaded.policy)))
+    for share in _FLOAT_SHARES:
+        price = 1 + share * (_FLOAT_COST - 1)
+        if best is not None and (best.rung == 0 or price * least() >= best.cost):
+            break
+        kept = _leading(ranking(), traced, share) if share else []
+        built = traced.in_int8(kept)
+        if found := _boldest(built.loaded, rungs[: None if best is None else best.rung], sweep, promise):
+            cost = price * flops.under(replace(built.loaded, calibration=rungs[found[0]]).policy, found[1])
+            best = best if best is not None and best.cost <= cost else _Choice(cost, built, kept, *found)
+    if best is None:
+        goal = ", ".join(f"--{name.replace('_', '-')} {each:g}" for name, each in promise.as_json().items())
+        raise HaltwiseError(
+            f"in int8 this model cannot keep to {goal}, even at full depth and with half of its weights in float32. "
+            "Allow a greater loss, or leave out --int8."
+        )
+    chosen = replace(best.built.loaded, calibration=rungs[best.rung])
+    report = {"layers": len(traced.layers), "float_layers": len(best.kept), "is_policy_kept": best.rung == 0}
+    measured = {"threshold": chosen.policy.threshold, "description": _described(chosen), "goal": promise.as_json()}
+    measured |= {**figures(sweep, best.outcomes), "agreement": sweep.agreement(best.outcomes)}
+    return _reported(best.built, chosen.calibration, report | measured), report | measured
+
+
+def _rungs(loaded: LoadedModel) -> list[Calibration]:
+    """The saved policy, and then ever more cautious ones, up to full depth."""
+    saved, cap = loaded.calibration, loaded.core.max_steps
+    if (threshold := loaded.policy.threshold) is None:
+        deeper = range(loaded.policy.max_steps + (saved.scale == 1), cap + 1)
+        return [saved, *(replace(saved, steps=each, scale=1.0) for each in deeper)]
+    odds = max(threshold, 1e-3) / max(1 - threshold, 1e-12) * np.exp(_CAUTION)
+    higher = [round(each / (1 + each), 9) for each in odds.tolist()]
+    return [replace(saved, threshold=each) for each in dict.fromkeys([threshold, *higher, 1.0])]
+
+
+def _boldest(
+    loaded: LoadedModel, rungs: Sequence[Calibration], sweep: Sweep, promise: Promise
+) -> tuple[int, list[Outcome]] | None:
+    """The first if it holds, or else one that halving finds."""
+
+    @cache
+    def outcomes(rung: int) -> list[Outcome]:
+        return run_depth(loaded, sweep.store, replace(loaded, calibration=rungs[rung]).policy, BATCH_SIZE, "In int8")
+
+    def holds(rung: int) -> bool:
+        return promise.is_kept(sweep, outcomes(rung), is_one_of_many=False)
+
+    rung = 0 if holds(0) else bisect_left(range(len(rungs)), True, 1, key=holds)
+    return (rung, outcomes(rung)) if rung < len(rungs) else None
+
+
+def _leading(ranking: Sequence[Layer], traced: Traced, share: float) -> Sequence[Layer]:
+    """As many as hold that share of the weights, and at least one."""
+    sizes = traced.layers
+    totals = list(accumulate(sizes[each] for each in ranking))
+    return ranking[: max(bisect_left(totals, share * sum(sizes.values()) + 1), 1)]
+
+
+def _probes(sweep: Sweep) -> list[Sample]:
+    lengths = [sum((each.parts or [each])[0].sizes) for each in sweep.at(1.0)]
+    count = math.ceil(_PROBED_TOKENS * len(lengths) / sum(lengths))
+    return [next(iter(windows_of(sweep.store[index]))) for index in evenly(range(len(lengths)), count)]
+
+
+def _described(loaded: LoadedModel) -> str:
+    policy = loaded.policy
+    if policy.threshold in (None, 1):
+        return describe_policy(PolicyConfig(steps=policy.max_steps, scale=policy.scale))
+    return describe_policy(
+        loaded.calibration.policy.changed(threshold=policy.threshold, stop_rule=loaded.config.stop_rule)
+    )
+
+
+def _reported(built: Built, calibration: Calibration, report: dict[str, Any]) -> Built:
+    """What was measured or guaranteed in float32 no longer holds."""
+    if calibration.report.get("guaranteed"):
+        notice("the model's guarantee does not carry over to int8. For a new one, run `calibrate --confidence` on it.")
+    return built._replace(
+        loaded=replace(built.loaded, calibration=replace(calibration, report=report | {"guaranteed": False}))
+    )

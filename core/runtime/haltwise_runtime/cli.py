@@ -1,0 +1,97 @@
+"""The command `haltwise-runtime`."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import haltwise_runtime
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import Example
+from haltwise_runtime.serving.settings import add_settings
+from haltwise_runtime.terminal import add_depth, answer_line, check_all_answered, run_command, typed_inputs
+
+if TYPE_CHECKING:
+    from haltwise_runtime.export import Export
+
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".conll", ".npz", ".zip", ".gz")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="haltwise-runtime", description="Run what `haltwise export` wrote, without torch.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, add_arguments, run in (("predict", _add_predict, _predict), ("serve", add_settings, _serve)):
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        command.set_defaults(run=run)
+        command.add_argument("model", metavar="DIR", help="an export's folder")
+        add_arguments(command)
+        command.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+        command.add_argument(
+            "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
+        )
+        command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+        command.add_argument("--debug", action="store_true", help="show tracebacks")
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv and argv[0] in commands.choices:  # Only a command's own parser lets inputs stand among the options.
+        return run_command(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+    return run_command(parser.parse_args(argv or ["--help"]))
+
+
+def _add_predict(parser: ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
+    parser.add_argument("--from", dest="lines", metavar="FILE", help="read the inputs from a file, one on each line")
+    parser.add_argument("--skip-errors", action="store_true", help="give a bad input a line of its own, and go on")
+    add_depth(parser)
+
+
+def _predict(arguments: Namespace) -> None:
+    """Answer for each input, with the steps that each of its segments took."""
+    if bool(arguments.inputs) == bool(arguments.lines):
+        raise HaltwiseError("give either inputs or --from FILE.")
+    from haltwise_runtime.predicting import answers_by_chunk, input_examples
+
+    export, errors, count = _load(arguments), list[str](), 0
+    typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
+    examples = _listed(Path(arguments.lines), export) if arguments.lines else input_examples(export, typed)
+    policy = export.policy_for(arguments.threshold, arguments.steps)
+    chunks = answers_by_chunk(export, examples, policy, arguments.batch_size, arguments.skip_errors)
+    for _, prediction, outcome in chain.from_iterable(chunks):
+        answer, count = vars(prediction), count + 1
+        errors += [] if outcome else [answer["error"]]
+        line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and export.task.summarise(answer))
+        print(line, flush=True)
+    check_all_answered(errors, count)
+
+
+def _listed(path: Path, export: "Export") -> Iterator[Example]:
+    """A path in it is taken from the file's own folder."""
+    from haltwise_runtime.textfiles import Lines
+
+    if path.suffix.lower() in _TABLES or path.is_dir():
+        raise HaltwiseError(f"{path}: the runtime reads one input from each line of a text file. Tables need haltwise.")
+    for number, line in enumerate(Lines(path), start=1):
+        text = line.strip()
+        source = path.parent / text if text and not export.modality.is_inline else line.removesuffix("\n")
+        yield Example(source, None, f"{path}:{number}", error=None if text else "this line is empty.")
+
+
+def _serve(arguments: Namespace) -> None:
+    """Answer over HTTP."""
+    from haltwise_runtime.serving.run import serve
+
+    serve(arguments, lambda: _load(arguments))
+
+
+def _load(arguments: Namespace) -> "Export":
+    overrides = {}
+    for key, equals, value in (each.partition("=") for each in arguments.set):
+        if not (key and equals):
+            raise HaltwiseError(f"{key + equals + value!r} is not a setting. Write key=value, such as task.beam=32.")
+        with suppress(ValueError):
+            value = json.loads(value)
+        overrides[key] = value
+    return haltwise_runtime.load(arguments.model, threads=arguments.threads, overrides=overrides)._export

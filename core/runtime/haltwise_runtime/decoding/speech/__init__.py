@@ -1,0 +1,1 @@
+"""CTC's units, the search through them, and the words that come of it."""

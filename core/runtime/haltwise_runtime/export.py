@@ -1,0 +1,122 @@
+"""An export's folder, opened without torch."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, final
+
+from pydantic import TypeAdapter
+from safetensors import safe_open
+
+from haltwise_runtime.architecture import CoreOptions
+from haltwise_runtime.decoding.base import Decoder, Output
+from haltwise_runtime.description import WEIGHTS, check_file, facts_in, intact, read_description
+from haltwise_runtime.engine.driver import Driver
+from haltwise_runtime.engine.manifest import STAGES, Manifest
+from haltwise_runtime.engine.sessions import Sessions
+from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.options import Component, adjusted, parse_options
+from haltwise_runtime.pipeline import Pipeline
+from haltwise_runtime.policy import Finished, Outcome, Request, settled
+from haltwise_runtime.preprocessing.base import Preprocessor
+
+ENTRY_POINTS = "haltwise_runtime"
+BUILT_IN = {
+    ("modality", "text"): "preprocessing.text:TextPreprocessor",
+    ("modality", "image"): "preprocessing.image:ImagePreprocessor",
+    ("modality", "audio"): "preprocessing.audio:AudioPreprocessor",
+    ("modality", "array"): "preprocessing.array:ArrayPreprocessor",
+    ("task", "classification"): "decoding.pooled:LabelDecoder",
+    ("task", "multilabel"): "decoding.pooled:MultiLabelDecoder",
+    ("task", "embedding"): "decoding.pooled:EmbeddingDecoder",
+    ("task", "tagging"): "decoding.tags:TagDecoder",
+    ("task", "transcription"): "decoding.ctc:CtcDecoder",
+    ("task", "detection"): "decoding.boxes:BoxDecoder",
+}
+_STEP_WEIGHTS = "core.step_embedding.project.weight"
+
+
+@final
+class Export(Pipeline):
+    modality: Preprocessor
+    task: Decoder
+
+    def __init__(
+        self, folder: Path, threads: int, overrides: Mapping[str, Any], preprocessor: type[Preprocessor] | None
+    ) -> None:
+        """`overrides` are by section."""
+        description = read_description(folder, "export")
+        if "onnx" not in description:
+            raise HaltwiseError(f"{folder} is a model for torch. Make an export of it with `haltwise export`.")
+        with intact(folder):
+            config, manifest = description["config"], Manifest.model_validate(description["onnx"])
+            self._core = TypeAdapter(CoreOptions).validate_python(config["core"])
+            self.channels, _, self.calibration = facts_in(description)
+            needed = {each["kind"]: each for each in description["plugins"]}
+            classes = {
+                "modality": preprocessor or _found(folder, needed["modality"]),
+                "task": _found(folder, needed["task"]),
+            }
+            saved = {kind: Component(**config[kind]) for kind in classes}
+            self._components = adjusted(saved, {kind: cls.adjustable for kind, cls in classes.items()}, overrides)
+            self.modality = classes["modality"](self._options("modality", classes["modality"]))
+            self.modality.restore(description["modality"])
+            self.task = classes["task"](self._options("task", classes["task"]), description["task"])
+            check_file(folder / WEIGHTS, description.get("weights_crc32"))
+            self._driver = open_driver(folder, manifest, self._core, threads)
+
+    def _options(self, kind: str, cls: Any) -> Any:
+        """Without those that bear only on training."""
+        given = {
+            name: each for name, each in self._components[kind].options.items() if name in cls.Options.model_fields
+        }
+        return parse_options(cls.Options, given, kind)
+
+    @property
+    def core(self) -> CoreOptions:
+        return self._core
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        return {kind: each.name for kind, each in self._components.items()}
+
+    @property
+    def stepper(self) -> Driver:
+        return self._driver
+
+    def run(self, requests: Sequence[Request]) -> list[Outcome]:
+        return settled(requests, self._driver.run, self.outcomes)
+
+    def outcomes(self, finished: Finished) -> list[Outcome]:
+        samples = [each.sample for each in finished.requests]
+        segments, are_blank = [each.segments for each in samples], [each.is_blank for each in samples]
+        return finished.outcomes(
+            self.task.decode(Output(finished.output, segments, are_blank, self._driver.manifest.stride))
+        )
+
+
+def open_driver(folder: Path, manifest: Manifest, core: CoreOptions, threads: int) -> Driver:
+    paths = {
+        name: check_file(folder / f"{name}.onnx", manifest.crc32[name]) for name in STAGES if name in manifest.crc32
+    }
+    with safe_open(folder / WEIGHTS, "np") as stored:
+        step_weights = stored.get_tensor(_STEP_WEIGHTS) if core.step_embedding else None
+    return Driver(Sessions(paths, manifest, threads), core, step_weights)
+
+
+def _found(folder: Path, needed: Mapping[str, Any]) -> Any:
+    """The preprocessor for a modality, or the decoder for a task."""
+    kind, name, package = needed["kind"], needed["name"], needed["package"]
+    if package == "haltwise" and (kind, name) in BUILT_IN:
+        module, _, cls = BUILT_IN[kind, name].partition(":")
+        return getattr(import_module(f"haltwise_runtime.{module}"), cls)
+    if kind == "task":
+        raise HaltwiseError(f"{folder} runs only under haltwise: its task {name!r}, from {package}, decodes in torch.")
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group=ENTRY_POINTS, name=name):
+        return point.load()
+    raise HaltwiseError(
+        f"{folder} runs only under haltwise, unless its modality {name!r}, from {package}, has a NumPy preprocessor. "
+        "If it has, install its package here, or pass the class to `load` as `preprocessor`."
+    )

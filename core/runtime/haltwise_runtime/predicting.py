@@ -1,0 +1,136 @@
+"""From users' inputs to their predictions, a chunk at a time."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, final
+
+from haltwise_runtime.errors import HaltwiseError, as_known, describe
+from haltwise_runtime.examples import Example, located
+from haltwise_runtime.pipeline import Pipeline, Windows
+from haltwise_runtime.policy import HaltingPolicy, Outcome
+from haltwise_runtime.running import chunk_size, infer
+from haltwise_runtime.samples import Sample
+
+BATCH_SIZE = 32
+_CHUNK_BYTES = 64 << 20
+_Read = Sample | Windows | Exception
+
+
+@final
+class Prediction(SimpleNamespace):
+    """`input`, `steps` (a count for each segment) and the task's answer, such as `label`, `text` or `boxes`.
+
+    `input` is the text or the path; for an input in memory, it is its index. `vars(prediction)` is ready for JSON.
+    An input that was skipped has only `input` and `error`.
+    """
+
+    input: str | int | dict[str, str | int]
+    steps: list[int]
+
+
+@final
+class Answered(NamedTuple):
+    example: Example
+    prediction: Prediction
+    outcome: Outcome | None  # None with an error.
+
+
+def is_table(data: Any) -> bool:
+    """Whether it is a pandas DataFrame or a Hugging Face Dataset."""
+    return hasattr(data, "itertuples") or hasattr(data, "with_format")
+
+
+def input_examples(model: Pipeline, inputs: Iterable[Any]) -> list[Example]:
+    if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+        raise HaltwiseError("predict takes a list of inputs. For a single one, write predict([input]).")
+    sources = [Path(each) if isinstance(each, str) and not model.modality.is_inline else each for each in inputs]
+    return [
+        Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
+        for index, source in enumerate(sources)
+    ]
+
+
+def answers_by_chunk(
+    model: Pipeline,
+    examples: Iterable[Example],
+    policy: HaltingPolicy,
+    batch_size: int,
+    skip_errors: bool,
+    source_of: Callable[[Example], Any] = lambda example: example.source,
+) -> Iterator[Iterator[Answered]]:
+    """In order, and as they come. An error is raised in its input's turn; that of an unusable row never is."""
+    passed = 0
+    for chunk in _read_in_chunks(model, examples, chunk_size(batch_size), source_of):
+        results = _infer_sound(model, [item for _, item in chunk], policy, batch_size)
+        rows = zip(
+            (example for example, _ in chunk), results, range(passed, passed := passed + len(chunk)), strict=True
+        )
+        yield (_answered(*each, skip_errors) for each in rows)
+
+
+def _answered(example: Example, result: Outcome | Exception, index: int, skip_errors: bool) -> Answered:
+    name = _input_name(example.source, index)
+    if isinstance(result, Outcome):
+        return Answered(example, prediction_of(name, result), result)
+    try:
+        with located(example.where):
+            raise result
+    except Exception as error:
+        if not (skip_errors or example.error):
+            raise
+        return Answered(example, Prediction(input=name, error=describe(error)), None)
+
+
+def _read_in_chunks(
+    model: Pipeline, examples: Iterable[Example], size: int, source_of: Callable[[Example], Any]
+) -> Iterator[list[tuple[Example, _Read]]]:
+    """Each example with what was read, or why not. A failure or a long recording is a chunk of its own."""
+    chunk, held = list[tuple[Example, _Read]](), 0
+    try:
+        for example in examples:
+            try:
+                item = HaltwiseError(example.error) if example.error else model.read(source_of(example))
+            except Exception as error:
+                item = error
+            if not (isinstance(item, Sample) or example.error):
+                yield chunk
+                yield [(example, item)]
+                chunk, held = [], 0
+                continue
+            chunk.append((example, item))
+            held += item._bytes if isinstance(item, Sample) else 0
+            if len(chunk) == size or held > _CHUNK_BYTES:
+                yield chunk
+                chunk, held = [], 0
+    except Exception:  # A table is damaged part way.
+        yield chunk
+        raise
+    yield chunk
+
+
+def _infer_sound(
+    model: Pipeline, items: Sequence[_Read], policy: HaltingPolicy, batch_size: int
+) -> list[Outcome | Exception]:
+    """An input may yet fail in the model, or in a later window. It is found by halving."""
+    sound = [each for each in items if not isinstance(each, Exception)]
+    try:
+        found = iter(infer(model, sound, policy, batch_size))
+        return [each if isinstance(each, Exception) else next(found) for each in items]
+    except Exception as error:
+        if len(sound) == 1:
+            return [each if isinstance(each, Exception) else error for each in items]
+    halves = items[: len(items) // 2], items[len(items) // 2 :]
+    return [each for half in halves for each in _infer_sound(model, half, policy, batch_size)]
+
+
+def prediction_of(name: Any, outcome: Outcome) -> Prediction:
+    answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
+    return Prediction(input=name, **answer, steps=[each for each in outcome.shown_depths if each])
+
+
+def _input_name(source: Any, index: int) -> Any:
+    if isinstance(source, Mapping):
+        return {name: _input_name(part, index) for name, part in source.items()}
+    return as_known(os.fspath(source)) if isinstance(source, str | os.PathLike) else index

@@ -1,0 +1,1 @@
+"""From files and objects to samples, in NumPy. haltwise's own modalities read through these too."""

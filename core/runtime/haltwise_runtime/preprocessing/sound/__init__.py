@@ -1,0 +1,1 @@
+"""From a file with sound to its samples, and from those to frames."""
