@@ -53,7 +53,9 @@ def test_any_text_reads_and_splitting_subwords_keeps_its_bytes(tail):
     modality = text(split_rate=0.7, drop_rate=0)
     sample = modality.read(f"martini{tail}")
     augmented = modality.augment(sample)
-    spelt = ["".join(map(modality._tokenizer.id_to_token, each.values.tolist())) for each in (sample, augmented)]
+    spelt = [
+        "".join(map(modality.preprocessor.tokenizer.id_to_token, each.values.tolist())) for each in (sample, augmented)
+    ]
     assert spelt[0] == spelt[1]
     assert sample.segments.ids.unique().tolist() == list(range(len(sample.segments.places)))
 

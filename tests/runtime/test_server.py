@@ -31,7 +31,7 @@ TEXTS = [text for text, _ in toys.texts(12)]
 def served(name, **options):
     settings, model = Settings(port=0, **options), haltwise.load(STORED / name)
     with listen(settings) as listener:
-        server, url = make_server(model, settings), f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server, url = make_server(model._loaded, settings), f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             with httpx2.Client(base_url=url, timeout=60, trust_env=False) as client:

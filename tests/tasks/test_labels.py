@@ -22,6 +22,9 @@ HELD = [[label for bit, label in enumerate(TOPICS) if number >> bit & 1] for num
 TEXTS = [" ".join([f"note {number}", *map(TOPICS.get, held)]) for number, held in enumerate(HELD)]
 
 
+NO_BATCH = haltwise.Batch(torch.zeros(0), torch.zeros(0), (), ())
+
+
 def fitted(cls, targets, **options):
     task = cls(cls.Options(**options))
     task.restore(json.loads(json.dumps(task.fit([haltwise.Example(None, each, "here") for each in targets]))))
@@ -113,7 +116,10 @@ def test_auroc_and_f1_are_scikit_learns_with_ties_and_on_any_draw(seed):
         (truth + generator.integers(-2, 2, truth.shape) + 0.5).astype(np.float32),
         fitted(MultiLabel, truth.tolist()),
     )
-    answers, targets = task.decode(torch.from_numpy(logits), None), [task.check(row, None) for row in truth.tolist()]
+    answers, targets = (
+        task.decode(torch.from_numpy(logits), NO_BATCH),
+        [task.check(row, None) for row in truth.tolist()],
+    )
     metrics, drawn = task.metrics(answers, targets), [0, 1, *generator.integers(32, size=30).tolist()]
     assert metrics["auroc"] == pytest.approx(roc_auc_score(truth, logits))
     assert metrics["auroc/2"] == pytest.approx(roc_auc_score(truth[:, 2], logits[:, 2]))

@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 
 import haltwise
 import toys
-from haltwise import HaltwiseError, textfiles
+from haltwise import HaltwiseError
 from haltwise.data.formats import archives
 from haltwise.training import checkpoint
+from haltwise_runtime import textfiles
 from reading import inputs, pairs, read
 
 ROWS = [('Hi, "you"', "007"), ("café\nau lait", "NA"), ("猫", "007"), ("the end", "x")]

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise import HaltwiseError, Notice, read_text, textfiles
+from haltwise import HaltwiseError, Notice, read_text
+from haltwise_runtime import textfiles
 
 pytestmark = pytest.mark.filterwarnings("error::haltwise.errors.Notice")
 
