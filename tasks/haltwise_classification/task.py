@@ -85,6 +85,9 @@ class Classification(haltwise.Task):
     def resampler(self, answers: _Answers, targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
         return _scorer(self.metric, answers, targets)
 
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        return self._decoder.summarise(answer)
+
     def count(self, target: Any) -> dict[str, int]:
         return {_label(target): 1}
 

@@ -5,10 +5,10 @@ Run on an idle machine: python tests/benchmarks/peers.py MODEL DATA EXPORT... [-
 Every row runs from decoded inputs to answers on the test split, in length-sorted batches. The rows take turns on
 stretches of inputs, with a pause between them in which a runtime's threads stop spinning.
 
-The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser; each also
-goes through the stock dynamic quantiser. It gets our modality's preprocessing, or for text the batched tokenizer, and
-stops at its logits. The peer is the fastest that is within a point of float32. Where the model was fine-tuned, the
-source has other weights and no head: then all are timed, and none is scored.
+The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser. Each then
+goes through the stock dynamic quantiser, but for its convolutions. It gets our modality's preprocessing, or for text
+the batched tokenizer, and stops at its logits. The peer is the fastest that is within a point of float32. Where the
+model was fine-tuned, the source has other weights and no head: then all are timed, and none is scored.
 """
 
 import argparse
@@ -38,11 +38,12 @@ from haltwise_classification.tagging_head import Tags
 from haltwise_runtime.policy import Outcome
 
 STRETCH = {"text": 128, "image": 16}
-WITH_HEAD = {"text": "AutoModelForSequenceClassification", "image": "AutoModelForImageClassification"}
+HEADS = {
+    (True, "text"): "AutoModelForTokenClassification",
+    (False, "text"): "AutoModelForSequenceClassification",
+    (False, "image"): "AutoModelForImageClassification",
+}
 POINT = 0.01
-QUANTISED = {
-    "op_types_to_quantize": ["MatMul", "Attention", "Gather", "EmbedLayerNormalization"]
-}  # Conv would be slower.
 
 
 class Source(torch.nn.Module):
@@ -77,31 +78,32 @@ def preprocessing(loaded):
 
 def source_files(loaded, example, folder, has_head):
     """By name. Those that the folder has are used again."""
-    kind = (
-        "AutoModelForTokenClassification"
-        if loaded.config.task.name == "tagging"
-        else WITH_HEAD[loaded.names["modality"]]
-    )
-    is_text = "input_ids" in example
-    axes = dict.fromkeys((0, 1) if is_text else (0,), torch.export.Dim.AUTO)
-    for name, attention, opset in (("attention operator", "sdpa", 23), ("optimiser", "eager", 18)):
-        exact, small = folder / f"{opset}.onnx", folder / f"{opset}-int8.onnx"
+    for name in ("attention operator", "optimiser"):
+        exact, small = (folder / f"{name.split()[0]}-{each}.onnx" for each in ("float32", "int8"))
         if not small.exists():
-            model = haltwise.Pretrained(loaded.source["model"]).load(
-                kind if has_head else "AutoModel", attn_implementation=attention
-            )
-            given = {"input_names": list(example), "opset_version": opset, "external_data": False, "verbose": False}
-            inputs = tuple(map(torch.from_numpy, example.values()))
-            torch.onnx.export(
-                Source(model, list(example)).eval(), inputs, exact, dynamic_shapes=((axes,) * len(inputs),), **given
-            )
+            export_source(loaded, example, exact, has_head, is_fused=name != "optimiser")
             if name == "optimiser":
-                fused = optimize_model(str(exact), "bert" if is_text else "vit", loaded.core.heads, loaded.core.dim)
+                kind = "bert" if "input_ids" in example else "vit"
+                fused = optimize_model(str(exact), kind, loaded.core.heads, loaded.core.dim)
                 fused.save_model_to_file(str(exact))
                 print("fused:", {op: count for op, count in fused.get_fused_operator_statistics().items() if count})
             del (graph := onnx.load(exact)).graph.value_info[:]
-            quantize_dynamic(graph, small, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT}, **QUANTISED)
+            kinds = ["MatMul", "Gather"] + ["Attention", "EmbedLayerNormalization"] * (name == "optimiser")
+            quantize_dynamic(graph, small, kinds, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
         yield from ((f"source, {name}, float32", exact), (f"source, {name}, int8", small))
+
+
+def export_source(loaded, example, path, has_head, *, is_fused):
+    kind = HEADS[loaded.names["task"] == "tagging", loaded.names["modality"]] if has_head else "AutoModel"
+    model = haltwise.Pretrained(loaded.source["model"]).load(kind, attn_implementation="sdpa" if is_fused else "eager")
+    module, inputs = Source(model, list(example)).eval(), tuple(map(torch.from_numpy, example.values()))
+    axes = (0, 1) if "input_ids" in example else (0,)
+    if is_fused:
+        shapes = ((dict.fromkeys(axes, torch.export.Dim.AUTO),) * len(inputs),)
+        options = {"opset_version": 23, "dynamic_shapes": shapes, "external_data": False}
+    else:  # The optimiser knows the patterns of the older exporter.
+        options = {"opset_version": 17, "dynamic_axes": {name: [*axes] for name in example}, "dynamo": False}
+    torch.onnx.export(module, inputs, path, input_names=list(example), verbose=False, **options)
 
 
 def in_session(path, prepare):

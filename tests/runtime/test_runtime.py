@@ -99,6 +99,7 @@ def test_a_file_of_lines_gets_a_line_for_each(tmp_path, capsys):
         (lambda: haltwise_runtime.load(RELEASED / "format-1/joint"), "haltwise export"),
         (lambda: haltwise_runtime.load("nowhere"), "no such folder"),
         (lambda: haltwise_runtime.load(EXPORT, threads=0), "threads is 0"),
+        (lambda: haltwise_runtime.load(EXPORT, preprocessor=SeriesReading(None)), "not an instance"),
         (lambda: haltwise_runtime.load(EXPORT, overrides={"core.dim": 3}), "cannot be set after training"),
         (lambda: haltwise_runtime.load(EXPORT).predict("the spy"), "list of inputs"),
         (lambda: haltwise_runtime.load(EXPORT).predict(pd.DataFrame({"text": TEXTS})), "reads no tables"),
@@ -126,9 +127,16 @@ def test_a_model_pickles_as_its_folder_and_each_process_opens_that_once(library,
     assert pickle.loads(content) is pickle.loads(pickle.dumps(model))
     assert answers(pickle.loads(content), TEXTS) == answers(model, TEXTS) != answers(library.load(folder), TEXTS)
     haltwise.calibrate(folder, FILES / "texts.csv", steps=1)
-    with pytest.raises(HaltwiseError, match="has changed since"):
-        pickle.loads(content)
+    for stale in (content, pickle.dumps(model)):
+        with pytest.raises(HaltwiseError, match="has changed since"):
+            pickle.loads(stale)
     assert pickle.loads(pickle.dumps(library.load(folder))).threshold is None
+
+
+def test_a_model_that_was_calibrated_in_memory_pickles_as_it_now_is(tmp_path):
+    model = haltwise.load(shutil.copytree(EXPORT, tmp_path / "export"))
+    haltwise.calibrate(model, FILES / "texts.csv", steps=1)
+    assert pickle.loads(pickle.dumps(model)).threshold is None
 
 
 def test_one_stream_of_a_joint_model_pickles_as_that_stream():
@@ -176,10 +184,11 @@ def test_a_plugin_runs_in_it_through_its_preprocessor(tmp_path, monkeypatch, one
     settings = {"modality": "series", "modality.size": 3, "trainer.max_epochs": 1}
     model = toys.train([(each, n % 2) for n, each in enumerate(inputs)], tmp_path / "model", settings)
     folder = tmp_path / "export"
-    assert haltwise.export(model, folder)["runtime"]
+    with pytest.warns(haltwise.Notice, match="runs only under haltwise: no NumPy preprocessor is installed"):
+        assert not haltwise.export(model, folder)["runtime"]
     wanted = answers(haltwise.load(folder), inputs)
     assert (Series.suffixes, len(wanted[0]["steps"])) == ((".npy",), 2)
-    with pytest.raises(HaltwiseError, match=r"runs only under haltwise, unless its modality 'series'"):
+    with pytest.raises(HaltwiseError, match=r"runs only under haltwise: no .* for its modality 'series'"):
         haltwise_runtime.load(folder)
     assert answers(haltwise_runtime.load(folder, preprocessor=SeriesReading), inputs) == wanted
     point = EntryPoint("series", f"{__name__}:SeriesReading", "haltwise_runtime")

@@ -11,7 +11,7 @@ from typing import Any, final
 from haltwise.data.discovery import DataSource
 from haltwise.evaluation.calibration_data import calibration_store
 from haltwise.evaluation.fastest import choose_fastest, examples_to_certify
-from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.promise import Promise, check_tolerance
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search
 from haltwise.evaluation.selection import (
@@ -62,8 +62,7 @@ class _Goal:
             raise HaltwiseError("--confidence goes with a --max-drop above 0.")
         if self.fastest and self.max_drop is None:
             raise HaltwiseError("--fastest goes with --max-drop.")
-        if self.max_drop is not None and not 0 <= self.max_drop < 1:
-            raise HaltwiseError(f"--max-drop is {self.max_drop:g}; it must be a fraction, such as 0.01 for a point.")
+        check_tolerance(self.max_drop, None)
         if self.confidence is not None and not 0 < self.confidence < 1:
             raise HaltwiseError(f"--confidence is {self.confidence:g}; it must lie between 0 and 1, such as 0.95.")
         if self.latency_ms is not None and not 0 < self.latency_ms < math.inf:
@@ -101,6 +100,7 @@ def calibrate(
     with claiming(opened._folder):
         write_stop_rules(opened._folder, done)
     opened._all.update(done)  # Only now, so that a refusal leaves a loaded model as it was.
+    opened._origin.note_saving()
     reports = {name: dict(loaded.calibration.report) for name, loaded in done.items()}
     return next(iter(reports.values())) if len(reports) == 1 else {"streams": reports}
 
@@ -108,6 +108,8 @@ def calibrate(
 def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | None, split: str | None) -> LoadedModel:
     if goal.steps is not None:
         return _at_fixed_depth(model, data, goal.steps, split)
+    if goal.max_drop is not None and (graphs := model._loaded.graphs) and graphs.manifest.precision == "int8":
+        notice("the drop counts from full depth in int8. To bound int8's own loss as well, export again with --data.")
     if goal.fastest:
         return _fastest(model, data, goal, stop_rule, split)
     loaded, core = _with_rule(model._loaded, stop_rule), model._loaded.config.core

@@ -10,10 +10,10 @@ import torch
 from onnx import ModelProto
 from torch.utils.flop_counter import FlopCounterMode
 
+from haltwise.exporting.graphs import encoder_graph, traced_stages
 from haltwise.exporting.int8 import Quantiser
-from haltwise.exporting.joining import joined
+from haltwise.exporting.joining import whole_graphs
 from haltwise.exporting.stages import Traits, stages_of
-from haltwise.exporting.tracing import encoder_graph, traced_stages
 from haltwise.inference.graphs import Graphs
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
@@ -79,7 +79,7 @@ class Traced:
         return self._built(self._variants | {"encoder": encoders, "step": steps}, "int8")
 
     def _built(self, variants: Mapping[str, Sequence[ModelProto]], precision: str) -> Built:
-        graphs, core = joined(variants), self._loaded.network.core
+        graphs, core = whole_graphs(variants), self._loaded.network.core
         sums = {name: zlib.crc32(content) for name, content in graphs.items()}
         manifest = self._manifest.model_copy(update={"crc32": sums, "precision": precision})
         step_weights = core.step_embedding.project.weight.numpy(force=True) if core.options.step_embedding else None

@@ -15,7 +15,8 @@ from onnx.reference import ReferenceEvaluator
 
 _WEIGHT_LIMIT = 63  # Without VNNI, the sum of two products of a byte and a weight must fit 16 bits.
 _SMALLEST_MATRIX, _SMALLEST_TABLE = 256, 1 << 16
-_GELU_FLOOR, _GELU_ZERO = 0.171, 20  # How far below 0 it goes, and the levels that are set aside for that.
+_ZEROS = {"Gelu": 20, "Relu": 0}  # The byte that stands for 0 after each.
+_GELU_FLOOR = 0.171  # How far below 0 it goes.
 _DOMAIN = "com.microsoft"
 
 
@@ -71,6 +72,7 @@ class Quantiser:
             elif (weights := self._matrix(node)) is not None:
                 new.product(node, weights, self._makers.get(node.input[0]))
         old, used = self._model.graph, {name for node in new.nodes for name in node.input}
+        used |= {each.name for each in old.output}
         constants = [numpy_helper.from_array(each, name) for name, each in new.constants.items() if name in used]
         graph = helper.make_graph(new.nodes, old.name, old.input, old.output, constants)
         opsets = [
@@ -84,7 +86,7 @@ class Quantiser:
 class _Builder:
     def __init__(self, constants: dict[str, Any]) -> None:
         self.constants, self.nodes = constants, list[NodeProto]()
-        self._rows: dict[str, tuple[str, str, str]] = {}
+        self._rows: dict[str, tuple[str, str]] = {}  # Layers that read the same rows share their bytes and peaks.
 
     def _add(self, kind: str, *inputs: Any, output: str | None = None, **settings: Any) -> str:
         """An input that is no name is a constant."""
@@ -99,24 +101,20 @@ class _Builder:
         self._add("Mul", rows, self._add("Gather", scales, node.input[1]), output=node.output[0])
 
     def product(self, node: NodeProto, weights: NDArray[Any], activation: str | None) -> None:
-        if (given := node.input[0]) not in self._rows:
-            self._rows[given] = self._quantised_rows(given, activation, is_flat=node.op_type == "Gemm")
-        (rows, scales, zero), (levels, steps) = self._rows[given], _levels(weights, 0, _WEIGHT_LIMIT)
-        summed = self._add("MatMulIntegerToFloat", rows, levels, np.float32(1), steps[0], zero, domain=_DOMAIN)
-        if len(node.input) < 3:
-            self._add("Mul", summed, scales, output=node.output[0])
-        else:
-            self._add("Add", self._add("Mul", summed, scales), node.input[2], output=node.output[0])
-
-    def _quantised_rows(self, rows: str, activation: str | None, *, is_flat: bool) -> tuple[str, str, Any]:
-        """Bytes, each row's scale, and the byte for 0. What is hardly ever negative gets nearly all of the levels."""
-        zero, least = {"Gelu": (_GELU_ZERO, _GELU_FLOOR / _GELU_ZERO), "Relu": (0, 1e-12)}.get(
-            activation or "", (128, 1e-12)
-        )
-        peaks = self._add("ReduceMax", self._add("Abs", rows) if zero == 128 else rows, np.array([-1]))
-        scales = self._add("Max", self._add("Mul", peaks, np.float32(1 / (255 - zero))), np.float32(least))
-        levels = self._add("QuantizeLinear", self._add("Div", rows, scales), np.float32(1), np.uint8(zero))
-        return levels, scales, np.uint8(zero)
+        """`activation` made its input. What is hardly ever negative gets nearly all of the levels for the rest."""
+        given, zero = node.input[0], np.uint8(_ZEROS.get(activation or "", 128))
+        if given not in self._rows:
+            peaks = self._add("ReduceMax", given if activation in _ZEROS else self._add("Abs", given), np.array([-1]))
+            if activation == "Gelu":
+                peaks = self._add("Max", peaks, np.float32(_GELU_FLOOR * (255 - zero) / zero))
+            # A row of zeros gives bytes that mean nothing, which its peak of 0 then cancels.
+            shares = self._add("Div", given, peaks)
+            self._rows[given] = self._add("QuantizeLinear", shares, np.float32(1 / (255 - zero)), zero), peaks
+        (rows, peaks), (levels, scales) = self._rows[given], _levels(weights, 0, _WEIGHT_LIMIT)
+        inputs, bias = (rows, levels, peaks, scales[0] / np.float32(255 - zero), zero), node.input[2:]
+        summed = self._add("MatMulIntegerToFloat", *inputs, output=None if bias else node.output[0], domain=_DOMAIN)
+        if bias:  # The operator would add its own before it has scaled the rows.
+            self._add("Add", summed, *bias, output=node.output[0])
 
 
 def _levels(weights: NDArray[Any], axis: int, limit: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:

@@ -12,7 +12,7 @@ from haltwise_runtime.engine.manifest import NONE, STAGES, VARIANT
 _RELEASED = {"rows", "positions", "kept", "keys", "key_bias", "queries", "back", VARIANT}  # A step needs only these.
 
 
-def joined(variants: Mapping[str, Sequence[ModelProto]]) -> dict[str, bytes]:
+def whole_graphs(variants: Mapping[str, Sequence[ModelProto]]) -> dict[str, bytes]:
     graphs = {name: _switch([each.graph for each in variants[name]]) for name in STAGES if name in variants}
     if len(variants["encoder"]) > 1:
         _set_default(graphs["encoder"], VARIANT, np.array(0))

@@ -65,13 +65,15 @@ def check_parity(loaded: LoadedModel, graphs: Graphs, samples: Sequence[Sample])
             ) from error
         for each in finished:
             for row, request in enumerate(each.requests):
-                outputs, its_depths = wanted[request]
+                outputs, its_depths, lead = wanted[request]
                 if each.depths[row][: len(its_depths)] != its_depths:
                     if policy.is_gated and np.abs(_scores(loaded, request) - policy.threshold).min() < _NEAR_THRESHOLD:
                         continue
                     raise HaltwiseError("its graphs halt at other depths than it does.")
                 pairs = zip(tensors_in(each.output), outputs, strict=True)
                 worst = max(worst, *(_error(ours[row], theirs[0]) for ours, theirs in pairs))
+                if lead is not None and each.leads is not None:
+                    worst = max(worst, _error(torch.tensor(each.leads[row]), torch.tensor(lead)))
                 depths.update(filter(None, its_depths))
     if worst > TOLERANCE:
         raise HaltwiseError(f"its graphs differ from it by {worst:.2g} on inputs that they were not traced with.")
@@ -82,8 +84,7 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
     """Whatever the rule makes of these inputs, some segments halt at every step, and beside others that go on."""
     cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
     yield loaded.halting.fixed(cap)
-    if loaded.calibration.scale < 1:
-        yield loaded.policy
+    yield from (each for each in (loaded.policy, loaded.halting) if each.scale < 1 and not each.is_gated)
     yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
     drawn = [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
     if loaded.calibration.threshold is not None:
@@ -94,12 +95,12 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
         yield loaded.halting.at(min(max(float(scores.mean()), 1e-3), 1 - 1e-3))
 
 
-def _in_torch(loaded: LoadedModel, request: Request) -> tuple[list[Tensor], list[int]]:
+def _in_torch(loaded: LoadedModel, request: Request) -> tuple[list[Tensor], list[int], float | None]:
     batch, tokens = loaded.runner.encode([request])  # Even alone, an input may be given padding.
-    by_token = ("values", "is_padding", "segment", "positions")
-    real = {name: getattr(tokens, name)[~tokens.is_padding][None] for name in by_token}
+    by_token = ("values", "is_padding", "segment", "positions", "is_read")
+    real = {name: each[~tokens.is_padding][None] for name in by_token if (each := getattr(tokens, name)) is not None}
     finished = loaded.runner.run_tokens([request], batch, replace(tokens, **real))
-    return tensors_in(finished.output), finished.depths[0]
+    return tensors_in(finished.output), finished.depths[0], finished.leads[0] if finished.leads else None
 
 
 def _scores(loaded: LoadedModel, request: Request) -> Any:

@@ -16,7 +16,7 @@ from haltwise.evaluation.promise import check_tolerance
 from haltwise.evaluation.sweep import Sweep
 from haltwise.exporting.parity import check_parity, stress_samples, toy_samples
 from haltwise.inference.datasets import unlabelled_examples
-from haltwise.inference.folder import SPLITS, check_destination, read_record, write_folder
+from haltwise.inference.folder import SPLITS, check_destination, plugins_needed, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.modality import NumpyModality
@@ -24,6 +24,7 @@ from haltwise.interfaces.samples import Sample
 from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
 from haltwise_runtime.errors import HaltwiseError, import_extra, notice
+from haltwise_runtime.export import numpy_parts
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.predicting import BATCH_SIZE
 
@@ -74,15 +75,17 @@ def export(
     own = [] if data is None else _samples(model, data)
     goal = read_goal(loaded, data, record, max_drop, agreement) if int8 and data is not None else None
     with _refusing():
-        traced, built, report = _checked_graphs(loaded, own)
+        traced, built, samples = _traced(loaded, own)
+        assert built.loaded.graphs is not None
+        report = check_parity(loaded, built.loaded.graphs, samples)
     if goal is not None:
-        built, report["int8"] = within_tolerance(
-            traced, built, Sweep(loaded, goal.stores.held, BATCH_SIZE), goal.promise
-        )
+        sweep = Sweep(loaded, goal.stores.held, BATCH_SIZE)
+        built, report["int8"] = within_tolerance(traced, built, sweep, goal.promise)
+        record = {**record, "validation": list(dict.fromkeys([*record["validation"], *goal.keys.held]))}
     elif int8:
-        built, report["int8"] = unmeasured(traced)
+        built, report["int8"] = unmeasured(traced, samples)
     if obstacle := _runtime_obstacle(loaded):
-        notice(f"this export runs only under haltwise, and not in haltwise-runtime: {obstacle}")
+        notice(f"this export runs only under haltwise: {obstacle}")
     with claiming(folder):
         write_folder(folder, {ALONE: built.loaded}, {ALONE: record}, built.files)
     sizes = {"graphs": list(built.files), "bytes": sum(map(len, built.files.values()))}
@@ -104,10 +107,14 @@ def _refusing() -> Iterator[None]:
 
 
 def _runtime_obstacle(loaded: LoadedModel) -> str | None:
-    if not isinstance(loaded.modality, NumpyModality):
-        return f"its modality {loaded.config.modality.name!r} gives no NumPy preprocessor."
-    task = loaded.registry.find("task", loaded.config.task.name or "")
-    return None if task.plugin.is_built_in else f"its task {task.name!r} decodes in torch."
+    kind = type(loaded.modality)
+    if (kind.read, kind.read_windows) != (NumpyModality.read, NumpyModality.read_windows):
+        return f"its modality {loaded.config.modality.name!r} does not read through a NumPy preprocessor."
+    try:
+        numpy_parts(plugins_needed(loaded))
+    except HaltwiseError as error:
+        return str(error)
+    return None
 
 
 def _check_exportable(loaded: LoadedModel) -> None:
@@ -128,7 +135,8 @@ def _samples(model: Model, data: DataSource) -> list[Sample]:
     return [next(iter(windows_of(store[index]))) for index in range(len(store))]
 
 
-def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple["Traced", "Built", dict[str, Any]]:
+def _traced(loaded: LoadedModel, own: list[Sample]) -> tuple["Traced", "Built", list[Sample]]:
+    """Also its graphs in float32, and inputs that they were not traced with."""
     from haltwise.exporting.building import Traced
 
     network, toys = loaded.network, toy_samples(loaded)
@@ -138,6 +146,4 @@ def _checked_graphs(loaded: LoadedModel, own: list[Sample]) -> tuple["Traced", "
         raise HaltwiseError("its modality offers no toy inputs that it can read. Give some of your own, with --data.")
     is_fixed = len(toys) > 1 and len({each.values.shape for each in samples}) == 1
     built = (traced := Traced(loaded, samples.pop(), is_fixed=is_fixed)).in_float32()
-    assert built.loaded.graphs is not None
-    samples += stress_samples(loaded, samples, is_fixed=is_fixed)
-    return traced, built, check_parity(loaded, built.loaded.graphs, samples)
+    return traced, built, [*samples, *stress_samples(loaded, samples, is_fixed=is_fixed)]

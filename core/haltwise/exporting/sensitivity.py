@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from typing import final
+from typing import cast, final
 
 import numpy as np
 import torch
@@ -31,21 +31,21 @@ def most_sensitive_first(traced: Traced, exact: LoadedModel, samples: Sequence[S
     wanted = output()
     for (variant, index), size in tracked(list(traced.layers.items()), "Finding the sensitive layers"):
         graph = Graph(traced.steps[variant].rewritten([index]).SerializeToString(), torch.get_num_threads())
-        driver.sessions = _Swapped(sessions, variant, graph)
+        driver.sessions = cast("Sessions", _Swapped(sessions, variant, graph))
         errors[variant, index] = float(np.square(output() - wanted).sum()) / size
     return sorted(errors, key=errors.__getitem__, reverse=True)
 
 
 @final
-class _Swapped(Sessions):
-    """With another graph for one variant of the step."""
+class _Swapped:
+    """Sessions with another graph for one variant of the step."""
 
     def __init__(self, sessions: Sessions, variant: int, graph: Graph) -> None:
-        vars(self).update(vars(sessions))
-        self._variant, self._graph = variant, graph
+        self._sessions, self._variant, self._graph = sessions, variant, graph
+        self.encode, self.run = sessions.encode, sessions.run
 
     def step(self, route: Route, given: Arrays) -> Arrays:
         if route.step != self._variant:
-            return super().step(route, given)
+            return self._sessions.step(route, given)
         found = self._graph(given | dict.fromkeys(("stale", "added"), given["rows"][:0]))
-        return found | self.end(route, found["states"], given)
+        return found | self._sessions.read_and_gate(route, found["states"], given)

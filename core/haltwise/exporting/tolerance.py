@@ -1,8 +1,8 @@
 """Chooses the layers that stay in float32, and the threshold, so that int8 and halting together keep a promise."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate
@@ -28,11 +28,11 @@ from haltwise.progress import say
 from haltwise_runtime.calibration import Calibration, PolicyConfig
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.pipeline import windows_of
-from haltwise_runtime.policy import Outcome
+from haltwise_runtime.policy import Outcome, Request
 from haltwise_runtime.predicting import BATCH_SIZE
 
 _PASS_SECONDS = 100  # It reads as many inputs as the model in torch can answer in that time.
-_FLOAT_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Of the weights. Beyond half, int8 would gain too little.
+_FLOAT_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Of the weights. Beyond half, int8 would gain too little.
 _FLOAT_COST = 2  # Of a product, against the same in int8.
 _CAUTION = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)  # Added to the threshold's logit.
 _PROBED_TOKENS = 400
@@ -49,55 +49,75 @@ class _Choice(NamedTuple):
 def read_goal(
     loaded: LoadedModel, data: DataSource, record: Record, max_drop: float | None, agreement: float | None
 ) -> Read:
-    """By default, the promise that the model was saved with."""
-    saved = loaded.calibration.report.get("goal", {}) if max_drop is None and agreement is None else {}
-    read = partial(read_inputs, loaded, data, record, None, _PASS_SECONDS, fits=False)
-    if loaded.calibration.report.get("guaranteed") and "max_drop" in saved:
+    """By default, the promise that the model was saved with, or the tolerance under which it was trained."""
+    calibration, read = loaded.calibration, partial(read_inputs, loaded, data, record, None, _PASS_SECONDS, fits=False)
+    saved = calibration.report.get("goal", {}) if max_drop is None and agreement is None else {}
+    if calibration.report.get("guaranteed") and "max_drop" in saved:
         return read(Promise("risk", saved["max_drop"]))
-    return with_promise(
-        loaded, read, max_drop, saved.get("agreement", agreement), None, saved.get("max_drop", MAX_DROP)
-    )
+    usual_drop = saved.get("max_drop", calibration.validation.get("max_drop", MAX_DROP))
+    return with_promise(loaded, read, max_drop, saved.get("agreement", agreement), None, usual_drop)
 
 
-def unmeasured(traced: Traced) -> tuple[Built, dict[str, Any]]:
-    notice("what int8 loses has not been measured. Give --data, to keep it within the model's tolerance.")
+def unmeasured(traced: Traced, samples: Sequence[Sample]) -> tuple[Built, dict[str, Any]]:
     built, report = traced.in_int8(), {"layers": len(traced.layers), "float_layers": 0}
+    assert built.loaded.graphs is not None
+    for each in built.loaded.graphs.driver.run([Request(sample, built.loaded.policy) for sample in samples]):
+        if np.isnan(each.output[0]).any():
+            raise HaltwiseError("in int8 this model gives NaN. Give --data, to keep the layers at fault in float32.")
+    notice("what int8 loses has not been measured. Give --data, to keep it within the model's tolerance.")
     return _reported(built, built.loaded.calibration, report), report
 
 
 def within_tolerance(traced: Traced, exact: Built, sweep: Sweep, promise: Promise) -> tuple[Built, dict[str, Any]]:
     """The cheapest that keeps the promise, on the inputs of a sweep of the model in torch."""
     say(f"Measuring int8 on {len(sweep.store):,} inputs")
-    rungs, flops, best = _rungs(sweep.loaded), Flops(sweep.loaded, sweep.store), None
-    ranking = cache(lambda: most_sensitive_first(traced, exact.loaded, _probes(sweep)))
-    least = cache(lambda: flops.under(sweep.loaded.policy, sweep.under(sweep.loaded.policy)))
-    for share in _FLOAT_SHARES:
-        price = 1 + share * (_FLOAT_COST - 1)
-        if best is not None and (best.rung == 0 or price * least() >= best.cost):
-            break
-        kept = _leading(ranking(), traced, share) if share else []
-        built = traced.in_int8(kept)
-        if found := _boldest(built.loaded, rungs[: None if best is None else best.rung], sweep, promise):
-            cost = price * flops.under(replace(built.loaded, calibration=rungs[found[0]]).policy, found[1])
-            best = best if best is not None and best.cost <= cost else _Choice(cost, built, kept, *found)
-    if best is None:
+    rungs = _rungs(sweep.loaded)
+    if (best := _cheapest(traced, exact, rungs, sweep, promise)) is None:
         goal = ", ".join(f"--{name.replace('_', '-')} {each:g}" for name, each in promise.as_json().items())
         raise HaltwiseError(
             f"in int8 this model cannot keep to {goal}, even at full depth and with half of its weights in float32. "
             "Allow a greater loss, or leave out --int8."
         )
-    chosen = replace(best.built.loaded, calibration=rungs[best.rung])
+    validation = {**rungs[best.rung].validation, "goal": promise.as_json(), "max_drop": promise.tolerance}
+    chosen = replace(best.built.loaded, calibration=replace(rungs[best.rung], validation=validation))
     report = {"layers": len(traced.layers), "float_layers": len(best.kept), "is_policy_kept": best.rung == 0}
     measured = {"threshold": chosen.policy.threshold, "description": _described(chosen), "goal": promise.as_json()}
     measured |= {**figures(sweep, best.outcomes), "agreement": sweep.agreement(best.outcomes)}
     return _reported(best.built, chosen.calibration, report | measured), report | measured
 
 
+def _cheapest(
+    traced: Traced, exact: Built, rungs: Sequence[Calibration], sweep: Sweep, promise: Promise
+) -> _Choice | None:
+    """It keeps more and more in float32, for as long as the bolder halting that this allows could pay for it."""
+    sizes, flops, saved, best = traced.layers, Flops(sweep.loaded, sweep.store), sweep.loaded.policy, None
+    for kept in _kept_layers(traced, exact, sweep):
+        price = 1 + (_FLOAT_COST - 1) * sum(sizes[each] for each in kept) / max(sum(sizes.values()), 1)
+        if best is not None and price * flops.under(saved, sweep.under(saved)) >= best.cost:
+            break
+        built, worth_trying = traced.in_int8(kept), rungs if best is None else rungs[: best.rung]
+        if found := _boldest(built.loaded, worth_trying, sweep, promise, is_first_try=not kept):
+            cost = price * flops.under(replace(built.loaded, calibration=rungs[found[0]]).policy, found[1])
+            best = best if best is not None and best.cost <= cost else _Choice(cost, built, kept, *found)
+        if best is not None and best.rung == 0:
+            break
+    return best
+
+
+def _kept_layers(traced: Traced, exact: Built, sweep: Sweep) -> Iterator[Sequence[Layer]]:
+    """None at first, and then as many of the most sensitive as hold each share of the weights."""
+    yield ()
+    sizes, ranking = traced.layers, most_sensitive_first(traced, exact.loaded, _probes(sweep))
+    totals = list(accumulate(sizes[each] for each in ranking))
+    for count in dict.fromkeys(max(bisect_right(totals, share * sum(sizes.values())), 1) for share in _FLOAT_SHARES):
+        yield ranking[:count]
+
+
 def _rungs(loaded: LoadedModel) -> list[Calibration]:
     """The saved policy, and then ever more cautious ones, up to full depth."""
     saved, cap = loaded.calibration, loaded.core.max_steps
     if (threshold := loaded.policy.threshold) is None:
-        deeper = range(loaded.policy.max_steps + (saved.scale == 1), cap + 1)
+        deeper = range(loaded.policy.max_steps + (loaded.policy.scale == 1), cap + 1)
         return [saved, *(replace(saved, steps=each, scale=1.0) for each in deeper)]
     odds = max(threshold, 1e-3) / max(1 - threshold, 1e-12) * np.exp(_CAUTION)
     higher = [round(each / (1 + each), 9) for each in odds.tolist()]
@@ -105,7 +125,7 @@ def _rungs(loaded: LoadedModel) -> list[Calibration]:
 
 
 def _boldest(
-    loaded: LoadedModel, rungs: Sequence[Calibration], sweep: Sweep, promise: Promise
+    loaded: LoadedModel, rungs: Sequence[Calibration], sweep: Sweep, promise: Promise, *, is_first_try: bool
 ) -> tuple[int, list[Outcome]] | None:
     """The first if it holds, or else one that halving finds."""
 
@@ -114,17 +134,10 @@ def _boldest(
         return run_depth(loaded, sweep.store, replace(loaded, calibration=rungs[rung]).policy, BATCH_SIZE, "In int8")
 
     def holds(rung: int) -> bool:
-        return promise.is_kept(sweep, outcomes(rung), is_one_of_many=False)
+        return promise.is_kept(sweep, outcomes(rung), is_one_of_many=rung > 0 or not is_first_try)
 
     rung = 0 if holds(0) else bisect_left(range(len(rungs)), True, 1, key=holds)
     return (rung, outcomes(rung)) if rung < len(rungs) else None
-
-
-def _leading(ranking: Sequence[Layer], traced: Traced, share: float) -> Sequence[Layer]:
-    """As many as hold that share of the weights, and at least one."""
-    sizes = traced.layers
-    totals = list(accumulate(sizes[each] for each in ranking))
-    return ranking[: max(bisect_left(totals, share * sum(sizes.values()) + 1), 1)]
 
 
 def _probes(sweep: Sweep) -> list[Sample]:
@@ -136,7 +149,7 @@ def _probes(sweep: Sweep) -> list[Sample]:
 def _described(loaded: LoadedModel) -> str:
     policy = loaded.policy
     if policy.threshold in (None, 1):
-        return describe_policy(PolicyConfig(steps=policy.max_steps, scale=policy.scale))
+        return describe_policy(PolicyConfig(steps=policy.max_steps, scale=policy.scale, retry=policy.retry))
     return describe_policy(
         loaded.calibration.policy.changed(threshold=policy.threshold, stop_rule=loaded.config.stop_rule)
     )
@@ -145,7 +158,7 @@ def _described(loaded: LoadedModel) -> str:
 def _reported(built: Built, calibration: Calibration, report: dict[str, Any]) -> Built:
     """What was measured or guaranteed in float32 no longer holds."""
     if calibration.report.get("guaranteed"):
-        notice("the model's guarantee does not carry over to int8. For a new one, run `calibrate --confidence` on it.")
+        notice("the model's guarantee does not carry over to int8.")
     return built._replace(
         loaded=replace(built.loaded, calibration=replace(calibration, report=report | {"guaranteed": False}))
     )

@@ -66,5 +66,5 @@ def _by_rank(harms: Tensor, running: Running, peers: Peers) -> Float[Tensor, " r
     rivals = padded.scatter(0, inputs * is_segment.shape[1] + ids, harms).view_as(is_segment).index_select(0, inputs)
     is_first = torch.ones_like(is_segment[:1], dtype=torch.long).cumsum(dim=1) <= ids[:, None] + 1
     ranks = ((rivals < harms[:, None]) | ((rivals == harms[:, None]) & is_first)).sum(dim=1)
-    shares = ranks.double() / is_segment.sum(dim=1).index_select(0, inputs)
-    return (1 - shares).float() * (2 * ranks <= (~rivals.isnan()).sum(dim=1))
+    counts = is_segment.sum(dim=1).index_select(0, inputs)
+    return (counts - ranks).float() / counts * (2 * ranks <= (~rivals.isnan()).sum(dim=1))

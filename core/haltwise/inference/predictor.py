@@ -17,10 +17,10 @@ from haltwise.data.problems import reporting
 from haltwise.inference.folder import check_stream, read_folder
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
 from haltwise.progress import progress_bar
-from haltwise.registry.registry import Plugins, Registry, as_sources
+from haltwise.registry.registry import Plugins, Registry
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.examples import Example
-from haltwise_runtime.pickling import by_folder
+from haltwise_runtime.pickling import Origin
 from haltwise_runtime.predicting import BATCH_SIZE, Answered, Prediction, answers_by_chunk, input_examples, is_table
 
 
@@ -29,13 +29,14 @@ class Model:
     """What `load` and `train` return. It pickles as its folder's path, and what it was loaded with."""
 
     def __init__(
-        self, models: dict[str, LoadedModel], folder: Path, only: str | None = None, options: Mapping[str, Any] = {}
+        self, models: dict[str, LoadedModel], folder: Path, only: str | None = None, origin: Origin | None = None
     ) -> None:
         self._all, self._only = models, only  # Its streams hold the same dict, so each sees the others' calibration.
-        self._folder, self._options = folder.absolute(), options
+        self._folder, self._origin = folder.absolute(), origin or Origin(folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return by_folder(load, self._folder, {**self._options, **({"stream": self._only} if self._only else {})})
+        plugins = next(iter(self._all.values())).registry.sources
+        return self._origin.reduced(load, plugins=plugins, **({"stream": self._only} if self._only else {}))
 
     @property
     def _streams(self) -> Mapping[str, LoadedModel]:
@@ -48,9 +49,7 @@ class Model:
 
     def stream(self, name: str | None) -> "Model":
         """One stream of a joint model, as a model. It shares its weights with this one."""
-        return (
-            self if name is None else Model(self._all, self._folder, check_stream(name, self._streams), self._options)
-        )
+        return self if name is None else Model(self._all, self._folder, check_stream(name, self._streams), self._origin)
 
     @property
     def _stream(self) -> str:
@@ -139,9 +138,7 @@ def load(
     """
     place, dtype = choose_device(device), autocast_dtype(precision)
     path = Path(folder).expanduser()
-    options: dict[str, Any] = {"stream": stream, "device": device, "precision": precision}
-    options |= {"overrides": (changes := parse_overrides(overrides)), "plugins": (sources := as_sources(plugins))}
-    models = read_folder(path, Registry(sources), changes, stream)
+    models = read_folder(path, Registry(plugins), changes := parse_overrides(overrides), stream)
     for name, loaded in models.items():
         if loaded.graphs is None:
             loaded.network.to(place)
@@ -150,7 +147,7 @@ def load(
             raise HaltwiseError(
                 f"{path} is an export, which runs on the CPU in its own precision. Use the model that it came from."
             )
-    return Model(models, path, None, options)
+    return Model(models, path, None, Origin(path, stream=stream, device=device, precision=precision, overrides=changes))
 
 
 def open_model(

@@ -45,7 +45,7 @@ class Registry:
     """Everything that the installed and the given plugins register. Built afresh for each use."""
 
     def __init__(self, plugins: Plugins = ()) -> None:
-        sources = as_sources(plugins)
+        self.sources = sources = as_sources(plugins)
         flags = [each for each in sources if isinstance(each, str) and each.startswith(SWITCH_OFF)]
         given = list(dict.fromkeys(each for source in sources if source not in flags for each in given_entries(source)))
         taken = {(entry.kind, entry.name) for entry in given}

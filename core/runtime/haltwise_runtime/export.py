@@ -10,18 +10,18 @@ from safetensors import safe_open
 
 from haltwise_runtime.architecture import CoreOptions
 from haltwise_runtime.decoding.base import Decoder, Output
-from haltwise_runtime.description import WEIGHTS, check_file, facts_in, intact, read_description
+from haltwise_runtime.description import DESCRIPTION, WEIGHTS, check_file, facts_in, intact, read_description
 from haltwise_runtime.engine.driver import Driver
 from haltwise_runtime.engine.manifest import STAGES, Manifest
 from haltwise_runtime.engine.sessions import Sessions
-from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError, describe
 from haltwise_runtime.options import Component, adjusted, parse_options
 from haltwise_runtime.pipeline import Pipeline
 from haltwise_runtime.policy import Finished, Outcome, Request, settled
 from haltwise_runtime.preprocessing.base import Preprocessor
 
-ENTRY_POINTS = "haltwise_runtime"
-BUILT_IN = {
+_ENTRY_POINTS = "haltwise_runtime"
+_BUILT_IN = {
     ("modality", "text"): "preprocessing.text:TextPreprocessor",
     ("modality", "image"): "preprocessing.image:ImagePreprocessor",
     ("modality", "audio"): "preprocessing.audio:AudioPreprocessor",
@@ -52,17 +52,24 @@ class Export(Pipeline):
             config, manifest = description["config"], Manifest.model_validate(description["onnx"])
             self._core = TypeAdapter(CoreOptions).validate_python(config["core"])
             self.channels, _, self.calibration = facts_in(description)
-            needed = {each["kind"]: each for each in description["plugins"]}
-            classes = {
-                "modality": preprocessor or _found(folder, needed["modality"]),
-                "task": _found(folder, needed["task"]),
-            }
+            try:
+                classes = numpy_parts(description["plugins"], preprocessor)
+            except HaltwiseError as error:
+                raise HaltwiseError(f"{folder} runs only under haltwise: {error}") from error
             saved = {kind: Component(**config[kind]) for kind in classes}
-            self._components = adjusted(saved, {kind: cls.adjustable for kind, cls in classes.items()}, overrides)
+            states = {kind: description[kind] for kind in classes}
+        self._components = adjusted(saved, {kind: cls.adjustable for kind, cls in classes.items()}, overrides)
+        try:
             self.modality = classes["modality"](self._options("modality", classes["modality"]))
-            self.modality.restore(description["modality"])
-            self.task = classes["task"](self._options("task", classes["task"]), description["task"])
-            check_file(folder / WEIGHTS, description.get("weights_crc32"))
+            self.modality.restore(states["modality"])
+            self.task = classes["task"](self._options("task", classes["task"]), states["task"])
+        except HaltwiseError:
+            raise
+        except Exception as error:  # A tokenizer, or a plugin, may raise anything at a state that it did not write.
+            cause = f"is damaged, or does not suit the preprocessor: {describe(error)}."
+            raise HaltwiseError(f"{folder / DESCRIPTION} {cause}") from error
+        check_file(folder / WEIGHTS, description.get("weights_crc32"))
+        with intact(folder):
             self._driver = open_driver(folder, manifest, self._core, threads)
 
     def _options(self, kind: str, cls: Any) -> Any:
@@ -104,19 +111,29 @@ def open_driver(folder: Path, manifest: Manifest, core: CoreOptions, threads: in
     return Driver(Sessions(paths, manifest, threads), core, step_weights)
 
 
-def _found(folder: Path, needed: Mapping[str, Any]) -> Any:
-    """The preprocessor for a modality, or the decoder for a task."""
-    kind, name, package = needed["kind"], needed["name"], needed["package"]
-    if package == "haltwise" and (kind, name) in BUILT_IN:
-        module, _, cls = BUILT_IN[kind, name].partition(":")
-        return getattr(import_module(f"haltwise_runtime.{module}"), cls)
-    if kind == "task":
-        raise HaltwiseError(f"{folder} runs only under haltwise: its task {name!r}, from {package}, decodes in torch.")
+def numpy_parts(plugins: Sequence[Mapping[str, Any]], preprocessor: type[Preprocessor] | None = None) -> dict[str, Any]:
+    """The classes that stand for a model's modality and its task, among the plugins that its description lists."""
+    needed = {each["kind"]: (each["name"], each["package"]) for each in plugins}
+    if (decoder := _built_in("task", *needed["task"])) is None:
+        raise HaltwiseError("its task {!r}, from {}, decodes in torch.".format(*needed["task"]))
+    reader = preprocessor or _built_in("modality", *needed["modality"]) or _installed(*needed["modality"])
+    return {"modality": reader, "task": decoder}
+
+
+def _built_in(kind: str, name: str, package: str) -> Any:
+    module, _, cls = _BUILT_IN.get((kind, name), "").partition(":")
+    return getattr(import_module(f"haltwise_runtime.{module}"), cls) if cls and package == "haltwise" else None
+
+
+def _installed(name: str, package: str) -> Any:
     from importlib.metadata import entry_points
 
-    for point in entry_points(group=ENTRY_POINTS, name=name):
-        return point.load()
+    for point in entry_points(group=_ENTRY_POINTS, name=name):
+        try:
+            return point.load()
+        except Exception as error:
+            raise HaltwiseError(f"its preprocessor {point.value} cannot be loaded: {describe(error)}.") from error
     raise HaltwiseError(
-        f"{folder} runs only under haltwise, unless its modality {name!r}, from {package}, has a NumPy preprocessor. "
-        "If it has, install its package here, or pass the class to `load` as `preprocessor`."
+        f"no NumPy preprocessor is installed for its modality {name!r}, from {package}. "
+        "If there is one, install its package, or give its class to `haltwise_runtime.load` as `preprocessor`."
     )

@@ -8,7 +8,7 @@ from typing import Any, final
 
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.export import Export
-from haltwise_runtime.pickling import by_folder
+from haltwise_runtime.pickling import Origin
 from haltwise_runtime.predicting import BATCH_SIZE, Prediction, answers_by_chunk, input_examples, is_table
 from haltwise_runtime.preprocessing.base import Preprocessor
 
@@ -17,8 +17,8 @@ from haltwise_runtime.preprocessing.base import Preprocessor
 class Model:
     """What `load` returns. Threads may share it, and it pickles as its folder's path."""
 
-    def __init__(self, export: Export, folder: Path, options: Mapping[str, Any]) -> None:
-        self._export, self._folder, self._options = export, folder.absolute(), options
+    def __init__(self, export: Export, origin: Origin) -> None:
+        self._export, self._origin = export, origin
 
     @property
     def threshold(self) -> float | None:
@@ -30,10 +30,10 @@ class Model:
         return self._export.core.max_steps
 
     def __repr__(self) -> str:
-        return f"<haltwise_runtime.Model {' '.join(map(str, self._export.names.values()))} at {self._folder}>"
+        return f"<haltwise_runtime.Model {' '.join(map(str, self._export.names.values()))} at {self._origin.folder}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return by_folder(load, self._folder, self._options)
+        return self._origin.reduced(load)
 
     def predict(
         self,
@@ -71,12 +71,14 @@ def load(
         raise HaltwiseError(f"threads is {threads!r}; it must be a whole number of at least 1.")
     if not isinstance(overrides, Mapping | None):
         raise HaltwiseError('overrides must be a dict, such as {"task.beam": 32}.')
+    if preprocessor is not None and not (isinstance(preprocessor, type) and issubclass(preprocessor, Preprocessor)):
+        raise HaltwiseError("preprocessor must be a subclass of haltwise_runtime.Preprocessor, and not an instance.")
     sections: dict[str, Any] = {}
     for key, value in (overrides or {}).items():
         section, dot, option = key.partition(".")
         sections[section] = {**sections.get(section, {}), option: value} if dot else value
     export = Export(path := Path(folder).expanduser(), threads or _usual_threads(), sections, preprocessor)
-    return Model(export, path, {"threads": threads, "overrides": overrides, "preprocessor": preprocessor})
+    return Model(export, Origin(path, threads=threads, overrides=overrides, preprocessor=preprocessor))
 
 
 def _usual_threads() -> int:

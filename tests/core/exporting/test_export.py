@@ -14,10 +14,11 @@ import haltwise
 import toys
 from approximate import approximately
 from haltwise import HaltwiseError
-from haltwise.exporting import building, tracing
+from haltwise.exporting import building, graphs
 from haltwise.exporting.building import _share_beside_step
 from haltwise.exporting.parity import toy_samples
 from haltwise.exporting.stages import StepStage
+from haltwise_runtime.calibration import PolicyConfig
 from haltwise_runtime.engine.sessions import Graph, Sessions
 from haltwise_runtime.running import infer
 
@@ -64,7 +65,7 @@ def test_what_accelerate_saved_is_exported_with_its_policy(name, exported, monke
 def test_a_lower_resolution_and_a_second_pass_are_exported(tmp_path):
     model, inputs = haltwise.load(STORED.with_name("format-2") / "accelerated-vit", device="cpu"), INPUTS["detection"]
     loaded = model._loaded
-    smaller = replace(loaded.calibration, policy=loaded.calibration.policy.changed(scale=0.75, retry=0.0))
+    smaller = replace(loaded.calibration, threshold=None, policy=PolicyConfig(scale=0.75, retry=0.0))
     samples, policy = map(loaded.read, inputs), replace(loaded, calibration=smaller).policy
     between = sum(each.lead for each in infer(loaded, list(samples), policy, 2)) / 2
     model._all[""] = replace(loaded, calibration=replace(smaller, policy=smaller.policy.changed(retry=between)))
@@ -169,14 +170,14 @@ def test_graphs_that_differ_are_refused_and_nothing_is_written(tmp_path, monkeyp
     def stored(name):
         return onnx.load(STORED / f"export/{name}.onnx")
 
-    def forgetful(name, variants, fixed, trace=tracing.stage_graphs):
+    def forgetful(name, variants, fixed, trace=graphs.stage_graphs):
         return trace(name, variants, fixed) if name in ("step", "gate") else [stored(name)]
 
     right = StepStage.forward
     wrong = functools.wraps(right)(lambda self, a, b, c, *d: right(self, a, b, 0 * c, *d))
     monkeypatch.setattr(StepStage, "forward", wrong)
     monkeypatch.setattr(building, "encoder_graph", lambda *_, **__: stored("encoder"))
-    monkeypatch.setattr(tracing, "stage_graphs", forgetful)
+    monkeypatch.setattr(graphs, "stage_graphs", forgetful)
     with pytest.raises(HaltwiseError, match=r"cannot be exported: its graphs (differ|halt)"):
         haltwise.export(STORED / "classification", tmp_path / "out")
     assert not (tmp_path / "out").exists()

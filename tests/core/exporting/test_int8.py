@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,7 +20,9 @@ from haltwise.evaluation.sweep import Sweep
 from haltwise.exporting.building import Traced
 from haltwise.exporting.int8 import Quantiser
 from haltwise.exporting.tolerance import within_tolerance
+from haltwise_runtime.engine.driver import Driver
 from haltwise_runtime.engine.sessions import Graph
+from haltwise_runtime.running import infer
 
 STORED = toys.ROOT / "tests/released/format-2"
 pytestmark = pytest.mark.usefixtures("one_table_of_operators")
@@ -97,6 +100,28 @@ def test_the_layer_that_int8_would_ruin_stays_in_float32(lopsided):
 
 
 @pytest.mark.slow
+def test_no_bit_of_an_answer_depends_on_how_far_its_batch_is_padded(lopsided):
+    """A difference in the last bit would round some activation the other way, and grow from there."""
+    traced, _, sweep = lopsided
+    loaded, samples = traced.in_int8().loaded, [sweep.store[index] for index in range(len(sweep.store))]
+    depths = [np.random.default_rng(n).integers(1, 4, len(e.segments.places)).tolist() for n, e in enumerate(samples)]
+
+    def states(size):
+        found, finish = {}, Driver._finish
+
+        def noted(self, batch, *given):
+            parts = np.split(batch.tokens["states"], batch.inputs["lengths"].cumsum()[:-1])
+            found.update({request.place: each.tobytes() for request, each in zip(batch.requests, parts, strict=True)})
+            return finish(self, batch, *given)
+
+        with mock.patch.object(Driver, "_finish", noted):
+            infer(loaded, samples, loaded.halting.forcing(depths), size)
+        return found
+
+    assert states(1) == states(7) == states(200)
+
+
+@pytest.mark.slow
 def test_a_threshold_that_loses_too_much_is_raised(lopsided):
     traced, exact, sweep = lopsided
     sweep = Sweep(replace(sweep.loaded, calibration=replace(sweep.loaded.calibration, threshold=0.01)), sweep.store)
@@ -108,7 +133,7 @@ def test_a_threshold_that_loses_too_much_is_raised(lopsided):
 
 @pytest.mark.slow
 def test_a_promise_that_int8_cannot_keep_is_refused(lopsided, monkeypatch):
-    monkeypatch.setattr("haltwise.exporting.tolerance._FLOAT_SHARES", (0,))
+    monkeypatch.setattr("haltwise.exporting.tolerance._FLOAT_SHARES", ())
     with pytest.raises(haltwise.HaltwiseError, match=r"cannot keep to --agreement 0\.95, even at full depth"):
         within_tolerance(*lopsided, Promise("agreement", 0.05))
 

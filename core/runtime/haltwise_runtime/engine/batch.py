@@ -1,6 +1,7 @@
 """Inputs on their way through an export."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from itertools import compress
 from typing import final
@@ -49,6 +50,15 @@ class RunningBatch:
         distinct = set(keys.tolist())
         return [self] if len(distinct) == 1 else [self.select(keys == key) for key in sorted(distinct)]
 
+    def begun(self, requests: Sequence[Request], tokens: Arrays) -> "RunningBatch":
+        """A copy of a batch that has taken no step, with these columns. The two share what they work out."""
+        _ = self.rows, self.running_owners
+        batch = copy(self)
+        batch.requests, batch.tokens = requests, self.tokens | tokens
+        batch.inputs = self.inputs | {"steps": self.inputs["steps"].copy()}
+        batch.segments = self.segments | {name: self.segments[name].copy() for name in ("depths", "is_running")}
+        return batch
+
     def refreshed(self) -> "RunningBatch":
         return RunningBatch(self.requests, self.inputs, self.segments, self.tokens)
 
@@ -72,7 +82,7 @@ class RunningBatch:
     @cached_property
     def owners(self) -> Indices:
         """Each token's input."""
-        return np.arange(len(self.requests)).repeat(self.inputs["lengths"])
+        return np.arange(len(self.inputs["steps"])).repeat(self.inputs["lengths"])
 
     @property
     def columns(self) -> Indices:
@@ -99,7 +109,7 @@ class RunningBatch:
 
     @cached_property
     def segment_owners(self) -> Indices:
-        return np.arange(len(self.requests)).repeat(self.inputs["counts"])
+        return np.arange(len(self.inputs["steps"])).repeat(self.inputs["counts"])
 
     @cached_property
     def running(self) -> Indices:

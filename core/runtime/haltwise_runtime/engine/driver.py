@@ -1,13 +1,14 @@
 """The halting loop over an export's graphs. It computes what `haltwise.Core` does, in NumPy."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import compress, cycle, islice
+from itertools import compress
 from typing import ClassVar, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise_runtime.architecture import CoreOptions
+from haltwise_runtime.engine.admission import Admission
 from haltwise_runtime.engine.batch import RunningBatch, zeros
 from haltwise_runtime.engine.feeds import GateFeed, HeadFeed, picked
 from haltwise_runtime.engine.manifest import NONE, OUTPUT, Route
@@ -15,8 +16,8 @@ from haltwise_runtime.engine.merging import merge
 from haltwise_runtime.engine.sessions import Array, Arrays, Sessions
 from haltwise_runtime.engine.stepping import BlockPass
 from haltwise_runtime.indexing import Flags, Indices, starts_of
-from haltwise_runtime.neighbourhood import agreed, corners_of, pooled_tokens, ranks_of, wholly_sure
-from haltwise_runtime.policy import Finished, Request, count_pinned_tokens, on_scale
+from haltwise_runtime.neighbourhood import agreed, wholly_sure
+from haltwise_runtime.policy import Finished, Request, count_pinned_tokens
 from haltwise_runtime.samples import scaled
 
 
@@ -27,11 +28,12 @@ class Driver:
     holds_lock: ClassVar[bool] = False
 
     def __init__(self, sessions: Sessions, options: CoreOptions, step_weights: NDArray[np.float32] | None) -> None:
-        self.sessions, self.manifest, self._options = sessions, sessions.manifest, options
+        self.sessions, self.manifest = sessions, sessions.manifest
         self._block, self._routes = BlockPass(options, self.manifest, step_weights), self.manifest.routes
         self._reads = "states" if self._routes[0].read == NONE else "reads"
         self._gate_inputs = {*sessions.inputs("gate")} if any(e.gate != NONE for e in self._routes) else set()
         self._head_inputs = {*sessions.inputs("head")}
+        self._admission = Admission(options, self.manifest, self._gate_inputs | self._head_inputs)
 
     def _route(self, step: int) -> Route:
         """Steps beyond the cap go as the cap does."""
@@ -49,40 +51,10 @@ class Driver:
             yield from finished
 
     def start(self, requests: Sequence[Request]) -> RunningBatch:
-        options, policy = self._options, requests[0].policy
         samples = [
             each.sample if each.policy.scale == 1 else scaled(each.sample, each.policy.scale) for each in requests
         ]
-        tokens = self.sessions.encode(samples)
-        lengths, counts = tokens.pop("lengths"), np.array([len(each.segments.places) for each in samples])
-        caps = [each.policy.max_steps for each in requests]
-        if options.cap != "constant":
-            caps = [min(cap, options.cap_for(n)) for cap, n in zip(caps, lengths.tolist(), strict=True)]
-        options.check_steps(max(caps))
-        thresholds = np.array([each.threshold if each.threshold < 1 else np.nan for each in requests])
-        inputs = {"steps": np.zeros(len(caps), np.int64), "caps": np.array(caps), "lengths": lengths, "counts": counts}
-        inputs["bars"] = on_scale(thresholds, are_logits=self.manifest.has_logits)  # No score reaches NaN.
-        batch, limits = RunningBatch(requests, inputs, {}, tokens), inputs["caps"].repeat(counts)
-        if policy.forced is not None:
-            forced = (islice(cycle(each.forced or ()), count) for each, count in zip(requests, counts, strict=True))
-            limits = np.minimum(limits, [max(depth, options.min_steps) for each in forced for depth in each])
-        sizes = np.bincount(batch.slots, minlength=len(limits))
-        batch.segments = {"sizes": sizes, "limits": limits, "depths": np.zeros_like(sizes), "is_running": sizes > 0}
-        self._annotate(batch)
-        return batch
-
-    def _annotate(self, batch: RunningBatch) -> None:
-        """With the columns that only some models and policies need."""
-        tokens, segments, asked = batch.tokens, batch.segments, self._gate_inputs
-        if self._options.injection:
-            tokens["injected"] = tokens["states"].copy()
-        if batch.requests[0].policy.pinned:
-            tokens["is_pinned"] = pooled_tokens(tokens["positions"], batch.columns, self._options)
-        if ("is_read" in asked or "is_passed" in self._head_inputs) and "is_read" not in tokens:
-            tokens["is_read"] = np.concatenate([each.sample.segments._is_read for each in batch.requests])
-        if any(each.policy.window not in (0, "input") for each in batch.requests) or asked & {"corners", "neighbours"}:
-            segments["corners"] = corners_of(batch.slots, tokens["positions"], len(segments["sizes"]))
-            segments["ranks"] = ranks_of(batch.segment_owners, segments["corners"])
+        return self._admission.admit(requests, self.sessions.encode(samples))
 
     def advance(self, batches: Sequence[RunningBatch]) -> tuple[list[Finished], list[tuple[Hashable, RunningBatch]]]:
         batch = RunningBatch.concat(batches)
@@ -123,7 +95,7 @@ class Driver:
         self._block.keep(batch, self.sessions.step(route._replace(read=NONE, gate=NONE), given), asking, fresh)
         for part in batch.split(np.array([self._routes.index(self._route(step)) for step in steps])):
             route, is_due = self._ending(part, self._route(part.inputs["steps"][0]), given := {})
-            found = self.sessions.end(route, part.tokens["states"].take(part.rows, 0), given)
+            found = self.sessions.read_and_gate(route, part.tokens["states"].take(part.rows, 0), given)
             yield self._with_reads(part, route, found, part.rows), route, found, is_due
 
     def _with_reads(self, batch: RunningBatch, route: Route, found: Arrays, rows: Indices) -> RunningBatch:

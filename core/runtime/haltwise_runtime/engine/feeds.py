@@ -31,7 +31,9 @@ def attention_feed(batch: RunningBatch, asking: Indices, others: Sequence[Indice
     bias = as_bias(index.is_real)
     if "to_host" in batch.tokens:
         bias += np.log(batch.host_sizes[seen], dtype=np.float32)[keys]
-    return {"keys": keys, "key_bias": bias, "queries": queries.rows, "back": queries.cells}
+    # A lone query takes another kernel, which rounds otherwise. In int8 that last bit would grow into the answer.
+    grid, back = (queries.rows, queries.cells) if queries.width > 1 else (queries.rows.repeat(2, 1), 2 * queries.cells)
+    return {"keys": keys, "key_bias": bias, "queries": grid, "back": back}
 
 
 @final

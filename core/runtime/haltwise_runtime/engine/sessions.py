@@ -77,13 +77,13 @@ class Sessions:
         """A pass through the block, and those stages after it that the route has."""
         if not self.manifest.is_fused:
             found = self.run("step", route.step, given)
-            return found | self.end(route, found["states"], given)
+            return found | self.read_and_gate(route, found["states"], given)
         for name, variant in (("read", route.read), ("gate", route.gate)):
             if variant != NONE:
                 given[f"{name}_{VARIANT}"] = np.array(variant)
         return self.run("step", route.step, given)
 
-    def end(self, route: Route, states: Array, given: Arrays) -> Arrays:
+    def read_and_gate(self, route: Route, states: Array, given: Arrays) -> Arrays:
         """Those later stages alone."""
         found = {} if route.read == NONE else self.run("read", route.read, {"states": states})
         if route.gate == NONE:

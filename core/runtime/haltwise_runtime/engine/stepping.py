@@ -81,10 +81,10 @@ class BlockPass:
         """To these tokens' states: their step's embedding, and their input if it is injected. `None` for nothing."""
         steps, added = batch.inputs["steps"], None
         if self._step_weights is not None:
-            if (most := max(distinct := set(steps.tolist()))) > len(self._embeddings):
-                self._embeddings = _step_embeddings(self._step_weights, max(most, self._options.max_steps))
+            if (most := max(distinct := set(steps.tolist()))) > len(table := self._embeddings):
+                table = self._embeddings = _step_embeddings(self._step_weights, max(most, self._options.max_steps))
             rows = [most - 1] if len(distinct) == 1 else steps[batch.owners[chosen]] - 1
-            added = self._embeddings.take(rows, 0)
+            added = table.take(rows, 0)
         if "injected" in batch.tokens:
             injected = batch.tokens["injected"][chosen] * (steps[batch.owners[chosen], None] > 1)
             added = injected if added is None else added + injected
