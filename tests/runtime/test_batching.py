@@ -67,6 +67,14 @@ def test_in_a_stack_inputs_are_batched_by_their_next_block_and_none_starves():
     assert deep in ended
 
 
+def test_a_saturated_stack_ends_what_is_running_and_then_takes_whole_batches():
+    batcher, add, sizes = make(depth_wise, "embedding", 8)
+    add(3, 1)
+    batcher.turn()
+    add(*[1, 2] * 8)
+    assert (ends(batcher), sizes) == ([[], [3], [1, 2] * 4, [1, 2] * 4], [2, 1, 1, 8, 4, 8, 4])
+
+
 @pytest.mark.parametrize("kind", [depth_wise, WholeBatches])
 def test_a_dropped_input_is_not_run_and_one_that_fails_takes_no_other_with_it(kind):
     batcher, add, _ = make(kind, "classification", 8)

@@ -14,6 +14,7 @@ from haltwise_runtime.policy import Outcome, Request
 
 # An input that has waited twice as long as others outweighs four of them. By age alone, no two batches would meet.
 _URGENCY = 2
+_LEAST_BACKLOG = 8
 _FULL_STEP = 100  # With so many tokens, a step is not worth putting off for more.
 
 
@@ -51,6 +52,10 @@ class Batcher(ABC):
                 requests.append(request)
         return sorted(requests, key=lambda each: each.sample.values.shape)
 
+    def _whole_batch(self) -> Results:
+        requests = self._admitted(self._batch_size)
+        return self._to_end(requests) if requests else []
+
     def _to_end(self, requests: Sequence[QueuedRequest]) -> Results:
         """An input that fails takes no other with it."""
         try:
@@ -67,8 +72,7 @@ class WholeBatches(Batcher):
     """A batch sheds its halted work, but takes no new inputs, and all are answered at its end."""
 
     def turn(self) -> Results:
-        requests = self._admitted(self._batch_size)
-        return self._to_end(requests) if requests else []
+        return self._whole_batch()
 
 
 @final
@@ -78,6 +82,7 @@ class DepthWise(Batcher):
     def __init__(self, model: Pipeline, stepper: Stepper, batch_size: int) -> None:
         super().__init__(model, batch_size)
         self._stepper, self._first = stepper, stepper.queue_of(1)
+        self._is_stack = model.core.block_count > 1
         self._running: dict[Hashable, list[Any]] = {}  # The stepper's batches, by their queue.
         self._length = 1.0  # The tokens of a recent input.
 
@@ -86,9 +91,12 @@ class DepthWise(Batcher):
         return bool(self.waiting or self._running)
 
     def turn(self) -> Results:
-        if not self._running and len(self.waiting) == 1:  # There is nothing to batch.
-            return self._one_by_one(self._admitted(1))
-        batches, results = self._running.pop(queue := self._most_awaited(), []), list[tuple[QueuedRequest, Outcome]]()
+        # In a stack no new input can join a running one, so under a backlog small steps would only cost throughput.
+        is_saturated = self._is_stack and len(self.waiting) >= max(self._batch_size // 2, _LEAST_BACKLOG)
+        if not self._running and (is_saturated or len(self.waiting) == 1):
+            return self._whole_batch()
+        queue = next(iter(self._running)) if is_saturated else self._most_awaited()
+        batches, results = self._running.pop(queue, []), list[tuple[QueuedRequest, Outcome]]()
         requests = _requests(batches)
         new = self._admitted(self._room(len(requests))) if queue == self._first else []
         if not (requests := requests + new):
