@@ -28,7 +28,8 @@ PICTURES = ["0.png", "1.png", "halves.png"]
 # The kind of original that a model is converted from, or starts from.
 ORIGINALS = {"embedding": "minilm", "bert": "bert", "bert-words": "bert", "bert-tagger": "tagger"}
 ORIGINALS |= {"vit": "vit", "wav2vec2": "wav2vec2"}
-EXPORTED = {"export": "classification", "export-stack": "bert-tagger"}
+EXPORTED = {"export": "classification", "export-stack": "bert-tagger", "export-int8": "embedding"}
+EXPORTED |= {"export-drifting": "accelerated-tagger", "export-merging": "accelerated-vit"}
 RESUMED = ("classification", "bert-words")
 ACCELERATED = {"accelerated-tagger": "tagger", "accelerated-vit": "vit"}
 MIXED = ("bert-words", "bert-tagger", "vit", "export-stack", *ACCELERATED)
@@ -108,6 +109,9 @@ with tempfile.TemporaryDirectory() as scratch:
         "export-stack": (None, None, {}, PHRASES),
         "accelerated-tagger": (None, None, {}, toys.sentences(16, seed=1)),
         "accelerated-vit": (None, None, {}, PICTURES),
+        "export-int8": (None, None, {}, WORDS),
+        "export-drifting": (None, None, {}, toys.sentences(16, seed=1)),
+        "export-merging": (None, None, {}, PICTURES),
     }
     for name, (config, data, overrides, inputs) in cases.items():
         if (out := folder / name).exists():
@@ -120,7 +124,7 @@ with tempfile.TemporaryDirectory() as scratch:
             del settings["core.dim"], settings["core.heads"]
             settings["optimizer.pretrained_lr"] = 0.005  # Random weights answer every input almost alike.
         if name in EXPORTED:
-            haltwise.export(folder / EXPORTED[name], out)
+            haltwise.export(folder / EXPORTED[name], out, int8=name.endswith("int8"))
         elif name in ACCELERATED:
             accelerate(ACCELERATED[name], out)
         elif config is None:

@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 MODELS = sorted(each.parent for each in HERE.glob("format-*/*/expected.json"))
 # These began as random originals, whose scores differ little from one depth or input to another.
 CLOSE = dict.fromkeys(("bert", "bert-words", "bert-tagger", "vit", "export-stack"), (1e-4, 0))
-CLOSE |= dict.fromkeys(("accelerated-tagger", "accelerated-vit"), (1e-4, 0))
+CLOSE |= dict.fromkeys(("accelerated-tagger", "accelerated-vit", "export-drifting", "export-merging"), (1e-4, 0))
+CLOSE["export-int8"] = (0.01, 0)  # Another processor may round an activation the other way.
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda each: f"{each.parent.name}-{each.name}")
