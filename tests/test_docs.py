@@ -199,7 +199,9 @@ def test_the_deployment_pages_commands_run(run, monkeypatch, capsys):
     alone, reading, modality, _, logging = toys.blocks("docs/deploying.md", "python")
     exec(logging, names := {})
     assert set(names["answers"][0]["steps"]) == {1}
-    exec(alone + reading + modality, names := {})
+    Path("series_reading.py").write_text(reading)
+    monkeypatch.syspath_prepend(Path.cwd())
+    exec(alone + modality, names := {})
     assert names["answers"] == haltwise.load("runs/reviews-onnx").predict(["Arrived broken"])
     np.save("series.npy", np.ones((20, 3)))
     assert names["Series"](None).read(Path("series.npy")).segments.places.tolist() == [[0, 8], [8, 16], [16, 20]]

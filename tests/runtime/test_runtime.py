@@ -1,6 +1,7 @@
 """The runtime on its own, against haltwise."""
 
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -82,7 +83,7 @@ def test_its_command_prints_what_haltwise_prints(flags, capsys):
 
 
 def test_a_file_of_lines_gets_a_line_for_each(tmp_path, capsys):
-    (lines := tmp_path / "inputs.txt").write_text("the spy\r\n\r\n猫\r\n", encoding="utf-16")
+    (lines := tmp_path / "inputs.txt").write_text("the spy\r\n\r\n猫 \r\n\r\n", encoding="utf-16")
     assert main(["predict", str(EXPORT), "--from", str(lines), "--json"]) == 1
     out, errors = capsys.readouterr()
     first, empty, last = map(json.loads, out.splitlines())
@@ -92,6 +93,20 @@ def test_a_file_of_lines_gets_a_line_for_each(tmp_path, capsys):
     assert "Tables need haltwise" in capsys.readouterr().err
 
 
+def test_a_pipe_is_read_and_a_file_without_inputs_is_refused(tmp_path, capsys):
+    reading, writing = os.pipe()
+    os.write(writing, b"the spy\nsalt\n")
+    os.close(writing)
+    assert cli.main(["predict", str(EXPORT), "--from", f"/dev/fd/{reading}"]) == 1
+    assert "is a pipe" in capsys.readouterr().err
+    assert main(["predict", str(EXPORT), "--from", f"/dev/fd/{reading}"]) == 0
+    os.close(reading)
+    assert [line.partition("\t")[0] for line in capsys.readouterr().out.splitlines()] == ["the spy", "salt"]
+    (tmp_path / "empty.txt").write_text("\n")
+    assert main(["predict", str(EXPORT), "--from", str(tmp_path / "empty.txt")]) == 1
+    assert "holds no inputs" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("work", "cause"),
     [
@@ -99,7 +114,7 @@ def test_a_file_of_lines_gets_a_line_for_each(tmp_path, capsys):
         (lambda: haltwise_runtime.load(RELEASED / "format-1/joint"), "haltwise export"),
         (lambda: haltwise_runtime.load("nowhere"), "no such folder"),
         (lambda: haltwise_runtime.load(EXPORT, threads=0), "threads is 0"),
-        (lambda: haltwise_runtime.load(EXPORT, preprocessor=SeriesReading(None)), "not an instance"),
+        (lambda: haltwise_runtime.load(EXPORT, preprocessor=SeriesReading(None)), "the class itself"),
         (lambda: haltwise_runtime.load(EXPORT, overrides={"core.dim": 3}), "cannot be set after training"),
         (lambda: haltwise_runtime.load(EXPORT).predict("the spy"), "list of inputs"),
         (lambda: haltwise_runtime.load(EXPORT).predict(pd.DataFrame({"text": TEXTS})), "reads no tables"),

@@ -60,9 +60,10 @@ class Inputs:
         self._needed = needed = self._owed + held + certifying
         if (fresh := len(self.keys) - self._trained) < needed:
             uses = [f"{count:,} to {use}" for count, use in zip(self.fewest, _USES, strict=True) if count]
+            parts = f" ({', '.join(uses)})" if len(uses) > 1 else ""
             others = f" that are distinct, and new to the model, among {len(usable):,}" if fresh < len(usable) else ""
             raise TooFew(
-                f"this needs at least {needed:,} inputs ({', '.join(uses)}), and there are {fresh:,}{others}. "
+                f"this needs at least {needed:,} inputs{parts}, and there are {fresh:,}{others}. "
                 "Give more: several hundred choose well."
             )
 

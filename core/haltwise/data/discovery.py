@@ -101,6 +101,8 @@ def iter_examples(data: DataSource, request: ReadRequest, registry: Registry, op
 def existing(data: str | os.PathLike[str]) -> Path:
     if not (path := Path(data).expanduser()).exists():
         raise HaltwiseError(f"{path}: no such file or folder.")
+    if not (path.is_file() or path.is_dir()):
+        raise HaltwiseError(f"{path}: is a pipe or a device, but data is read more than once. Save it as a file.")
     return path
 
 

@@ -10,6 +10,7 @@ import torch
 
 from haltwise.data.store import SampleStore
 from haltwise.evaluation.ladders import Kind
+from haltwise.evaluation.promise import check_variety
 from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.search import Search, Trial, describe_policy
 from haltwise.evaluation.selection import examples_needed, learn_then_test, statement
@@ -24,7 +25,6 @@ from haltwise_runtime.policy import Outcome, mean_steps
 
 _CLEAR_GAIN = 1.03  # Within timing's noise, the simpler policy is taken.
 _IMPLAUSIBLE_GAIN = 1.25  # In time, beyond that in FLOPs.
-_FEWEST_UNUSUAL = 10
 _FINALISTS = 3
 _REPEATS = 3
 _CERTIFIED_RUNGS = 5
@@ -69,7 +69,7 @@ def choose_fastest(
         risk = fmean(sweep.risks(sweep.under(chosen.policy)))
         certificate = {"risk": risk, "guarantee": statement(search.loaded.task, tolerance, confidence)}
         certificate["certifying_examples"] = len(sweep.store)
-    _check_variety(search.sweep)
+    check_variety(search.sweep)
 
     rivals = {"full": search.full} | {
         kind: min(trials, key=lambda each: times.get(each.policy, math.inf))
@@ -98,16 +98,6 @@ def choose_fastest(
         "rows": rows,
     }
     return _with_choice(search, chosen, rivals, report), chosen.outcomes
-
-
-def _check_variety(sweep: Sweep) -> None:
-    counts = sweep.full_classes
-    for usual, count in counts.most_common(1):
-        if counts.total() - count < _FEWEST_UNUSUAL:
-            notice(
-                f"{count:,} of the {counts.total():,} answers here are {usual!r}, so the promise says little of "
-                "other answers, which may be lost. Add inputs that get those."
-            )
 
 
 def _quickest(times: Mapping[object, float], *simplest_first: Sequence[Trial]) -> Trial:

@@ -1,6 +1,7 @@
 """How much a faster policy may lose against full depth, and whether some outcomes keep to that."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -9,11 +10,12 @@ from typing import Any, Literal, final
 import numpy as np
 
 from haltwise.evaluation.sweep import Sweep
-from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.policy import Outcome
 
 _BLOCKS = 10
 _CAUTION = 0.5  # In standard errors.
+_FEWEST_UNUSUAL = 10
 _FEWEST, _ENOUGH = 40, 100
 
 
@@ -45,6 +47,14 @@ class Promise:
         others = [loss((blocks != block).nonzero()[0].tolist()) for block in range(_BLOCKS)]
         return bool(round(found + _CAUTION * math.sqrt(_BLOCKS - 1) * np.std(others), 9) <= self.tolerance)
 
+    def loosened_to(self, sweep: Sweep, outcomes: Sequence[Outcome]) -> "Promise":
+        """The strictest of its kind that these outcomes keep."""
+        return Promise(self.measure, math.ceil(1000 * self._loss(sweep, outcomes)(range(len(outcomes)))) / 1000)
+
+    @property
+    def flag(self) -> str:
+        return " ".join(f"--{name.replace('_', '-')} {each:g}" for name, each in self.as_json().items())
+
     def _loss(self, sweep: Sweep, outcomes: Sequence[Outcome]) -> Callable[[Sequence[int]], float]:
         """On any draw of the examples."""
         task, (ours, full) = sweep.loaded.task, ([each.answer for each in side] for side in (outcomes, sweep.at(1.0)))
@@ -64,6 +74,16 @@ def check_tolerance(max_drop: float | None, agreement: float | None) -> None:
         raise HaltwiseError(f"--max-drop is {max_drop:g}; it must be a fraction, such as 0.01 for a point.")
     if agreement is not None and not 0 < agreement <= 1:
         raise HaltwiseError(f"--agreement is {agreement:g}; it must be a fraction, such as 0.98.")
+
+
+def check_variety(sweep: Sweep) -> None:
+    counts = sweep.full_classes or Counter(sweep.loaded.task.caption(each.answer) for each in sweep.at(1.0))
+    for usual, count in counts.most_common(1):
+        if counts.total() - count < _FEWEST_UNUSUAL:
+            notice(
+                f"{count:,} of the {counts.total():,} answers here are {usual!r}, so the promise says little of "
+                "other answers, which may be lost. Add inputs that get those."
+            )
 
 
 def _has_collapsed(sweep: Sweep, outcomes: Sequence[Outcome]) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from haltwise.interfaces.modality import NumpyModality
 from haltwise.interfaces.samples import Sample
 from haltwise.outputs import claiming
 from haltwise.registry.registry import Plugins
-from haltwise_runtime.errors import HaltwiseError, import_extra, notice
+from haltwise_runtime.errors import HaltwiseError, diverted_notices, import_extra, notice
 from haltwise_runtime.export import numpy_parts
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.predicting import BATCH_SIZE
@@ -72,8 +72,9 @@ def export(
     record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
     with _refusing():
         _check_exportable(loaded)
-    own = [] if data is None else _samples(model, data)
     goal = read_goal(loaded, data, record, max_drop, agreement) if int8 and data is not None else None
+    with diverted_notices() if goal else nullcontext():  # Or they would be given twice.
+        own = [] if data is None else _samples(model, data)
     with _refusing():
         traced, built, samples = _traced(loaded, own)
         assert built.loaded.graphs is not None

@@ -16,7 +16,7 @@ from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
 from haltwise.evaluation.calibration import figures
 from haltwise.evaluation.flops import Flops
-from haltwise.evaluation.promise import Promise
+from haltwise.evaluation.promise import Promise, check_variety
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.search import describe_policy
 from haltwise.evaluation.sweep import Sweep
@@ -73,11 +73,13 @@ def within_tolerance(traced: Traced, exact: Built, sweep: Sweep, promise: Promis
     say(f"Measuring int8 on {len(sweep.store):,} inputs")
     rungs = _rungs(sweep.loaded)
     if (best := _cheapest(traced, exact, rungs, sweep, promise)) is None:
-        goal = ", ".join(f"--{name.replace('_', '-')} {each:g}" for name, each in promise.as_json().items())
+        plain = run_depth(traced.in_int8().loaded, sweep.store, sweep.loaded.halting.at(1.0), BATCH_SIZE, "In int8")
         raise HaltwiseError(
-            f"in int8 this model cannot keep to {goal}, even at full depth and with half of its weights in float32. "
-            "Allow a greater loss, or leave out --int8."
+            f"in int8 this model cannot keep to {promise.flag}, even at full depth and with half of its weights in "
+            f"float32. Wholly in int8, it reaches {promise.loosened_to(sweep, plain).flag} at full depth. "
+            "Allow a greater loss with that flag, or leave out --int8."
         )
+    check_variety(sweep)
     validation = {**rungs[best.rung].validation, "goal": promise.as_json(), "max_drop": promise.tolerance}
     chosen = replace(best.built.loaded, calibration=replace(rungs[best.rung], validation=validation))
     report = {"layers": len(traced.layers), "float_layers": len(best.kept), "is_policy_kept": best.rung == 0}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import haltwise_runtime
 from haltwise_runtime.errors import HaltwiseError
-from haltwise_runtime.examples import Example
+from haltwise_runtime.examples import Example, files_in
 from haltwise_runtime.serving.settings import add_settings
 from haltwise_runtime.terminal import add_depth, answer_line, check_all_answered, run_command, typed_inputs
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
         command.add_argument("model", metavar="DIR", help="an export's folder")
         add_arguments(command)
-        command.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+        command.add_argument("--threads", type=int, metavar="N", help="default: OMP_NUM_THREADS, or every core")
         command.add_argument(
             "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
         )
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
-    parser.add_argument("--from", dest="lines", metavar="FILE", help="read the inputs from a file, one on each line")
+    parser.add_argument("--from", dest="lines", metavar="FILE", help="a file or a pipe with an input on each line")
     parser.add_argument("--skip-errors", action="store_true", help="give a bad input a line of its own, and go on")
     add_depth(parser)
 
@@ -64,19 +64,28 @@ def _predict(arguments: Namespace) -> None:
         errors += [] if outcome else [answer["error"]]
         line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and export.task.summarise(answer))
         print(line, flush=True)
+    if not count:
+        raise HaltwiseError(f"{arguments.lines}: holds no inputs that this model reads.")
     check_all_answered(errors, count)
 
 
 def _listed(path: Path, export: "Export") -> Iterator[Example]:
-    """A path in it is taken from the file's own folder."""
-    from haltwise_runtime.textfiles import Lines
+    """The files in a folder, or the lines of a file or a pipe. A path in a file counts from that file's folder."""
+    from haltwise_runtime.textfiles import Lines, read_text
 
-    if path.suffix.lower() in _TABLES or path.is_dir():
+    if path.is_dir():
+        yield from (Example(each, None, str(each)) for each in files_in(path, export.modality.suffixes))
+        return
+    if path.suffix.lower() in _TABLES:
         raise HaltwiseError(f"{path}: the runtime reads one input from each line of a text file. Tables need haltwise.")
-    for number, line in enumerate(Lines(path), start=1):
-        text = line.strip()
-        source = path.parent / text if text and not export.modality.is_inline else line.removesuffix("\n")
-        yield Example(source, None, f"{path}:{number}", error=None if text else "this line is empty.")
+    lines, home = (Lines(path), path.parent) if path.is_file() else (read_text(path).split("\n"), Path())
+    empty = list[Example]()  # Those at the end are no inputs.
+    for number, line in enumerate(lines, start=1):
+        if text := line.strip():
+            yield from (*empty, Example(text if export.modality.is_inline else home / text, None, f"{path}:{number}"))
+            empty.clear()
+        else:
+            empty.append(Example("", None, f"{path}:{number}", error="this line is empty."))
 
 
 def _serve(arguments: Namespace) -> None:

@@ -134,6 +134,6 @@ def _installed(name: str, package: str) -> Any:
         except Exception as error:
             raise HaltwiseError(f"its preprocessor {point.value} cannot be loaded: {describe(error)}.") from error
     raise HaltwiseError(
-        f"no NumPy preprocessor is installed for its modality {name!r}, from {package}. "
-        "If there is one, install its package, or give its class to `haltwise_runtime.load` as `preprocessor`."
+        f"no NumPy preprocessor is installed for its modality {name!r}, from {package}. The runtime needs one in a "
+        f"module without torch, either as an entry point {_ENTRY_POINTS!r} or given to `load` as `preprocessor`."
     )

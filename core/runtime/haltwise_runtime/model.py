@@ -72,7 +72,7 @@ def load(
     if not isinstance(overrides, Mapping | None):
         raise HaltwiseError('overrides must be a dict, such as {"task.beam": 32}.')
     if preprocessor is not None and not (isinstance(preprocessor, type) and issubclass(preprocessor, Preprocessor)):
-        raise HaltwiseError("preprocessor must be a subclass of haltwise_runtime.Preprocessor, and not an instance.")
+        raise HaltwiseError("preprocessor must be the class itself: a subclass of haltwise_runtime.Preprocessor.")
     sections: dict[str, Any] = {}
     for key, value in (overrides or {}).items():
         section, dot, option = key.partition(".")

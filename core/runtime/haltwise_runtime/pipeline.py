@@ -140,7 +140,7 @@ class Pipeline(ABC):
             return self.halting.fixed(steps, self.calibration.scale)
         if threshold is None:
             return self.halting
-        if not 0 <= threshold <= 1:
+        if isinstance(threshold, str) or not 0 <= threshold <= 1:
             raise HaltwiseError(f"the threshold is {threshold!r}; it must be between 0 and 1.")
         if self.calibration.threshold is None and threshold < 1:
             raise HaltwiseError("this model runs at a fixed depth, so it has no threshold. Give steps instead.")

@@ -129,7 +129,10 @@ def test_a_threshold_that_loses_too_much_is_raised(lopsided):
 @pytest.mark.slow
 def test_a_promise_that_int8_cannot_keep_is_refused(lopsided, monkeypatch):
     monkeypatch.setattr("haltwise.exporting.tolerance._FLOAT_SHARES", ())
-    with pytest.raises(haltwise.HaltwiseError, match=r"cannot keep to --agreement 0\.95, even at full depth"):
+    with pytest.raises(
+        haltwise.HaltwiseError,
+        match=r"cannot keep to --agreement 0\.95, even at full depth.* reaches --agreement 0\.\d",
+    ):
         within_tolerance(*lopsided, Promise("agreement", 0.05))
 
 

@@ -113,7 +113,8 @@ class Sessions:
 
 def _variant_for(shape: tuple[int, ...], known: Sequence[Sequence[object]]) -> int:
     for variant, sides in enumerate(known):
-        if all(side == given or not isinstance(side, int) for side, given in zip(sides, shape, strict=True)):
+        pairs = zip(sides, shape, strict=False)
+        if len(sides) == len(shape) and all(side == given or not isinstance(side, int) for side, given in pairs):
             return variant
     takes = " or ".join(str(tuple(each if isinstance(each, int) else "any" for each in sides)) for sides in known)
     raise HaltwiseError(f"this input has the shape {shape}, but the export takes only {takes}.")

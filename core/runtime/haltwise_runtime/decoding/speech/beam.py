@@ -25,7 +25,7 @@ try:
     from flashlight.lib.text.dictionary import Dictionary
 except ImportError as error:
     raise HaltwiseError(
-        "beam search needs flashlight-text, which is haltwise's `beam` extra: pip install flashlight-text."
+        "beam search needs flashlight-text, which is the `beam` extra: pip install flashlight-text."
     ) from error
 
 TRAIN = "train"
