@@ -56,9 +56,10 @@ def test_without_torch_it_answers_exactly_as_haltwise_does(is_bare, exported, tm
     assert found == [answers(haltwise.load(folder), inputs) for folder, inputs in cases]
 
 
-@pytest.mark.parametrize("folder", sorted(each.parent for each in RELEASED.glob("format-*/*/step.onnx")), ids=str)
-@pytest.mark.parametrize("options", [{}, {"steps": 2}, {"threshold": 0.3}, {"batch_size": 1}])
-def test_every_stored_export_opens_in_it(folder, options, monkeypatch):
+@pytest.mark.parametrize("name", sorted(str(e.parent.relative_to(RELEASED)) for e in RELEASED.glob("*/*/step.onnx")))
+@pytest.mark.parametrize("options", [{}, {"steps": 2}, {"threshold": 1}, {"batch_size": 1}])
+def test_every_stored_export_opens_in_it(name, options, monkeypatch):
+    folder = RELEASED / name
     monkeypatch.chdir(folder.parent / "inputs")
     inputs = [each["input"] for each in json.loads((folder / "expected.json").read_text())["predictions"]]
     ours, theirs = haltwise_runtime.load(folder), haltwise.load(folder)

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -79,7 +80,8 @@ def test_names_that_are_not_utf_8_are_trained_on_traced_drawn_and_tracked(tmp_pa
 
 def test_no_other_command_writes_into_a_live_runs_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "_LOCK_SECONDS", 0)
-    monkeypatch.setattr("haltwise.exporting.run._checked_graphs", lambda *_: ({}, None, {}))
+    monkeypatch.setattr("haltwise.exporting.run._traced", lambda *_: (None, mock.Mock(), []))
+    monkeypatch.setattr("haltwise.exporting.run.check_parity", lambda *_: {})
     original, out = originals.write("bert", tmp_path / "original"), tmp_path / "live"
     for command, source in ((haltwise.export, STORED / "classification"), (haltwise.convert, original)):
         with outputs.claiming(out), pytest.raises(HaltwiseError, match="another run is training into"):
