@@ -9,6 +9,7 @@ from .evaluation.scoring import evaluate
 from .evaluation.tracing import trace
 from .exporting.run import export
 from .inference.predictor import Model, load
+from .interfaces.decoding import DecoderTask
 from .interfaces.head import Adequacy, Head
 from .interfaces.modality import Encoder, Modality, NumpyModality
 from .interfaces.network import Network, StopRule
@@ -48,11 +49,11 @@ from .training.checkup import check_data
 from .training.run import train
 
 __all__ = [
-    "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "Encoder",
-    "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model", "Network", "Notice",
-    "NumpyModality", "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained", "Problem", "ReadRequest",
-    "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule", "Task", "Tokens",
-    "TransformerBlock", "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data", "check_plugin",
-    "checking", "compare", "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice", "probe",
-    "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
+    "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "DecoderTask",
+    "Encoder", "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model",
+    "Network", "Notice", "NumpyModality", "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained",
+    "Problem", "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule",
+    "Task", "Tokens", "TransformerBlock", "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data",
+    "check_plugin", "checking", "compare", "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice",
+    "probe", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
 ]  # fmt: skip

@@ -18,6 +18,7 @@ from haltwise_runtime.preprocessing.audio import AudioPreprocessor
 from haltwise_runtime.preprocessing.sound.decoding import Samples, gather
 from haltwise_runtime.preprocessing.sound.excerpts import EXCERPT_COLUMNS
 from haltwise_runtime.preprocessing.sound.features import FRAME_MS, standardise
+from haltwise_runtime.preprocessing.sound.whisper import WINDOW_FRAMES, as_window, heard_frames
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,7 +90,8 @@ class Audio(haltwise.NumpyModality):
             return replace(
                 sample, values=self._masked(sample.values[None], 1000 / self.preprocessor.log_mel.sample_rate_hz)[0]
             )
-        bands = sample.values.T  # band, frame
+        is_window = options.features == "whisper"
+        bands = sample.values[: heard_frames(sample) if is_window else None].T  # band, frame
         if options.stretch:
             length = max(1, round(bands.shape[1] * (1 + random.uniform(-options.stretch, options.stretch))))
             bands = F.interpolate(bands[None], length, mode="linear")[0]
@@ -98,9 +100,11 @@ class Audio(haltwise.NumpyModality):
         for _ in range(2):
             if widest := round(options.band_mask * len(bands)):
                 bands = mask_along_axis(bands, widest, 0.0, 0)
-        size = options.segment_ms and options.segment_ms // FRAME_MS
-        segments = haltwise.windows(bands.shape[1], size, "second", scale=FRAME_MS / 1000)
-        return haltwise.Sample(self._masked(bands, FRAME_MS).T, segments)
+        frames, size = self._masked(bands, FRAME_MS).T, self.preprocessor.segment_frames
+        if not is_window:
+            return haltwise.Sample(frames, haltwise.windows(len(frames), size, "second", scale=FRAME_MS / 1000))
+        frames = frames if len(frames) <= WINDOW_FRAMES else sample.values  # Or its last words would be cut off.
+        return self._in_torch(as_window(frames.numpy(), len(frames) * FRAME_MS / 1000, size))
 
     def _masked(self, channels: torch.Tensor, place_ms: float) -> torch.Tensor:
         """Many short masks rather than one long one, which would hide whole words of a long clip."""

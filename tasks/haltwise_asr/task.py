@@ -1,25 +1,20 @@
-"""Transcripts, their decoding, and error rates."""
+"""Transcription by CTC."""
 
 import math
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, final
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, final
 
-import numpy as np
 from pydantic import Field
-from rapidfuzz.distance import Levenshtein
 
 import haltwise
 from haltwise_asr.head import CtcHead, Emissions, frames_needed
+from haltwise_asr.speech import SpeechTask
 from haltwise_runtime.decoding.base import Output
 from haltwise_runtime.decoding.ctc import CtcDecoder, spelt
 from haltwise_runtime.decoding.speech.ngrams import estimate_arpa
 from haltwise_runtime.decoding.speech.normalisation import Spelling, spelling_of
 from haltwise_runtime.decoding.speech.vocabulary import learn_units
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _Answers = Sequence[Mapping[str, Any]]
 _NAMED_CHARACTERS = 3
@@ -28,19 +23,10 @@ _COLLAPSED_CER = 0.95
 
 
 @final
-class Transcription(haltwise.Task):
+class Transcription(SpeechTask):
     """Text from speech, by CTC, with a time for each word."""
 
-    metric = "wer"
-    default_agreement = 0.95
-    higher_is_better = False
-    target_kind = "transcript"
-    columns = ("text", "sentence", "transcript", "transcription")
-    allows_empty_targets = True
     adjustable = CtcDecoder.adjustable
-    joins = True
-    risk_meaning = "the word edits between its two transcripts, over the length of the longer"
-    counted = "characters"
 
     class Options(CtcDecoder.Options):
         units: Literal["subwords", "characters"] = "subwords"
@@ -101,8 +87,8 @@ class Transcription(haltwise.Task):
         return text
 
     def obstacle(self, target: str, sample: haltwise.Sample, stride: int) -> str | None:
-        if target and sample.is_blank:
-            return "the clip is silence or one steady sound, such as a hum or a tone, but its transcript has words."
+        if cause := super().obstacle(target, sample, stride):
+            return cause
         if frames_needed(self._vocabulary.encode(target)) > math.ceil(sample.segments.ids.shape[-1] / stride):
             return (
                 "the clip is too short for its transcript: CTC needs a token for each unit, and one between repeats. "
@@ -119,69 +105,11 @@ class Transcription(haltwise.Task):
     def join(self, answers: _Answers, spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         return self._decoder.join(answers, spans)
 
-    def metrics(self, answers: _Answers, targets: Sequence[str]) -> dict[str, float]:
-        heard = self._scored(answers)
-        return {name: _rate(_tallies(heard, targets, split)) for name, split in (("wer", str.split), ("cer", str))}
-
-    def resampler(self, answers: _Answers, targets: Sequence[str]) -> Callable[[Sequence[int]], float]:
-        tallies = _tallies(self._scored(answers), targets, str.split)
-        return lambda drawn: _rate(tallies[list(drawn)])
-
-    def is_correct(self, answer: Mapping[str, Any], target: str) -> bool:
-        return self._scored([answer]) == [target]
-
-    def _scored(self, answers: _Answers) -> list[str]:
-        """Spelt as the references are: a model may emit what they have lost, such as a closing apostrophe."""
-        return [self._normalise(answer["text"]) for answer in answers]
+    def _scored(self, answer: Mapping[str, Any], target: str) -> tuple[str, str]:
+        """A model may emit what the references have lost, such as a closing apostrophe."""
+        return self._normalise(answer["text"]), target
 
     def diagnose(self, metrics: Mapping[str, float]) -> str | None:
         if _COLLAPSED_CER <= metrics["cer"] <= 1:
             return "CTC emits almost only blanks. Train for longer (trainer.max_time), or on shorter clips first."
         return None
-
-    def count(self, target: str) -> Mapping[str, int]:
-        return Counter(target.replace(" ", ""))
-
-    def as_answer(self, target: str) -> Mapping[str, Any]:
-        return {"text": target}
-
-    def as_target(self, answer: Mapping[str, Any]) -> str:
-        return str(answer["text"])
-
-    def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
-        return float(Levenshtein.normalized_distance(answer["text"].split(), full["text"].split()))
-
-    def segment_labels(self, answer: Mapping[str, Any], target: str, segments: haltwise.Segments) -> list[str] | None:
-        """References have no times, so this goes by where the model emits."""
-        if segments.ids.dim() != 1:
-            return None
-        words = np.array([(word["start"], word["end"]) for word in answer["words"]]).reshape(-1, 2)
-        starts, ends = segments.places.numpy().T[..., None]
-        has_word = ((words[:, 0] < ends - 1e-3) & (words[:, 1] > starts + 1e-3)).any(axis=1)
-        return ["a word emitted" if each else "nothing emitted" for each in has_word]
-
-    def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
-        axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
-        shown_to = axes.get_xlim()[1]  # Of a long recording, only the start is drawn.
-        for word in (word for word in answer.get("words", ()) if word["start"] < shown_to):
-            axes.axvline(word["start"], color="#d55e00", linewidth=0.8)
-            plate = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 1}
-            axes.text(word["start"], 0.97, word["word"][:30], rotation=90, va="top", bbox=plate, parse_math=False)
-
-    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
-        return self._decoder.summarise(answer)
-
-    def sample_row(self, answer: Mapping[str, Any], target: str) -> Mapping[str, str]:
-        return {"reference": target[:1000], "transcript": answer["text"][:1000]}
-
-
-def _tallies(texts: Sequence[str], targets: Sequence[str], split: Callable[[str], Sequence[str]]) -> Any:
-    """Each example's edits, and the length of its reference."""
-    pairs = zip(map(split, texts), map(split, targets), strict=True)
-    return np.array([(Levenshtein.distance(heard, said), len(said)) for heard, said in pairs])
-
-
-def _rate(tallies: Any) -> float:
-    """Over the corpus, not the mean of each clip's. With nothing said it is the number of insertions, as in jiwer."""
-    edits, length = tallies.sum(axis=0).tolist()
-    return float(edits / max(length, 1))

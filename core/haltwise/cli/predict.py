@@ -10,14 +10,23 @@ import haltwise
 from haltwise.cli.common import add_model, load_model, passed
 from haltwise.outputs import check_writable
 from haltwise_runtime.errors import HaltwiseError, describe, suggest
-from haltwise_runtime.terminal import add_depth, answer_line, check_all_answered, one_line, typed_inputs
+from haltwise_runtime.terminal import (
+    add_depth,
+    add_speech,
+    answer_line,
+    asked_of,
+    check_all_answered,
+    one_line,
+    typed_inputs,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
     parser.add_argument("--from", dest="table", metavar="FILE", help="read the inputs from a table or a data set")
-    parser.add_argument("--format", metavar="NAME", help="print one file in a task's own format: coco for a detector")
+    parser.add_argument("--format", metavar="NAME", help="srt, vtt or txt for speech, and coco for a detector")
+    add_speech(parser)
     parser.add_argument("--draw", metavar="DIR", help="also save a picture of each input with its answer")
     parser.add_argument("--explain", metavar="FILE.html", help="also write a page that shows the depth over each input")
     parser.add_argument("--skip-errors", action="store_true", help="give a bad input a line of its own, and go on")
@@ -30,10 +39,16 @@ def run(arguments: Namespace) -> None:
     from haltwise.inference.predictor import answers, row_examples
     from haltwise_runtime.examples import located
     from haltwise_runtime.predicting import input_examples
+    from haltwise_runtime.transcripts import Transcripts
 
     model = load_model(arguments)
     loaded, task = model._loaded, model._loaded.task
-    if arguments.format and arguments.format not in task.formats:
+    asked, is_transcript = loaded.asking(**asked_of(arguments)), arguments.format and task._transcribes
+    transcripts = Transcripts(loaded, arguments.format, arguments.out) if is_transcript else None
+    as_one_file = None if transcripts else arguments.format
+    if as_one_file and arguments.out:
+        raise HaltwiseError("--out is for speech. Other formats are printed, so write `> FILE`.")
+    if as_one_file and as_one_file not in task.formats:
         offered = suggest(arguments.format, task.formats, listed_as="Its formats")
         raise HaltwiseError(f"this model cannot write {arguments.format!r}. {offered}")
     examples: Iterable[haltwise.Example]
@@ -48,13 +63,14 @@ def run(arguments: Namespace) -> None:
     if arguments.explain:
         check_explainable(Path(arguments.explain), len(examples := list(examples)))
 
-    answered = answers(model, examples, **passed(arguments, "batch_size", "threshold", "steps", "skip_errors"))
+    options = passed(arguments, "batch_size", "threshold", "steps", "skip_errors")
+    answered = answers(asked, examples, **options, watch=transcripts.watch if transcripts else None)
     held, errors, number = [], [], 0
     for number, (example, prediction, outcome) in enumerate(answered, start=1):
         answer = vars(prediction)
         try:
             with located(example.where):
-                if outcome and arguments.format:  # Alone, so that one input cannot cost the whole file.
+                if outcome and as_one_file:  # Alone, so that one input cannot cost the whole file.
                     task.write(arguments.format, [example], [answer])
                 if outcome and arguments.draw:
                     path = draw_answer(loaded, example, answer, Path(arguments.draw), number)
@@ -63,14 +79,16 @@ def run(arguments: Namespace) -> None:
             if not arguments.skip_errors:
                 raise
             answer, outcome = {"input": answer["input"], "error": describe(error)}, None
+        if transcripts:
+            transcripts.add(answer)
         if outcome is None:
             errors.append(answer["error"])
-        elif arguments.format or arguments.explain:
+        elif as_one_file or arguments.explain:
             held.append((example, answer, outcome))
         if outcome is None or not arguments.format:
             line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and task.summarise(answer))
             print(line, file=sys.stderr if arguments.format else sys.stdout, flush=True)
-    if arguments.format:
+    if as_one_file:
         print(task.write(arguments.format, [each[0] for each in held], [each[1] for each in held]))
     if arguments.explain and held:
         cap = arguments.steps or max(model.max_steps, loaded.policy_for(arguments.threshold, None).most_steps)

@@ -52,7 +52,7 @@ def add_convert(parser: ArgumentParser) -> None:
 
 
 def convert(arguments: Namespace) -> None:
-    """Turn a pretrained ViT, BERT or wav2vec2 into a model folder."""
+    """Turn a pretrained ViT, BERT, wav2vec2 or Whisper into a model folder."""
     model = haltwise.convert(arguments.model, arguments.out, **passed(arguments, "overwrite", "plugins"))
     config, source = model._loaded.config, dict(model._loaded.source or {})
     if pinned := re.fullmatch(r"(.+)@([0-9a-f]{40})", source["model"]):
@@ -63,7 +63,9 @@ def convert(arguments: Namespace) -> None:
         {"out": arguments.out, **source, **kinds, "max_steps": model.max_steps},
         f"Saved {arguments.out}: {config.modality.name} {config.task.name}, {model.max_steps} steps.",
         f"At full depth it is within {source['error']:.0e} of the original.",
-        f"To make it halt, give it to `haltwise accelerate`, or train any preset with --init {arguments.out}.",
+        f"To make it halt, give it to `haltwise accelerate`, or train any preset with --init {arguments.out}."
+        if model.threshold is None
+        else "Its padding halts already. To halt pauses too, give it to `haltwise accelerate`.",
     )
 
 

@@ -4,18 +4,19 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import torch
 from onnx import ModelProto
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.exporting.graphs import encoder_graph, traced_stages
+from haltwise.exporting.graphs import decoder_graph, encoder_graph, traced_stages
 from haltwise.exporting.int8 import Quantiser
 from haltwise.exporting.joining import whole_graphs
 from haltwise.exporting.stages import Traits, stages_of
 from haltwise.inference.graphs import Graphs
 from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.decoding import DecoderHead
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, Sample, scaled
 from haltwise_runtime.engine.driver import Driver
@@ -45,17 +46,19 @@ class Traced:
             is_gated=is_gated,
             has_is_read=tokens.is_read is not None,
             merges="merge" in (policy.store, loaded.core.store),
-            retries=policy.retry is not None,
+            retries=policy.retry is not None and not network.head._is_decoder,
         )
         scales = dict.fromkeys([1.0, policy.scale, loaded.calibration.scale] if is_fixed else [1.0])
         examples, (stages, manifest) = [scaled(example, each) for each in scales], stages_of(network, traits)
         self._variants = {"encoder": [encoder_graph(network.encoder, each, is_fixed=is_fixed) for each in examples]}
         self._variants |= traced_stages(stages, manifest)
         shapes = [tuple(each.values.shape) for each in examples] if len(examples) > 1 else []
-        is_step_heavy = _share_beside_step(network, example) < _LIGHT_SHARE
-        self._manifest = manifest.model_copy(
-            update={"is_fused": True, "shapes": shapes, "is_step_heavy": is_step_heavy}
-        )
+        facts: dict[str, Any] = {"is_fused": True, "shapes": shapes}
+        if isinstance(network.head, DecoderHead):
+            self._variants["decoder"], facts["decoder"] = [decoder_graph(network.head.decoder)], network.head.shape
+        else:
+            facts["is_step_heavy"] = _share_beside_step(network, example) < _LIGHT_SHARE
+        self._manifest = manifest.model_copy(update=facts)
         self._loaded = loaded
 
     @cached_property
@@ -76,7 +79,16 @@ class Traced:
             e.rewritten([n for n in e.products if (variant, n) not in kept]) for variant, e in enumerate(self.steps)
         ]
         encoders = [each.rewritten(each.tables) for each in map(Quantiser, self._variants["encoder"])]
-        return self._built(self._variants | {"encoder": encoders, "step": steps}, "int8")
+        return self._built(self._variants | {"encoder": encoders, "step": steps} | self._writing_in_int8, "int8")
+
+    @cached_property
+    def _writing_in_int8(self) -> dict[str, list[ModelProto]]:
+        """A decoder is most of its model's weights, and reads them all for each token."""
+        stages = ("head", "decoder") if "decoder" in self._variants else ()
+        return {
+            name: [each.rewritten([*each.products, *each.tables]) for each in map(Quantiser, self._variants[name])]
+            for name in stages
+        }
 
     def _built(self, variants: Mapping[str, Sequence[ModelProto]], precision: str) -> Built:
         graphs, core = whole_graphs(variants), self._loaded.network.core

@@ -20,8 +20,10 @@ from torch.export import Dim
 from haltwise.exporting.stages import GateStage, Stage, StepStage
 from haltwise.interfaces.modality import Encoder
 from haltwise.interfaces.samples import Batch, Sample
+from haltwise.model.decoder import Decoder
 from haltwise.progress import tracked
 from haltwise_runtime.engine.manifest import Manifest
+from haltwise_runtime.engine.stack import STORE
 from haltwise_runtime.errors import HaltwiseError
 
 _OPSET = 23  # The first with attention and rotary positions as operators.
@@ -86,6 +88,21 @@ def encoder_graph(encoder: Encoder, example: Sample, *, is_fixed: bool) -> onnx.
         return traced(2, (0, *places))
     except HaltwiseError:
         return traced(1, places)
+
+
+def decoder_graph(decoder: Decoder) -> onnx.ModelProto:
+    shape, (inputs, beams, new, past, keys) = decoder.shape, (3, 2, 5, 7, 11)
+    given: dict[str, tuple[Tensor, Collection[int]]] = {
+        "ids": (torch.zeros(inputs, beams, new, dtype=torch.long), (0, 1, 2)),
+        "positions": (torch.arange(new), (0,)),
+        "past_bias": (torch.zeros(new, past + new), (0, 1)),
+        "key_bias": (torch.zeros(inputs, keys), (0, 1)),
+    }
+    for index, (rows, width) in enumerate(
+        [(inputs * beams, past)] * 2 * shape.layers + [(inputs, keys)] * 2 * shape.layers
+    ):
+        given[f"{STORE}{index}"] = torch.zeros(rows, shape.heads, width, shape.dim // shape.heads), (0, 2)
+    return with_weights(_trace("decoder", decoder, given), {})
 
 
 def stage_graphs(name: str, variants: Sequence[Stage], fixed: Mapping[str, int]) -> list[onnx.ModelProto]:

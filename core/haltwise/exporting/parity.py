@@ -13,11 +13,17 @@ from torch import Tensor
 from haltwise.exporting.stages import tensors_in
 from haltwise.inference.graphs import Graphs
 from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.decoding import DecoderHead
 from haltwise.interfaces.samples import Batch, Sample, windows
 from haltwise.model.stopping import Running, Scores, as_scores
+from haltwise_runtime.engine.stack import GraphStack
 from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices
+from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import HaltingPolicy, Request
+from haltwise_runtime.writing.passes import Encode
+from haltwise_runtime.writing.stack import Memory, Stack
+from haltwise_runtime.writing.stores import Stores
 
 TOLERANCE = 1e-3  # Rounding gives about 1e-6, and a graph that is wrong far more.
 _NEAR_THRESHOLD = 1e-4
@@ -39,7 +45,7 @@ def stress_samples(loaded: LoadedModel, samples: Sequence[Sample], *, is_fixed: 
         torch.manual_seed(0)
         found = [loaded.modality.perturb(each, 1.0) for each in samples[:2]]
     values, segments = (shortest := min(samples, key=lambda each: each.values.numel())).values, shortest.segments
-    if segments.ids.dim() == 1 and not is_fixed:
+    if segments.ids.dim() == 1 and segments.idle is None and not is_fixed:
         size = -(-len(values) // len(segments.places))
         found.append(Sample(torch.cat([values] * _LONGER), windows(_LONGER * len(values), size, segments.unit)))
         try:
@@ -75,15 +81,40 @@ def check_parity(loaded: LoadedModel, graphs: Graphs, samples: Sequence[Sample])
                 if lead is not None and each.leads is not None:
                     worst = max(worst, _error(torch.tensor(each.leads[row]), torch.tensor(lead)))
                 depths.update(filter(None, its_depths))
+    if graphs.driver.stack and isinstance(head := loaded.network.head, DecoderHead):
+        requests = [Request(each, loaded.policy) for each in samples[:3]]
+        written = (
+            _some_steps(head, loaded.runner.run, requests),
+            _some_steps(graphs.driver.stack, graphs.run, requests),
+        )
+        worst = max(worst, *map(_error, *written))
     if worst > TOLERANCE:
         raise HaltwiseError(f"its graphs differ from it by {worst:.2g} on inputs that they were not traced with.")
     return {"inputs": len(samples), "depths": sorted(depths), "error": worst}
+
+
+def _some_steps(stack: Stack, encode: Encode, requests: Sequence[Request]) -> list[Tensor]:
+    """What a decoder gives for a prefix, and then for two beams of the last input alone."""
+    outputs = (finished.output for each in requests for finished in encode([each]))
+    stores = Stores(
+        stack,
+        [
+            Memory(rows[0].numpy() if isinstance(stack, GraphStack) else rows[0], counts[0].numpy())
+            for rows, counts in outputs
+        ],
+    )
+    first = stores.add(np.arange(4 * len(requests)).reshape(-1, 1, 4))
+    stores.keep({len(requests) - 1: [0, 0]})
+    return [torch.from_numpy(each) for each in (*first, *stores.add(np.array([[[1], [2]]])))]
 
 
 def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[HaltingPolicy]:
     """Whatever the rule makes of these inputs, some segments halt at every step, and beside others that go on."""
     cap, generator = loaded.config.core.max_steps, np.random.default_rng(0)
     yield loaded.halting.fixed(cap)
+    if loaded.core.merged:  # Nothing halts after the start.
+        yield from map(loaded.halting.at, (PADDING_ALONE, 0.5))
+        return
     yield from (each for each in (loaded.policy, loaded.halting) if each.scale < 1 and not each.is_gated)
     yield loaded.halting.forcing([[1 + index % cap] for index in range(len(samples))])
     drawn = [generator.integers(1, cap + 1, len(each.segments.places)).tolist() for each in samples]
@@ -97,7 +128,7 @@ def _policies(loaded: LoadedModel, samples: Sequence[Sample]) -> Iterator[Haltin
 
 def _in_torch(loaded: LoadedModel, request: Request) -> tuple[list[Tensor], list[int], float | None]:
     batch, tokens = loaded.runner.encode([request])  # Even alone, an input may be given padding.
-    by_token = ("values", "is_padding", "segment", "positions", "is_read")
+    by_token = ("values", "is_padding", "segment", "positions", "is_read", "_counts")
     real = {name: each[~tokens.is_padding][None] for name in by_token if (each := getattr(tokens, name)) is not None}
     finished = loaded.runner.run_tokens([request], batch, replace(tokens, **real))
     return tensors_in(finished.output), finished.depths[0], finished.leads[0] if finished.leads else None

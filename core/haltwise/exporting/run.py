@@ -119,7 +119,7 @@ def _runtime_obstacle(loaded: LoadedModel) -> str | None:
 
 
 def _check_exportable(loaded: LoadedModel) -> None:
-    if not loaded.task._is_one_pass:
+    if not (loaded.task._is_one_pass or loaded.network.head._is_decoder):
         raise HaltwiseError("it writes its answers token by token.")
     if loaded.config.parts:
         raise HaltwiseError("its inputs are fused from several parts.")
@@ -141,7 +141,7 @@ def _traced(loaded: LoadedModel, own: list[Sample]) -> tuple["Traced", "Built", 
     from haltwise.exporting.building import Traced
 
     network, toys = loaded.network, toy_samples(loaded)
-    if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core")) > _LARGEST_GRAPH:
+    if max(sum(each.nbytes for each in network.part(name)) for name in ("encoder", "core", "head")) > _LARGEST_GRAPH:
         raise HaltwiseError("an ONNX graph holds at most 2 GB of weights.")
     if len(samples := sorted([*toys, *own], key=lambda each: each.values.numel())) < 2:
         raise HaltwiseError("its modality offers no toy inputs that it can read. Give some of your own, with --data.")

@@ -227,13 +227,14 @@ class HeadStage(Stage):
         sizes: Int[Tensor, "input segment"],
         depths: Int[Tensor, "input segment"],
         is_passed: Bool[Tensor, "input width"],
+        counts: Int[Tensor, "input width"],
     ) -> dict[str, Tensor]:
         def pool(*_: Tensor) -> Tensor:
             pooled: Tensor = self.own(_pooled(self.options, reads, grid, grid_weights))
             return pooled
 
         values = F.embedding(grid, reads) * ~is_padding[..., None]
-        readout = Readout(values, is_padding, segment, places, sizes, depths, self.traits.stride, pool)
+        readout = Readout(values, is_padding, segment, places, sizes, depths, self.traits.stride, pool, _counts=counts)
         return _answers(self, readout, is_passed if self.traits.has_is_read else None)
 
 

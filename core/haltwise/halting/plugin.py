@@ -22,6 +22,7 @@ def register_stop_rules(register: Register) -> None:
     register("redundancy", "haltwise.halting.redundancy:Redundancy")
     register("patience", "haltwise.halting.rules:Patience")
     register("change", "haltwise.halting.rules:Change")
+    register("idle", "haltwise.halting.rules:Idle")
 
 
 @hookimpl

@@ -144,3 +144,16 @@ def _hashed(choices: Tensor, places: Tensor) -> Tensor:
 
 def _probabilities(network: Network, running: Running) -> Tensor:
     return probabilities_of(network.head, running.pooled if network.head.is_pooled else running.tokens)
+
+
+@final
+class Idle(StopRule):
+    """The modality's word alone, as with Whisper's padding: idle segments halt before the first step, and no others.
+
+    It goes with `core.merged`.
+    """
+
+    _takes_mixed_steps = True
+
+    def score(self, network: Network, running: Running) -> Tensor:
+        return torch.zeros_like(running.sizes, dtype=torch.float32)

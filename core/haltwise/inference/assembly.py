@@ -9,6 +9,7 @@ import torch
 
 from haltwise.config.schema import Config, Part
 from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.decoding import DecoderTask
 from haltwise.interfaces.fusion import FUSED, Fused, FusedEncoder
 from haltwise.interfaces.modality import Encoder, Modality
 from haltwise.interfaces.network import Network
@@ -103,6 +104,8 @@ def assemble(config: Config, registry: Registry, states: Mapping[str, Any]) -> L
         resolved["core"] = shape = replace(shape, exits="pooled" if is_pooled else "token")
     if shape.exits == "pooled" and not is_pooled:
         raise HaltwiseError("core.exits is pooled, but this task answers from each token. Set it to token.")
+    if shape.merged and not isinstance(task, DecoderTask):
+        raise HaltwiseError("core.merged is for a model with a decoder, such as Whisper. Set it to 0.")
     if task._gates is not None:
         config = config.model_copy(update={"halting": config.halting.model_copy(update={"gates": task._gates})})
     block, block_options = configure(registry, "block", config.block)
@@ -125,7 +128,7 @@ def check_pairing(config: Config, modality: Modality, task: Task) -> None:
 
 def _is_pooled(task: Task, dim: int) -> bool:
     with torch.random.fork_rng(devices=[]):
-        return task.head(dim).is_pooled
+        return not isinstance(task, DecoderTask) and task.head(dim).is_pooled
 
 
 def share(models: Iterable[LoadedModel]) -> None:

@@ -18,7 +18,7 @@ from haltwise.config.layers import ALONE
 from haltwise.config.schema import Config
 from haltwise.data.splits import Record
 from haltwise.inference.assembly import adjust, assemble, components, share
-from haltwise.inference.graphs import IN_GRAPHS, Graphs, hollow
+from haltwise.inference.graphs import Graphs, hollow, in_graphs
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
 from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
@@ -72,7 +72,7 @@ def write_folder(
         _stored_name(stream, name): tensor.cpu().contiguous().clone()
         for stream, loaded in models.items()
         for name, tensor in loaded.network.distinct_weights().items()
-        if not (loaded.graphs and name.startswith(IN_GRAPHS))
+        if not (loaded.graphs and name.startswith(in_graphs(loaded.network)))
     }
     described = {stream: _describe(loaded) for stream, loaded in models.items()}
     stored = save(weights)

@@ -15,8 +15,7 @@ from haltwise.model.tokens import Readout
 from haltwise_runtime.engine.driver import Driver
 from haltwise_runtime.policy import Finished, Request
 
-IN_GRAPHS = ("encoder.", "core.block.", "core.other_blocks.")
-"""The weights that only the graphs hold. The others are stored as ever."""
+_IN_GRAPHS = ("encoder.", "core.block.", "core.other_blocks.")
 
 
 @final
@@ -65,9 +64,15 @@ def with_tensors(output: Any, change: Callable[[Tensor], Any]) -> Any:
     return change(output) if isinstance(output, Tensor) else tree_map(visit, output)
 
 
+def in_graphs(network: Network) -> tuple[str, ...]:
+    """How the names begin of the weights that only the graphs hold. The others are stored as ever."""
+    return (*_IN_GRAPHS, "head.") if network.head._is_decoder else _IN_GRAPHS
+
+
 def hollow(network: Network) -> set[str]:
     """Free the weights that lie in the graphs, and return their names. They can still count FLOPs, but not answer."""
-    hollowed = {name: each for name, each in network.state_dict(keep_vars=True).items() if name.startswith(IN_GRAPHS)}
+    weights = network.state_dict(keep_vars=True)
+    hollowed = {name: each for name, each in weights.items() if name.startswith(in_graphs(network))}
     for each in (each for each in hollowed.values() if each.is_floating_point()):
         each.data = torch.tensor(math.nan).expand(each.shape)
     return set(hollowed)

@@ -10,6 +10,7 @@ from haltwise.config.schema import Config
 from haltwise.data.discovery import read_request
 from haltwise.inference.graphs import Graphs
 from haltwise.inference.stepping import TorchStepper
+from haltwise.interfaces.decoding import DecoderTask
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network, StopRule
@@ -20,7 +21,8 @@ from haltwise.registry.registry import Registry
 from haltwise_runtime.architecture import CoreOptions
 from haltwise_runtime.calibration import Calibration
 from haltwise_runtime.errors import HaltwiseError, suggest
-from haltwise_runtime.pipeline import Pipeline, Stepper
+from haltwise_runtime.options import parse_options
+from haltwise_runtime.pipeline import Answer, Pipeline, Stepper
 from haltwise_runtime.policy import Finished, Outcome, Request
 
 _AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -65,11 +67,25 @@ class LoadedModel(Pipeline):
 
     @property
     def runner(self) -> Runner:
-        return Runner(self.network, self.device, self.autocast, self.graphs and self.graphs.run)
+        return Runner(
+            self.network,
+            self.device,
+            self.autocast,
+            self.graphs and self.graphs.run,
+            self.graphs and self.graphs.driver.stack,
+        )
 
     @property
     def stepper(self) -> Stepper | None:
         return (self.graphs or TorchStepper(self.runner)) if self.task._is_one_pass else None
+
+    def _with_task_options(self, changes: Mapping[str, Any]) -> "LoadedModel":
+        task = type(self.task)(parse_options(self.task.Options, dict(self.task.options) | dict(changes)))
+        task.restore(self.states["task"])
+        return replace(self, task=task)
+
+    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        return self.task.going_on(answers) if isinstance(self.task, DecoderTask) else {}
 
     @torch.inference_mode()
     def run(self, requests: Sequence[Request], targets: Sequence[Any] | None = None) -> list[Outcome]:

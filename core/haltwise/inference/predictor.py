@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from operator import length_hint
 from pathlib import Path
@@ -21,7 +22,18 @@ from haltwise.registry.registry import Plugins, Registry
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.examples import Example
 from haltwise_runtime.pickling import Origin
-from haltwise_runtime.predicting import BATCH_SIZE, Answered, Prediction, answers_by_chunk, input_examples, is_table
+from haltwise_runtime.pipeline import Pipeline
+from haltwise_runtime.predicting import (
+    BATCH_SIZE,
+    Answered,
+    OnSegment,
+    Prediction,
+    answers_by_chunk,
+    input_examples,
+    is_table,
+    predictions,
+)
+from haltwise_runtime.running import Progress, Watch
 
 
 @final
@@ -83,14 +95,23 @@ class Model:
         steps: int | None = None,
         stream: str | None = None,
         skip_errors: bool = False,
+        language: str | None = None,
+        translate: bool | None = None,
+        prompt: str | None = None,
+        word_times: bool | None = None,
+        on_segment: OnSegment | None = None,
     ) -> list[Prediction]:
         """One prediction for each input, or for each row of a DataFrame or a Hugging Face Dataset, in order.
 
         `steps` runs a fixed depth, with no gate. With `skip_errors`, an input that fails has an `error` for its answer.
+        The next four set Whisper's options for this call. `on_segment` is given each stretch of speech as it comes.
         """
         model = self.stream(stream)
         examples = row_examples(model, inputs) if is_table(inputs) else input_examples(model._loaded, inputs)
-        return [each.prediction for each in answers(model, examples, batch_size, threshold, steps, skip_errors)]
+        loaded = model._loaded.asking(language=language, translate=translate, prompt=prompt, word_times=word_times)
+        return predictions(
+            loaded, partial(answers, loaded, examples, batch_size, threshold, steps, skip_errors), on_segment
+        )
 
 
 def row_examples(model: Model, data: Any) -> Iterator[Example]:
@@ -103,18 +124,27 @@ def row_examples(model: Model, data: Any) -> Iterator[Example]:
 
 
 def answers(
-    model: Model,
+    model: Pipeline,
     examples: Iterable[Example],
     batch_size: int = BATCH_SIZE,
     threshold: float | None = None,
     steps: int | None = None,
     skip_errors: bool = False,
+    watch: Watch | None = None,
 ) -> Iterator[Answered]:
     """In order, and as they come. An error is raised in its input's turn; that of an unusable row never is."""
-    policy, bar, count = model._loaded.policy_for(threshold, steps), progress_bar(), 0
+    policy, bar, count = model.policy_for(threshold, steps), progress_bar(), 0
     job = bar.add_task("Predicting", total=length_hint(examples) or None)
+
+    def show(progress: Progress) -> None:
+        if watch:
+            bar.stop()
+            watch(progress)
+            bar.start()
+        bar.update(job, completed=count + (progress.share or 0))
+
     with bar:
-        for chunk in answers_by_chunk(model._loaded, examples, policy, batch_size, skip_errors, source_of):
+        for chunk in answers_by_chunk(model, examples, policy, batch_size, skip_errors, source_of, show):
             bar.stop()  # The caller may print to the same terminal.
             for answered in chunk:
                 count += 1

@@ -31,6 +31,7 @@ class Head(nn.Module, ABC):
     """Whether it answers from the pooled read-out, rather than from each token."""
     reads_pooled_only: ClassVar[bool] = False
     """Whether `forward` reads nothing but `readout.pooled()`. The last step then skips tokens that are not pooled."""
+    _is_decoder: ClassVar[bool] = False  # Its output is what a second stack attends to, and is no answer yet.
 
     @abstractmethod
     def forward(self, readout: Readout) -> Any: ...

@@ -84,6 +84,10 @@ class Modality(ABC):
         """Bring a file into memory, as a source that `read` accepts too. This is what `bench` times apart."""
         return source
 
+    def _extent(self, source: Any) -> float | None:
+        """Where a long input ends, in the unit of its segments, if that can be told without reading it."""
+        return None
+
     @abstractmethod
     def read(self, source: Any) -> Sample:
         """One input's values and segments. Raise `HaltwiseError` for a source that cannot be used."""
@@ -128,6 +132,7 @@ class NumpyModality(Modality):
 
     Preprocessor: ClassVar[type[preprocessing.Preprocessor]]
     """It also gives this class its `suffixes`, `is_inline` and `adjustable`, and by default its `Options`."""
+    _in_torch = staticmethod(in_torch)
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
@@ -145,6 +150,9 @@ class NumpyModality(Modality):
 
     def decode(self, source: Any) -> Any:
         return self.preprocessor.decode(source)
+
+    def _extent(self, source: Any) -> float | None:
+        return self.preprocessor._extent(source)
 
     def read(self, source: Any) -> Sample:
         return in_torch(self.preprocessor.read(source))

@@ -16,6 +16,7 @@ from haltwise.model.gate import Gate, Gates
 from haltwise.model.stopping import Running, Scorer, Scores, as_scores
 from haltwise.model.tokens import Tokens
 from haltwise_runtime import options as base
+from haltwise_runtime.idling import PADDING_ALONE
 
 
 class StopRule(ABC):
@@ -71,7 +72,9 @@ class Network(nn.Module):
 
     def tokens(self, batch: Batch, targets: Sequence[Any]) -> Tokens:
         """What goes into the core for a loss on these encoded targets."""
-        return self.head.extend(self.encoder(batch), targets)
+        tokens, merged = self.encoder(batch), self.core.options.merged
+        tokens = batch._stand_ins(tokens, [(PADDING_ALONE, merged)] * len(batch.segments)) if merged else tokens
+        return self.head.extend(tokens, targets)
 
     def gate_logits(self, running: Running) -> Tensor:
         """The learned gate's logit for each running segment."""

@@ -18,6 +18,7 @@ from haltwise.model.state import State
 from haltwise.model.stopping import Scorer, forced_depths
 from haltwise.model.tokens import Tokens
 from haltwise_runtime.policy import Finished, Outcome, Request
+from haltwise_runtime.writing.stack import Stack
 
 Targets = Mapping[Request, Any]
 """As `Task.encode` gives them."""
@@ -30,6 +31,7 @@ class Runner:
     device: torch.device
     autocast: torch.dtype | None = None
     graphs: Callable[[Sequence[Request]], Iterable[Finished]] | None = None  # An export's, in place of the network.
+    stack: Stack | None = None  # And its decoder, if it has one.
 
     def run(self, requests: Sequence[Request]) -> list[Finished]:
         if self.graphs is not None:
@@ -39,7 +41,10 @@ class Runner:
     def encode(self, requests: Sequence[Request]) -> tuple[Batch, Tokens]:
         batch = Batch.of([scaled(each.sample, each.policy.scale) for each in requests])
         with self.precision():
-            return batch, self.network.encoder(batch.to(self.device))
+            tokens = self.network.encoder(batch.to(self.device))
+        if self.network.core.options.merged:
+            tokens = batch._stand_ins(tokens, [(each.threshold, each.policy.merged) for each in requests])
+        return batch, tokens
 
     def run_tokens(self, requests: Sequence[Request], batch: Batch, tokens: Tokens) -> Finished:
         with self.precision():
@@ -69,8 +74,8 @@ class Runner:
             [row[:count] + [0] * (count - len(row)) for row, count in zip(rows, counts, strict=True)]
             for rows in readout._executed()
         )
-        may_retry = any(each.policy.retry is not None for each in requests)
         head, tokens = self.network.head, state.layout.tokens
+        may_retry = not head._is_decoder and any(each.policy.retry is not None for each in requests)
         is_passed = None if tokens.is_read is None or not may_retry else ~tokens.is_read[:, tokens._unread :]
         leads = least_leads(head, readout, is_passed).tolist() if may_retry else None
         return Finished(requests, head(readout), depths, sizes, batch, leads)

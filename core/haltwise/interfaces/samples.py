@@ -1,10 +1,11 @@
 """One input as a modality reads it, and several padded into a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self, final
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from haltwise.model.tokens import Tokens
 from haltwise_runtime import samples as base
 from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.idling import token_counts
 from haltwise_runtime.numpyfiles import untensored
 
 
@@ -81,7 +83,8 @@ def in_torch(sample: base.Sample) -> Sample:
 
 
 def _segments_in_torch(segments: base.Segments) -> Segments:
-    return Segments(torch.from_numpy(segments.ids), torch.from_numpy(segments.places), segments.unit, segments.wording)
+    ids, places = torch.from_numpy(segments.ids), torch.from_numpy(segments.places)
+    return Segments(ids, places, segments.unit, segments.wording, segments.idle)
 
 
 def scaled(sample: Sample, scale: float) -> Sample:
@@ -130,6 +133,14 @@ class Batch:
         positions = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
         ids = ids.flatten(1).long()
         return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(ids.shape[0], -1, -1), stride)
+
+    def _stand_ins(self, tokens: Tokens, settings: Iterable[tuple[float, int]]) -> Tokens:
+        """Its tokens without those that others stand in for, given each input's threshold and `merged`."""
+        is_real = ~tokens.is_padding.numpy(force=True)
+        ids, counts = tokens.segment.numpy(force=True), np.zeros(is_real.shape, np.int64)
+        for row, (segments, setting) in enumerate(zip(self.segments, settings, strict=True)):
+            counts[row, is_real[row]] = token_counts(segments, ids[row, is_real[row]], *setting)
+        return tokens._counted(counts) if counts.max() > 1 else tokens
 
     def _ids(self, stride: int) -> Tensor:
         return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]

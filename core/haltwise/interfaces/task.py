@@ -175,6 +175,8 @@ class Task(_Targets, _Scoring, ABC):
     only_modality: ClassVar[str | None] = None
     """The one modality that it works with, if it is tied to one."""
     _is_one_pass: ClassVar[bool] = True  # Whether an answer is read from one pass over its input, after any step.
+    _transcribes: ClassVar[bool] = False  # Whether its answers have `text` and timed `words`.
+    _streams: ClassVar[bool] = False  # Whether a further window only adds to the end of what `join` gives.
     _gates: ClassVar[Gates | None] = None  # The only gates that it may use.
 
     def __init__(self, options: Any) -> None:

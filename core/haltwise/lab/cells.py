@@ -102,7 +102,7 @@ def _test(model: Model, cell: Cell, tests: Mapping[int, list[Case]]) -> dict[str
     """A column for each fact, with an entry for each case."""
     task, modality, columns = model._loaded.task, model._loaded.modality, defaultdict(list)
     for length, cases in tests.items():
-        found = answers(model, input_examples(model._loaded, [each.input for each in cases]))
+        found = answers(model._loaded, input_examples(model._loaded, [each.input for each in cases]))
         for case, (_, _, outcome) in zip(cases, found, strict=True):
             assert outcome is not None
             if (is_solved := cell.problem.is_solved(outcome.answer, case)) is None:

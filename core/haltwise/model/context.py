@@ -31,13 +31,15 @@ class RowContext(Context):
     def attend(
         self, queries: Float[Tensor, "row dim"], heads: int, *, is_rotated: bool = False, weigh: Weigh | None = None
     ) -> Float[Tensor, "row dim"]:
-        active, layout = self._active, self._layout
+        active, layout, kv = self._active, self._layout, self._kv
         if self._by_offset is not None:
             weigh = partial(self._weigh_offsets, self._by_offset, weigh)
         if is_rotated and layout.tokens.part is not None:
             weigh = partial(self._weigh_parts, layout.tokens.part.flatten(), queries, heads, weigh)
-        turns = None if self._kv.turns is None or layout.turns is None else layout.turns[active.tokens]
-        return attention(Queries(queries, active.index, turns, layout.tokens.reach), self._kv, heads, weigh)
+        turns = None if kv.turns is None or layout.turns is None else layout.turns[active.tokens]
+        if layout.log_counts is not None:
+            kv = kv._replace(log_weight=layout.log_counts[self._held] + (0 if kv.log_weight is None else kv.log_weight))
+        return attention(Queries(queries, active.index, turns, layout.tokens.reach), kv, heads, weigh)
 
     def _biased(self, by_offset: Float[Tensor, "head offset"]) -> Context:
         tokens = self._layout.tokens

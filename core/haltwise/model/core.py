@@ -216,7 +216,7 @@ class Core(nn.Module):
         segment = segment if layout.is_dense else segment.masked_fill(is_padding, 0)
         sizes, pool = to_device(layout.sizes, values), partial(self._pool, tokens, state.steps)
         placing = is_padding, segment, positions, sizes, to_device(depths, values), tokens.stride
-        return Readout(values, *placing, pool, tokens.written, pinned)
+        return Readout(values, *placing, pool, tokens.written, pinned, tokens._counts)
 
     def _pool(self, tokens: Tokens, depths: Indices, values: Tensor, mean: Tensor) -> Tensor:
         options = self.options

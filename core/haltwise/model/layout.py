@@ -19,7 +19,7 @@ from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.indexing import Flags, Indices, starts_of
 from haltwise_runtime.neighbourhood import agreed, corners_of, pooled_tokens, ranks_of, wholly_sure
 
-_PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0, "is_read": False}
+_PADDING = {"values": 0, "is_padding": True, "segment": 0, "positions": 0, "part": 0, "is_read": False, "_counts": 0}
 
 
 @final
@@ -59,6 +59,12 @@ class Layout:
     @cached_property
     def positions(self) -> NDArray[Any]:
         return self.tokens.positions.numpy(force=True).reshape(self.batch * self.width, -1)[self.cells]
+
+    @cached_property
+    def log_counts(self) -> NDArray[np.float32] | None:
+        """What a stand-in's key adds to attention's scores."""
+        counts = self.tokens._counts
+        return None if counts is None else np.log(counts.numpy(force=True).ravel()[self.cells], dtype=np.float32)
 
     @cached_property
     def corners(self) -> NDArray[np.float32]:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from haltwise_runtime.indexing import Indices
 from haltwise_runtime.policy import count_pinned_tokens
 
 
@@ -35,6 +36,7 @@ class Tokens:
     is_read: Bool[Tensor, "batch token"] | None = None
     """The tokens at which a head that reads words by their first tokens may answer, if the encoder knows them."""
     _unread: int = 0  # How many of the first columns belong to no segment, and are left out of the read-out.
+    _counts: Int[Tensor, "batch token"] | None = None  # How many tokens each stands for, where some stand in.
 
     @classmethod
     def from_sequences(
@@ -72,6 +74,15 @@ class Tokens:
             reach=reach,
         )
 
+    def _counted(self, counts: Indices) -> "Tokens":
+        """Those whose count is above 0, in their order."""
+        kept = (counts == 0).argsort(axis=1, kind="stable")[:, : (counts > 0).sum(axis=1).max()]
+        chosen = torch.arange(len(kept))[:, None], torch.from_numpy(kept)
+        own = torch.from_numpy(counts)[chosen].to(self.values.device)
+        return Tokens(
+            self.values[chosen], own == 0, self.segment[chosen], self.positions[chosen], self.stride, _counts=own
+        )
+
     @property
     def prefix_lengths(self) -> Int[Tensor, " batch"]:
         """How many real tokens each input has that are not written."""
@@ -94,6 +105,7 @@ class Readout:
     written: int = 0
     """How many of the last columns hold written tokens."""
     _pinned_depths: Int[Tensor, "batch token"] | None = None  # 0 for a token that halts with its segment.
+    _counts: Int[Tensor, "batch token"] | None = None  # As in `Tokens`.
 
     def pooled(self) -> Float[Tensor, "batch pooled"]:
         """What stands for each whole input: the mean over its real tokens, unless `core.pooling` says otherwise.

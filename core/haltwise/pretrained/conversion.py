@@ -23,14 +23,16 @@ from haltwise.pretrained.hub import Pretrained
 from haltwise.registry.hooks import summary
 from haltwise.registry.registry import Plugins, Registry
 from haltwise_runtime.architecture import letters
-from haltwise_runtime.calibration import Calibration
+from haltwise_runtime.calibration import Calibration, PolicyConfig
 from haltwise_runtime.description import DESCRIPTION
 from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices, notice
 from haltwise_runtime.examples import located
 from haltwise_runtime.options import parse_options
+from haltwise_runtime.writing.stack import Target
 
 _CHECKED_INPUTS = 3
 _TOLERANCE = 1e-3  # Rounding gives under 1e-4, and a layer that is mapped wrongly far more.
+_FORCED_IDS = (3, 141, 59, 26, 53, 58, 97, 93)
 _LEAST_LOG = -60.0  # Much smaller probabilities underflow.
 
 
@@ -120,7 +122,7 @@ def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
         **conversion.settings["core"],
     }
     config = parse_options(Config, {**conversion.settings, "core": core})
-    task = build(registry, "task", config.task).named(conversion.labels)
+    task = conversion.task_state or build(registry, "task", config.task).named(conversion.labels)
     loaded = assemble(config, registry, {"modality": conversion.state, "task": task})
     network = loaded.network.eval()
     parts: dict[str, Mapping[str, Tensor]] = {
@@ -138,19 +140,26 @@ def _assemble(conversion: Conversion, registry: Registry) -> LoadedModel:
     if not fill(network, {**fresh, **step, **weights}):
         raise HaltwiseError("its weights do not have the shapes that its config.json gives.")
     validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
-    return replace(loaded, calibration=Calibration(has_gate=False, validation=validation))
+    policy = parse_options(PolicyConfig, conversion.policy)
+    halting: Any = {"threshold": policy.threshold, "policy": policy.changed(threshold=None)}
+    return replace(loaded, calibration=Calibration(**halting, has_gate=False, validation=validation))
 
 
 @torch.inference_mode()
 def _check(loaded: LoadedModel, family: Family, labels: Sequence[str]) -> float:
     """The largest relative error of our padded batch, against the original on each input alone."""
-    modality, network, head, theirs = loaded.modality, loaded.network, loaded.network.head, original(loaded, family)
-    errors = []
+    modality, network, head, errors = loaded.modality, loaded.network, loaded.network.head, []
+    theirs = family.original(modality, loaded.device, with_head=False) if head._is_decoder else original(loaded, family)
     with diverted_notices():
         sources = [modality.decode(each) for each in modality.toy_sources()[:_CHECKED_INPUTS]]
         batch = Batch.of([modality.read(each) for each in sources])
         readout = network.core(network.encoder(batch))
-        answers = loaded.task.decode(output := head(readout), batch)
+        output, answers = head(readout), [dict[str, Any]()] * len(sources)
+        if head._is_decoder:  # What it writes about made-up inputs may be endless, so it is given its tokens.
+            ours = head.loss(output, [Target(_FORCED_IDS)] * len(sources))
+            errors.append(("decoder", float((ours / family._losses(sources, _FORCED_IDS) - 1).abs().max())))
+        else:
+            answers = loaded.task.decode(output, batch)
         for index, (source, answer) in enumerate(zip(sources, answers, strict=True)):
             outputs, ours = theirs([source]), readout.values[index, ~readout.is_padding[index]]
             (states,) = outputs.states

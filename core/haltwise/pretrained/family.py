@@ -36,6 +36,10 @@ class Conversion:
     head: Weights = field(default_factory=dict)
     labels: Sequence[str] = ()
     """The names of the head's outputs."""
+    task_state: Mapping[str, Any] | None = None
+    """What the task's `fit` would have returned, where `labels` cannot say it."""
+    policy: Mapping[str, Any] = field(default_factory=dict)
+    """How it halts from the start, if it needs no training for that: a `threshold`, and perhaps a `retry`."""
     left_out: Sequence[str] = ()
     """What else the original's answers depend on. `convert` then refuses it, and `--init` takes the rest."""
 
@@ -86,6 +90,10 @@ class Family(ABC):
 
         `convert` checks the conversion against it, and `bench` times it.
         """
+
+    def _losses(self, decoded: Sequence[Any], ids: Sequence[int]) -> Float[Tensor, " input"]:
+        """Of a model with a decoder: its nats a token, when it is made to write these ids about each input."""
+        raise HaltwiseError("its family cannot check a decoder.")
 
     def core_settings(self, **others: Any) -> dict[str, Any]:
         """The shape of the core, from a config of transformers."""

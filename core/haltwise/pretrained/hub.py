@@ -106,7 +106,7 @@ class Pretrained:
         if auto_class.startswith("AutoModel"):
             self._weight_files()
             options = {"dtype": torch.float32, **options}
-        with _quiet_transformers() as transformers:
+        with quiet_transformers() as transformers:
             try:
                 return getattr(transformers, auto_class).from_pretrained(
                     self.folder, trust_remote_code=False, **options
@@ -156,7 +156,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """Its report of unused weights is about a head that we left out on purpose."""
     try:
         import transformers

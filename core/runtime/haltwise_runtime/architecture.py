@@ -73,11 +73,13 @@ class Architecture:
     """A segment halts only when all within this many segments, along each axis, are sure too; or all of its input."""
     pinned: bool = False
     """Tokens that stand for a whole input, such as a class token, halt with that input and not with a segment."""
+    merged: int = 0
+    """In a segment that is idle, as Whisper's padding is, one token stands in for up to so many from the start."""
 
     def __post_init__(self) -> None:
         for name in ("dim", "heads", "min_steps", "max_steps"):
             _require(self, name, getattr(self, name) >= 1, "be at least 1")
-        for name in ("bias_reach", "unpooled"):
+        for name in ("bias_reach", "unpooled", "merged"):
             _require(self, name, getattr(self, name) >= 0, "be at least 0")
         is_scheduled = self.schedule is None or len(self.schedule) == self.max_steps
         _require(self, "schedule", is_scheduled, f"have a letter for each of the {self.max_steps} steps")

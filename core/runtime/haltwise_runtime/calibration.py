@@ -22,6 +22,7 @@ class PolicyConfig(Options):
     window: Annotated[int, Field(ge=0, le=MOST_WINDOW)] | Literal["input"] | None = None
     scale: float = Field(default=1.0, gt=0, le=1)
     retry: float | None = Field(default=None, ge=0)
+    merged: PositiveInt | None = None
 
     def changed(self, **changes: Any) -> "PolicyConfig":
         return self.model_copy(update=changes)
@@ -39,6 +40,7 @@ class PolicyConfig(Options):
             window=core.window if self.window is None else self.window,
             scale=self.scale,
             retry=self.retry,
+            merged=core.merged and (self.merged or core.merged),
         )
 
 

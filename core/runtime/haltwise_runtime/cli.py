@@ -13,10 +13,20 @@ import haltwise_runtime
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.examples import Example, files_in
 from haltwise_runtime.serving.settings import add_settings
-from haltwise_runtime.terminal import add_depth, answer_line, check_all_answered, run_command, typed_inputs
+from haltwise_runtime.terminal import (
+    add_depth,
+    add_speech,
+    answer_line,
+    asked_of,
+    check_all_answered,
+    run_command,
+    typed_inputs,
+)
 
 if TYPE_CHECKING:
     from haltwise_runtime.export import Export
+    from haltwise_runtime.pipeline import Pipeline
+    from haltwise_runtime.running import Progress
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".conll", ".npz", ".zip", ".gz")
 
@@ -45,6 +55,8 @@ def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
     parser.add_argument("--from", dest="lines", metavar="FILE", help="a file or a pipe with an input on each line")
     parser.add_argument("--skip-errors", action="store_true", help="give a bad input a line of its own, and go on")
+    parser.add_argument("--format", metavar="NAME", help="for speech: srt, vtt or txt")
+    add_speech(parser)
     add_depth(parser)
 
 
@@ -53,23 +65,36 @@ def _predict(arguments: Namespace) -> None:
     if bool(arguments.inputs) == bool(arguments.lines):
         raise HaltwiseError("give either inputs or --from FILE.")
     from haltwise_runtime.predicting import answers_by_chunk, input_examples
+    from haltwise_runtime.transcripts import Transcripts
 
-    export, errors, count = _load(arguments), list[str](), 0
+    export, errors, count = _load(arguments).asking(**asked_of(arguments)), list[str](), 0
+    transcripts = Transcripts(export, arguments.format, arguments.out) if arguments.format else None
+
+    def watch(progress: "Progress") -> None:
+        if transcripts:
+            transcripts.watch(progress)
+        if progress.share is not None and sys.stderr.isatty() and not (transcripts and sys.stdout.isatty()):
+            print(f"{progress.share:4.0%}" if progress.share < 1 else "    ", end="\r", file=sys.stderr, flush=True)
+
     typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
     examples = _listed(Path(arguments.lines), export) if arguments.lines else input_examples(export, typed)
     policy = export.policy_for(arguments.threshold, arguments.steps)
-    chunks = answers_by_chunk(export, examples, policy, arguments.batch_size, arguments.skip_errors)
+    chunks = answers_by_chunk(export, examples, policy, arguments.batch_size, arguments.skip_errors, watch=watch)
     for _, prediction, outcome in chain.from_iterable(chunks):
         answer, count = vars(prediction), count + 1
         errors += [] if outcome else [answer["error"]]
-        line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and export.task.summarise(answer))
-        print(line, flush=True)
+        if transcripts:
+            transcripts.add(answer)
+        if not (transcripts and outcome):
+            summary = outcome and export.task.summarise(answer)
+            line = json.dumps(answer) if arguments.json else answer_line(answer, summary)
+            print(line, file=sys.stderr if transcripts else sys.stdout, flush=True)
     if not count:
         raise HaltwiseError(f"{arguments.lines}: holds no inputs that this model reads.")
     check_all_answered(errors, count)
 
 
-def _listed(path: Path, export: "Export") -> Iterator[Example]:
+def _listed(path: Path, export: "Pipeline") -> Iterator[Example]:
     """The files in a folder, or the lines of a file or a pipe. A path in a file counts from that file's folder."""
     from haltwise_runtime.textfiles import Lines, read_text
 

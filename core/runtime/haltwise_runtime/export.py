@@ -1,6 +1,8 @@
 """An export's folder, opened without torch."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, final
@@ -9,16 +11,17 @@ from pydantic import TypeAdapter
 from safetensors import safe_open
 
 from haltwise_runtime.architecture import CoreOptions
-from haltwise_runtime.decoding.base import Decoder, Output
+from haltwise_runtime.decoding.base import Decoder, Output, WritingDecoder
 from haltwise_runtime.description import DESCRIPTION, WEIGHTS, check_file, facts_in, intact, read_description
 from haltwise_runtime.engine.driver import Driver
 from haltwise_runtime.engine.manifest import STAGES, Manifest
 from haltwise_runtime.engine.sessions import Sessions
 from haltwise_runtime.errors import HaltwiseError, describe
 from haltwise_runtime.options import Component, adjusted, parse_options
-from haltwise_runtime.pipeline import Pipeline
+from haltwise_runtime.pipeline import Answer, Pipeline
 from haltwise_runtime.policy import Finished, Outcome, Request, settled
 from haltwise_runtime.preprocessing.base import Preprocessor
+from haltwise_runtime.writing.passes import written_outcomes
 
 _ENTRY_POINTS = "haltwise_runtime"
 _BUILT_IN = {
@@ -31,6 +34,7 @@ _BUILT_IN = {
     ("task", "embedding"): "decoding.pooled:EmbeddingDecoder",
     ("task", "tagging"): "decoding.tags:TagDecoder",
     ("task", "transcription"): "decoding.ctc:CtcDecoder",
+    ("task", "whisper"): "decoding.whisper:WhisperDecoder",
     ("task", "detection"): "decoding.boxes:BoxDecoder",
 }
 _STEP_WEIGHTS = "core.step_embedding.project.weight"
@@ -39,7 +43,7 @@ _STEP_WEIGHTS = "core.step_embedding.project.weight"
 @final
 class Export(Pipeline):
     modality: Preprocessor
-    task: Decoder
+    task: Decoder | WritingDecoder
 
     def __init__(
         self, folder: Path, threads: int, overrides: Mapping[str, Any], preprocessor: type[Preprocessor] | None
@@ -57,7 +61,7 @@ class Export(Pipeline):
             except HaltwiseError as error:
                 raise HaltwiseError(f"{folder} runs only under haltwise: {error}") from error
             saved = {kind: Component(**config[kind]) for kind in classes}
-            states = {kind: description[kind] for kind in classes}
+            self._states = states = {kind: description[kind] for kind in classes}
         self._components = adjusted(saved, {kind: cls.adjustable for kind, cls in classes.items()}, overrides)
         try:
             self.modality = classes["modality"](self._options("modality", classes["modality"]))
@@ -88,13 +92,24 @@ class Export(Pipeline):
         return {kind: each.name for kind, each in self._components.items()}
 
     @property
-    def stepper(self) -> Driver:
-        return self._driver
+    def stepper(self) -> Driver | None:
+        return None if self._driver.stack else self._driver
+
+    def _with_task_options(self, changes: Mapping[str, Any]) -> "Export":
+        changed, options = copy(self), parse_options(self.task.Options, dict(self.task.options) | dict(changes))
+        changed.task = type(self.task)(options, self._states["task"])
+        return changed
+
+    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        return self.task.going_on(answers) if isinstance(self.task, WritingDecoder) else {}
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
+        if isinstance(self.task, WritingDecoder) and self._driver.stack:
+            return written_outcomes(requests, self._driver.run, partial(self.task.compose, self._driver.stack))
         return settled(requests, self._driver.run, self.outcomes)
 
     def outcomes(self, finished: Finished) -> list[Outcome]:
+        assert isinstance(self.task, Decoder)
         samples = [each.sample for each in finished.requests]
         segments, are_blank = [each.segments for each in samples], [each.is_blank for each in samples]
         return finished.outcomes(

@@ -9,7 +9,15 @@ from typing import Any, final
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.export import Export
 from haltwise_runtime.pickling import Origin
-from haltwise_runtime.predicting import BATCH_SIZE, Prediction, answers_by_chunk, input_examples, is_table
+from haltwise_runtime.predicting import (
+    BATCH_SIZE,
+    OnSegment,
+    Prediction,
+    answers_by_chunk,
+    input_examples,
+    is_table,
+    predictions,
+)
 from haltwise_runtime.preprocessing.base import Preprocessor
 
 
@@ -43,16 +51,22 @@ class Model:
         threshold: float | None = None,
         steps: int | None = None,
         skip_errors: bool = False,
+        language: str | None = None,
+        translate: bool | None = None,
+        prompt: str | None = None,
+        word_times: bool | None = None,
+        on_segment: OnSegment | None = None,
     ) -> list[Prediction]:
         """One prediction for each input, in order.
 
         `steps` runs a fixed depth, with no gate. With `skip_errors`, an input that fails has an `error` for its answer.
+        The next four set Whisper's options for this call. `on_segment` is given each stretch of speech as it comes.
         """
         if is_table(inputs):
             raise HaltwiseError('the runtime reads no tables. Give the column of inputs, as in predict(table["text"]).')
-        examples, policy = input_examples(self._export, inputs), self._export.policy_for(threshold, steps)
-        chunks = answers_by_chunk(self._export, examples, policy, batch_size, skip_errors)
-        return [each.prediction for each in chain.from_iterable(chunks)]
+        model = self._export.asking(language=language, translate=translate, prompt=prompt, word_times=word_times)
+        given = model, input_examples(model, inputs), model.policy_for(threshold, steps), batch_size, skip_errors
+        return predictions(model, lambda watch: chain.from_iterable(answers_by_chunk(*given, watch=watch)), on_segment)
 
 
 def load(

@@ -14,6 +14,7 @@ from haltwise_runtime.policy import Finished, HaltingPolicy, Outcome, Request
 from haltwise_runtime.samples import Sample, check_values
 
 Answer = Mapping[str, Any]
+_HINTS = ("language", "word_times")  # A model that has no use for them loses nothing by passing them over.
 
 
 class Reading(Protocol):
@@ -23,12 +24,18 @@ class Reading(Protocol):
     is_inline: ClassVar[bool]
     has_words: bool
 
+    def _extent(self, source: Any) -> float | None: ...
     def read(self, source: Any) -> Sample: ...
     def read_windows(self, source: Any) -> Iterator[Sample]: ...
 
 
 class Answering(Protocol):
     """A task, or its decoder."""
+
+    adjustable: ClassVar[tuple[str, ...]]
+    _transcribes: ClassVar[bool]
+    _streams: ClassVar[bool]
+    options: Any
 
     def joins_for(self, modality: Any) -> bool: ...
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]: ...
@@ -110,6 +117,21 @@ class Pipeline(ABC):
     @abstractmethod
     def outcomes(self, finished: Finished) -> list[Outcome]:
         """From what the stepper gave."""
+
+    @abstractmethod
+    def _with_task_options(self, changes: Mapping[str, Any]) -> "Pipeline":
+        """A copy that shares the weights."""
+
+    @abstractmethod
+    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        """What to ask of a long input's other windows, after these. `None` if that depends on the next one."""
+
+    def asking(self, **asked: Any) -> "Pipeline":
+        """With these of its task's options for one call. `None` leaves one as it is."""
+        changes = {name: each for name, each in asked.items() if each is not None and name in self.task.adjustable}
+        for name in (name for name, each in asked.items() if each and name not in (*changes, *_HINTS)):
+            raise HaltwiseError(f"{name} is for Whisper, and this model's task is {self.names['task']}.")
+        return self._with_task_options(changes) if changes else self
 
     def read(self, source: Any) -> Any:
         """A checked sample, or the windows of a long input."""

@@ -24,6 +24,7 @@ class HaltingPolicy:
     window: Window = 0
     scale: float = 1.0  # Of the input's resolution.
     retry: float | None = None  # An input whose answer leads the next by fewer nats runs again, with nothing halted.
+    merged: int = 0  # The most tokens for which one stands in, in a segment that is as idle as the threshold.
     forced: Sequence[Sequence[int]] | None = None  # In place of the rule: a depth for each segment of each input.
 
     @property
@@ -109,6 +110,12 @@ class Outcome:
     written: Sequence[str] = ()  # The tokens that it wrote, which are its last segments.
     lead: float | None = None  # In nats, of its least sure choice over the next best. Known if it could be retried.
     passes: tuple["Outcome", ...] = ()  # If there were two, whose depths it holds summed.
+    stand_ins: tuple[list[int], list[int]] | None = None  # Their own depths and sizes, where idle tokens have any.
+
+    @property
+    def executed(self) -> tuple[list[int], list[int]]:
+        """The depths and sizes of what went through the blocks in its last pass."""
+        return self.stand_ins or (self.depths, self.sizes)
 
     def is_retried_by(self, policy: HaltingPolicy) -> bool:
         """Unless this pass was the full one already."""

@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, final
 
+from haltwise_runtime.decoding.speech.subtitles import timed_segments
 from haltwise_runtime.errors import HaltwiseError, as_known, describe
 from haltwise_runtime.examples import Example, located
-from haltwise_runtime.pipeline import Pipeline, Windows
+from haltwise_runtime.pipeline import Answer, Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome
-from haltwise_runtime.running import chunk_size, infer
+from haltwise_runtime.running import Progress, Watch, chunk_size, infer
 from haltwise_runtime.samples import Sample
 
 BATCH_SIZE = 32
 _CHUNK_BYTES = 64 << 20
 _Read = Sample | Windows | Exception
+OnSegment = Callable[[dict[str, Any]], object]
 
 
 @final
@@ -59,15 +62,62 @@ def answers_by_chunk(
     batch_size: int,
     skip_errors: bool,
     source_of: Callable[[Example], Any] = lambda example: example.source,
+    watch: Watch | None = None,
 ) -> Iterator[Iterator[Answered]]:
     """In order, and as they come. An error is raised in its input's turn; that of an unusable row never is."""
     passed = 0
     for chunk in _read_in_chunks(model, examples, chunk_size(batch_size), source_of):
-        results = _infer_sound(model, [item for _, item in chunk], policy, batch_size)
+        named = partial(_watch_named, watch, _input_name(chunk[0][0].source, passed)) if watch and chunk else None
+        results = _infer_sound(
+            partial(infer, model, policy=policy, batch_size=batch_size, watch=named), [e for _, e in chunk]
+        )
         rows = zip(
             (example for example, _ in chunk), results, range(passed, passed := passed + len(chunk)), strict=True
         )
         yield (_answered(*each, skip_errors) for each in rows)
+
+
+def _watch_named(watch: Watch, name: Any, progress: Progress) -> None:
+    watch(progress._replace(answer=progress.answer and {"input": name, **progress.answer}))
+
+
+@final
+class Growth:
+    """Hands on each part of a `view` of an input's answer once, and as soon as it is known."""
+
+    def __init__(self, view: Callable[[Answer], Sequence[Any]], hand_on: Callable[[Any], None]) -> None:
+        self._view, self._hand_on, self._known = view, hand_on, 0
+
+    def watch(self, progress: Progress) -> None:
+        if progress.answer is not None:
+            self._hand_on((whole := self._view(progress.answer))[self._known :])
+            self._known = len(whole)
+
+    def end(self, answer: Answer) -> bool:
+        """With the whole answer, or its `error`. Returns whether the input had any."""
+        self.watch(Progress(1.0, None if "error" in answer else answer))
+        had_any, self._known = self._known > 0 or "error" not in answer, 0
+        return had_any
+
+
+def predictions(
+    model: Pipeline, answering: Callable[[Watch | None], Iterable[Answered]], on_segment: OnSegment | None
+) -> list[Prediction]:
+    if on_segment is None:
+        return [each.prediction for each in answering(None)]
+    if not model.task._transcribes:
+        raise HaltwiseError(f"on_segment is for speech, and this model's task is {model.names['task']}.")
+
+    def hand_on(segments: Sequence[dict[str, Any]]) -> None:
+        for each in segments:
+            on_segment(each)
+
+    found = list[Prediction]()
+    growth = Growth(lambda answer: [{"input": answer["input"], **each} for each in timed_segments(answer)], hand_on)
+    for each in answering(growth.watch):
+        growth.end(vars(each.prediction))
+        found.append(each.prediction)
+    return found
 
 
 def _answered(example: Example, result: Outcome | Exception, index: int, skip_errors: bool) -> Answered:
@@ -110,19 +160,17 @@ def _read_in_chunks(
     yield chunk
 
 
-def _infer_sound(
-    model: Pipeline, items: Sequence[_Read], policy: HaltingPolicy, batch_size: int
-) -> list[Outcome | Exception]:
+def _infer_sound(run: Callable[[Any], list[Outcome]], items: Sequence[_Read]) -> list[Outcome | Exception]:
     """An input may yet fail in the model, or in a later window. It is found by halving."""
     sound = [each for each in items if not isinstance(each, Exception)]
     try:
-        found = iter(infer(model, sound, policy, batch_size))
+        found = iter(run(sound))
         return [each if isinstance(each, Exception) else next(found) for each in items]
     except Exception as error:
         if len(sound) == 1:
             return [each if isinstance(each, Exception) else error for each in items]
     halves = items[: len(items) // 2], items[len(items) // 2 :]
-    return [each for half in halves for each in _infer_sound(model, half, policy, batch_size)]
+    return [each for half in halves for each in _infer_sound(run, half)]
 
 
 def prediction_of(name: Any, outcome: Outcome) -> Prediction:

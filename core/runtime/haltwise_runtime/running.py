@@ -4,16 +4,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar, final
 
 from haltwise_runtime.errors import HaltwiseError
-from haltwise_runtime.pipeline import Pipeline, Windows
+from haltwise_runtime.pipeline import Answer, Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome, Request
 from haltwise_runtime.samples import Sample
 
 _Item = TypeVar("_Item")
 _BATCHES_A_CHUNK = 16
 _SMALLEST_CHUNK = 128
+_STREAMED_WINDOWS = 8
+
+
+class Progress(NamedTuple):
+    """Through a long input."""
+
+    share: float | None  # If its length is known.
+    answer: Answer | None  # So far, from a task whose answers only grow at their end.
+
+
+Watch = Callable[[Progress], None]
 
 
 def infer(
@@ -22,6 +33,7 @@ def infer(
     policy: HaltingPolicy,
     batch_size: int,
     run: Callable[[Sequence[Request]], list[Outcome]] | None = None,
+    watch: Watch | None = None,
 ) -> list[Outcome]:
     """Outcomes in the order of `inputs`. For those of a single window, `run` takes the place of the model's own."""
     requests = [Request(each, policy, index) for index, each in enumerate(inputs) if isinstance(each, Sample)]
@@ -30,33 +42,55 @@ def infer(
         batch = [requests[index] for index in indices]
         found.update(zip((each.place for each in batch), (run or model.run)(batch), strict=True))
     return [
-        found[index] if isinstance(each, Sample) else _infer_windows(model, each, policy.of([index]), batch_size)
+        found[index] if isinstance(each, Sample) else _infer_windows(model, each, policy.of([index]), batch_size, watch)
         for index, each in enumerate(inputs)
     ]
 
 
-def _infer_windows(model: Pipeline, windows: Windows, policy: HaltingPolicy, batch_size: int) -> Outcome:
+def _infer_windows(
+    model: Pipeline, windows: Windows, policy: HaltingPolicy, batch_size: int, watch: Watch | None
+) -> Outcome:
     """Holds one batch of windows at a time."""
-    parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
+    whole, extent = LongInput(model, windows), watch and model.modality._extent(windows.source)
     forced = None if policy.forced is None else iter(policy.forced[0])
-    while samples := list(islice(waiting, batch_size)):
+    while samples := whole.next_windows(batch_size):
         if forced is not None:
             policy = policy.forcing([list(islice(forced, len(each.segments.places))) for each in samples])
-        parts += infer(model, samples, policy, batch_size)
-        spans += map(span_of, samples)
-    return joined(model, parts, spans)
+        whole.add(samples, infer(whole.model, samples, policy, batch_size))
+        if watch:
+            share = min(whole.spans[-1][1] / extent, 1) if extent else None
+            watch(Progress(share, whole.answer if model.task._streams else None))
+    return whole.outcome
 
 
-def span_of(window: Sample) -> tuple[float, float]:
-    (start,), (end,) = window.segments.bounds
-    return start, end
+@final
+class LongInput:
+    """Its windows on their way through a model, and what has come of them."""
 
+    def __init__(self, model: Pipeline, windows: Windows) -> None:
+        self.model = model  # As the next windows need it.
+        self.spans: list[tuple[float, float]] = []
+        self._waiting, self._parts, self._is_settled = iter(windows), list[Outcome](), False
 
-def joined(model: Pipeline, parts: Sequence[Outcome], spans: Sequence[tuple[float, float]]) -> Outcome:
-    """A long input's outcome, from those of its windows."""
-    answer = model.task.join([part.answer for part in parts], spans)
-    depths, sizes = [each for part in parts for each in part.depths], [each for part in parts for each in part.sizes]
-    return Outcome(answer, depths, sizes, None, tuple(replace(part, answer={}) for part in parts))
+    def next_windows(self, most: int) -> list[Sample]:
+        """One at a time, for as long as an answer may change how the others are asked for."""
+        if not self._is_settled and (asked := self.model.going_on([e.answer for e in self._parts[-1:]])) is not None:
+            self.model, self._is_settled = self.model.asking(**asked), True
+        most = min(most, _STREAMED_WINDOWS) if self.model.task._streams else most
+        return list(islice(self._waiting, most if self._is_settled else 1))
+
+    def add(self, windows: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
+        self.spans += [(start, end) for (start,), (end,) in (each.segments.bounds for each in windows)]
+        self._parts += outcomes
+
+    @property
+    def answer(self) -> dict[str, Any]:
+        return self.model.task.join([each.answer for each in self._parts], self.spans)
+
+    @property
+    def outcome(self) -> Outcome:
+        depths, sizes = ([one for each in self._parts for one in getattr(each, name)] for name in ("depths", "sizes"))
+        return Outcome(self.answer, depths, sizes, None, tuple(replace(each, answer={}) for each in self._parts))
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:

@@ -48,6 +48,8 @@ class Segments:
     """A row for each segment: `start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
     unit: str
     wording: Wording | None = None
+    idle: NDArray[np.float32] | None = None
+    """From 0 to 1 for each segment: how sure the modality is that nothing happens there. See `core.merged`."""
 
     @cached_property
     def bounds(self) -> tuple[list[float], list[float]]:

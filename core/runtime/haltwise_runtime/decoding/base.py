@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from haltwise_runtime import options as base
 from haltwise_runtime.numpyfiles import untensored
 from haltwise_runtime.pipeline import Answer
+from haltwise_runtime.policy import Request
 from haltwise_runtime.samples import Segments
+from haltwise_runtime.writing.stack import Memory, Stack
 
 
 class Output(NamedTuple):
@@ -29,18 +31,17 @@ class Output(NamedTuple):
         return Output(widened, batch.segments, batch.is_blank, stride)
 
 
-class Decoder(ABC):
+class BaseDecoder(ABC):
     """Each member means what it does in `haltwise.Task`."""
 
     Options: ClassVar[type[base.Options]] = base.Options
     """Those of its task's options that bear on decoding."""
     adjustable: ClassVar[tuple[str, ...]] = ()
+    _transcribes: ClassVar[bool] = False
+    _streams: ClassVar[bool] = False
 
     def __init__(self, options: Any, state: Mapping[str, Any]) -> None:
         self.options, self.labels = options, state.get("labels", [])
-
-    @abstractmethod
-    def decode(self, output: Output) -> list[dict[str, Any]]: ...
 
     @abstractmethod
     def summarise(self, answer: Answer) -> list[str]: ...
@@ -50,6 +51,28 @@ class Decoder(ABC):
 
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         raise NotImplementedError
+
+
+class Decoder(BaseDecoder):
+    """It reads its answers off the head's output."""
+
+    @abstractmethod
+    def decode(self, output: Output) -> list[dict[str, Any]]: ...
+
+
+class WritingDecoder(BaseDecoder):
+    """It writes through a second stack. Each member means what it does in `haltwise.DecoderTask`."""
+
+    @abstractmethod
+    def compose(
+        self, stack: Stack, requests: Sequence[Request], memories: Sequence[Memory]
+    ) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None: ...
+
+    def joins_for(self, modality: Any) -> bool:
+        return True
 
 
 def best_choices(logits: NDArray[Any]) -> tuple[list[Any], list[Any]]:

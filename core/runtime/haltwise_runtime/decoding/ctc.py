@@ -18,6 +18,7 @@ from haltwise_runtime.pipeline import Answer
 @final
 class CtcDecoder(Decoder):
     adjustable = ("beam", "lexicon", "language_model", "lm_weight", "word_bonus")
+    _transcribes = True
 
     class Options(base.Options):
         lowercase: bool = True

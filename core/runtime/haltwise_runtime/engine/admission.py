@@ -10,6 +10,7 @@ from haltwise_runtime.architecture import CoreOptions
 from haltwise_runtime.engine.batch import RunningBatch
 from haltwise_runtime.engine.manifest import Manifest
 from haltwise_runtime.engine.sessions import Arrays
+from haltwise_runtime.idling import token_counts
 from haltwise_runtime.neighbourhood import corners_of, pooled_tokens, ranks_of
 from haltwise_runtime.policy import Request, on_scale
 
@@ -27,6 +28,8 @@ class Admission:
 
     def admit(self, requests: Sequence[Request], encoded: Arrays) -> RunningBatch:
         """Laying one input out takes half as long as a small model's step, so the next of its shape reuses that."""
+        if self._options.merged:
+            encoded = _stand_ins(requests, encoded)
         states, (first, *others) = encoded.pop("states"), requests
         if self._needs_is_read and "is_read" not in encoded:
             encoded["is_read"] = np.concatenate([each.sample.segments._is_read for each in requests])
@@ -65,3 +68,12 @@ class Admission:
             segments["corners"] = corners_of(batch.slots, tokens["positions"], len(sizes))
             segments["ranks"] = ranks_of(batch.segment_owners, segments["corners"])
         return batch
+
+
+def _stand_ins(requests: Sequence[Request], tokens: Arrays) -> Arrays:
+    ids = np.split(tokens["segment"], tokens.pop("lengths").cumsum()[:-1])
+    pairs = zip(requests, ids, strict=True)
+    counts = [token_counts(each.sample.segments, own, each.threshold, each.policy.merged) for each, own in pairs]
+    tokens["counts"] = np.concatenate(counts)
+    kept, lengths = tokens["counts"].nonzero()[0], np.array([np.count_nonzero(each) for each in counts])
+    return {name: column.take(kept, 0) for name, column in tokens.items()} | {"lengths": lengths}

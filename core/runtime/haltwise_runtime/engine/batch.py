@@ -21,9 +21,9 @@ class RunningBatch:
 
     By input: `steps` taken, `caps`, the `bars` that scores must reach, `lengths` in tokens, and `counts` of segments.
     By segment: `sizes`, `limits`, `depths` once halted, `is_running`, `corners`, `ranks`, and the rule's `memory`.
-    By token: `segment`, `positions`, `is_pinned`, `is_read`, `states`, what is `injected` at each step, its last `kv`
-    and `reads`, the offset `to_host` once it has merged, and under ACT the read-outs `mixed` so far with the sum of
-    their `shares`.
+    By token: `segment`, `positions`, `is_pinned`, `is_read`, the `counts` of stand-ins, `states`, what is `injected` at
+    each step, its last `kv` and `reads`, the offset `to_host` once it has merged, and under ACT the read-outs `mixed`
+    so far with the sum of their `shares`.
 
     What it works out from them holds until a segment halts. Then `refreshed` takes its place.
     """

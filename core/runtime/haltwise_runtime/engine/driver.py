@@ -14,6 +14,7 @@ from haltwise_runtime.engine.feeds import GateFeed, HeadFeed, picked
 from haltwise_runtime.engine.manifest import NONE, OUTPUT, Route
 from haltwise_runtime.engine.merging import merge
 from haltwise_runtime.engine.sessions import Array, Arrays, Sessions
+from haltwise_runtime.engine.stack import GraphStack
 from haltwise_runtime.engine.stepping import BlockPass
 from haltwise_runtime.indexing import Flags, Indices, starts_of
 from haltwise_runtime.neighbourhood import agreed, wholly_sure
@@ -34,6 +35,7 @@ class Driver:
         self._gate_inputs = {*sessions.inputs("gate")} if any(e.gate != NONE for e in self._routes) else set()
         self._head_inputs = {*sessions.inputs("head")}
         self._admission = Admission(options, self.manifest, self._gate_inputs | self._head_inputs)
+        self.stack = self.manifest.decoder and GraphStack(sessions, self.manifest.decoder)
 
     def _route(self, step: int) -> Route:
         """Steps beyond the cap go as the cap does."""

@@ -31,6 +31,8 @@ def attention_feed(batch: RunningBatch, asking: Indices, others: Sequence[Indice
     bias = as_bias(index.is_real)
     if "to_host" in batch.tokens:
         bias += np.log(batch.host_sizes[seen], dtype=np.float32)[keys]
+    if "counts" in batch.tokens:
+        bias += np.log(batch.tokens["counts"][seen], dtype=np.float32)[keys]
     # A lone query takes another kernel, which rounds otherwise. In int8 that last bit would grow into the answer.
     grid, back = (queries.rows, queries.cells) if queries.width > 1 else (queries.rows.repeat(2, 1), 2 * queries.cells)
     return {"keys": keys, "key_bias": bias, "queries": grid, "back": back}
@@ -156,6 +158,11 @@ class HeadFeed:
     @property
     def is_passed(self) -> Any:
         return ~self._batch.tokens["is_read"][self.grid]
+
+    @property
+    def counts(self) -> Any:
+        tokens = self._batch.tokens
+        return (tokens["counts"][self.grid] if "counts" in tokens else 1) * self._index.is_real
 
     @property
     def segment(self) -> Any:

@@ -4,8 +4,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
+from haltwise_runtime.writing.stack import DecoderShape
+
 NONE = -1
-STAGES = ("encoder", "step", "read", "gate", "head")
+STAGES = ("encoder", "step", "read", "gate", "head", "decoder")
 OUTPUT = "output_"
 """Begins the name of each of the head's tensors."""
 VARIANT = "variant"
@@ -43,4 +45,5 @@ class Manifest(BaseModel):
     """Those within which the stop rule asks for neighbours."""
     shapes: list[tuple[int, ...]] = []
     """Of an input, for each of the encoder's variants, if it has one for a lower resolution."""
+    decoder: DecoderShape | None = None
     precision: Literal["float32", "int8"] = "float32"

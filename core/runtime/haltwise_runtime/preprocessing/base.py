@@ -31,6 +31,10 @@ class Preprocessor(ABC):
         """Bring a file into memory, as a source that `read` accepts too."""
         return source
 
+    def _extent(self, source: Any) -> float | None:
+        """Where a long input ends, in the unit of its segments, if that can be told without reading it."""
+        return None
+
     @abstractmethod
     def read(self, source: Any) -> Sample:
         """One input's values and segments. Raise `HaltwiseError` for a source that cannot be used."""

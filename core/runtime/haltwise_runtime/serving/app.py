@@ -4,8 +4,9 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,11 +15,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from haltwise_runtime.errors import HaltwiseError, describe
+from haltwise_runtime.serving import openai
 from haltwise_runtime.serving.batching import DepthWise
 from haltwise_runtime.serving.service import Service
 from haltwise_runtime.serving.worker import Worker
 
-_ROUTES = "the routes are POST /predict, GET /health and GET /metrics."
 _GONE = 499  # Nobody hears it, but it is counted.
 
 
@@ -33,25 +34,16 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 
     async def predict(request: Request) -> Response:
-        arrived = time.monotonic()
-        try:
-            reply = _reply(await service.answer(request))
-        except ClientDisconnect:
-            reply = _reply({"error": "the client has gone."}, _GONE)
-        except asyncio.CancelledError:
-            reply = _reply({"error": "the server is stopping. Try again shortly."}, 503, {"Retry-After": "1"})
-        except HTTPException as error:
-            reply = await refuse(request, error)
-        except HaltwiseError as error:
-            reply = _reply({"error": str(error)}, 422)
-        except Exception as error:
-            print(f"error: {describe(error)}", file=sys.stderr, flush=True)
-            reply = _reply({"error": "the server failed on this request. Its log has the cause."}, 500)
-        service.metrics.requests.labels(reply.status_code).inc()
-        service.metrics.seconds.observe(time.monotonic() - arrived)
-        return reply
+        return _reply((await service.answer(request, service.parser.parse)).as_json())
 
-    app.add_route("/predict", predict, ["POST"])  # It reads its own body, so FastAPI's solver would only cost time.
+    async def transcribe(request: Request) -> Response:
+        call = openai.AudioCall(service.model, service.parser, openai.ROUTES[request.scope["path"]])
+        content, media_type = call.reply((await service.answer(request, call.parse)).outcomes[0].answer)
+        return Response(content, media_type=media_type) if media_type else _reply(content)
+
+    routes = {"/predict": predict} | dict.fromkeys(openai.ROUTES if service.model.task._transcribes else (), transcribe)
+    for path, answer in routes.items():  # Each reads its own body, so FastAPI's solver would only cost time.
+        app.add_route(path, partial(_counted, service, answer), ["POST"])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -71,11 +63,43 @@ def make_app(service: Service) -> FastAPI:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        cause = _ROUTES if error.status_code in (404, 405) else error.detail
-        return _reply({"error": cause}, error.status_code, error.headers)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        known = f"the routes are {', '.join(f'POST {each}' for each in routes)}, GET /health and GET /metrics."
+        return _refusal(request, known, error.status_code, error.headers)
 
     return app
+
+
+async def _counted(service: Service, answer: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+    arrived = time.monotonic()
+    try:
+        reply = await answer(request)
+    except ClientDisconnect:
+        reply = _refusal(request, "the client has gone.", _GONE)
+    except asyncio.CancelledError:
+        reply = _refusal(request, "the server is stopping. Try again shortly.", 503, {"Retry-After": "1"})
+    except HTTPException as error:
+        reply = _refusal(request, error.detail, error.status_code, error.headers, error)
+    except HaltwiseError as error:
+        reply = _refusal(request, str(error), 422)
+    except Exception as error:
+        print(f"error: {describe(error)}", file=sys.stderr, flush=True)
+        reply = _refusal(request, "the server failed on this request. Its log has the cause.", 500)
+    service.metrics.requests.labels(reply.status_code).inc()
+    service.metrics.seconds.observe(time.monotonic() - arrived)
+    return reply
+
+
+def _refusal(
+    request: Request,
+    message: str,
+    status: int,
+    headers: Mapping[str, str] | None = None,
+    error: Exception | None = None,
+) -> Response:
+    if request.scope["path"].startswith("/v1/"):
+        return _reply(*openai.refusal(message, status, error), headers)
+    return _reply({"error": message}, status, headers)
 
 
 def _reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

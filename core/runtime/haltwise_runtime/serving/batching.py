@@ -23,6 +23,11 @@ _FULL_STEP = 100  # With so many tokens, a step is not worth putting off for mor
 class QueuedRequest(Request):
     arrived: float = field(default_factory=time.monotonic)
     is_dropped: bool = False
+    asking: Pipeline | None = None  # The model with this request's own options, if it has any.
+
+    @property
+    def options(self) -> object:
+        return self.asking and self.asking.task.options
 
 
 Results = list[tuple[QueuedRequest, Outcome | Exception]]
@@ -45,9 +50,11 @@ class Batcher(ABC):
         """Do a piece of work, and return the requests that it ended."""
 
     def _admitted(self, count: int) -> list[QueuedRequest]:
-        """The oldest, in order of length."""
+        """The oldest, for as long as they ask alike, in order of length."""
         requests = list[QueuedRequest]()
-        while self.waiting and len(requests) < count:
+        while (
+            self.waiting and len(requests) < count and (not requests or self.waiting[0].options == requests[0].options)
+        ):
             if not (request := self.waiting.popleft()).is_dropped:
                 requests.append(request)
         return sorted(requests, key=lambda each: each.sample.values.shape)
@@ -59,7 +66,7 @@ class Batcher(ABC):
     def _to_end(self, requests: Sequence[QueuedRequest]) -> Results:
         """An input that fails takes no other with it."""
         try:
-            return list(zip(requests, self._model.run(requests), strict=True))
+            return list(zip(requests, (requests[0].asking or self._model).run(requests), strict=True))
         except Exception as error:
             return [(requests[0], error)] if len(requests) == 1 else self._one_by_one(requests)
 

@@ -27,7 +27,6 @@ _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
 _TEXT_KEYS = ("text", "inputs")
 
 
-@final
 class Budget(BaseModel):
     """How deep a request asks to go."""
 
@@ -37,12 +36,25 @@ class Budget(BaseModel):
     max_steps: int | None = Field(default=None, ge=1)
     steps: int | None = Field(default=None, ge=1)
 
-    @field_validator("*", mode="before")
+    @property
+    def asked(self) -> dict[str, Any]:
+        """Of the task."""
+        return self.model_dump(exclude=set(Budget.model_fields))
+
+    @field_validator("threshold", "max_steps", "steps", mode="before")
     @classmethod
     def _is_no_flag(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("it must be a number")
         return value
+
+
+@final
+class SpeechBudget(Budget):
+    language: str | None = None
+    translate: bool | None = None
+    prompt: str | None = None
+    word_times: bool | None = None
 
 
 @final
@@ -66,36 +78,41 @@ class RequestParser:
     def __init__(self, model: Pipeline, *, most_bytes: int, most_inputs: int) -> None:
         self._modality, self._parts = model.modality, model.parts
         self._most_bytes, self._most_inputs = most_bytes, most_inputs
+        self._budget = SpeechBudget if model.task._transcribes else Budget
+
+    async def fields(self, request: Request, stack: AsyncExitStack) -> Iterable[tuple[str, Any]]:
+        """Of its body, within the limits of size and time."""
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                return await self._fields(self._bounded(request), stack)
+        except TimeoutError:
+            raise HTTPException(408, f"the request did not arrive within {UPLOAD_SECONDS} s.") from None
 
     async def parse(self, request: Request, stack: AsyncExitStack) -> tuple[list[NamedInput], Budget]:
         """Uploads are files of the server's own naming, which go when `stack` closes."""
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                fields = await self._fields(self._bounded(request), stack)
-        except TimeoutError:
-            raise HTTPException(408, f"the request did not arrive within {UPLOAD_SECONDS} s.") from None
+        fields, known = await self.fields(request, stack), self._budget.model_fields
         parts, inputs, settings = self._parts, list[tuple[str, Any]](), dict[str, Any](request.query_params)
-        for key in settings.keys() - Budget.model_fields.keys():
-            raise HTTPException(422, f"the query takes only {', '.join(Budget.model_fields)}, and not {key[:60]!r}.")
+        for key in settings.keys() - known.keys():
+            raise HTTPException(422, f"the query takes only {', '.join(known)}, and not {key[:60]!r}.")
         for key, value in fields:
             if isinstance(value, UploadFile) or key in (parts or _TEXT_KEYS):
                 inputs += [(key, each) for each in (value if isinstance(value, list) else [value])]
-            elif key in Budget.model_fields or self._modality.is_inline:
+            elif key in known or self._modality.is_inline:
                 settings[key] = value
             else:
                 raise HTTPException(422, f"the field {key[:60]!r} is no file and no setting. {self._usage}")
-        budget = _budget(settings)
+        budget = _budget(self._budget, settings)
         if not inputs:
             raise HTTPException(422, f"the request has no input. {self._usage}")
         if len(inputs) > self._most_inputs:
             raise HTTPException(413, f"a request may hold at most {self._most_inputs} inputs. Send fewer at a time.")
         if not parts:
-            return [await self._input(value, self._modality, stack) for _, value in inputs], budget
+            return [await self.input(value, self._modality, stack) for _, value in inputs], budget
         if (keys := sorted(key[:60] for key, _ in inputs)) != sorted(parts):
             raise HTTPException(
                 422, f"a request holds one fused input, but this has {', '.join(keys[:9])}. {self._usage}"
             )
-        found = {key: await self._input(value, parts[key], stack) for key, value in inputs}
+        found = {key: await self.input(value, parts[key], stack) for key, value in inputs}
         names = {key: each.name for key, each in found.items()}
         return [NamedInput(names, {key: each.source for key, each in found.items()})], budget
 
@@ -132,7 +149,7 @@ class RequestParser:
             except UnicodeError:
                 raise HTTPException(400, f"the body is no form in UTF-8. {self._usage}") from None
         if kind == "multipart/form-data":
-            most = self._most_inputs + len(Budget.model_fields)
+            most = self._most_inputs + len(self._budget.model_fields)
             try:
                 form = await request.form(max_files=most, max_fields=most, max_part_size=self._most_bytes)
             except HTTPException as error:
@@ -151,7 +168,7 @@ class RequestParser:
             raise HTTPException(422, f"the body is no JSON object. {self._usage}")
         return body.items()
 
-    async def _input(self, value: Any, modality: Reading, stack: AsyncExitStack) -> NamedInput:
+    async def input(self, value: Any, modality: Reading, stack: AsyncExitStack) -> NamedInput:
         if isinstance(value, UploadFile):
             suffix = PurePath(value.filename or "").suffix.lower()
             if suffix in _TABLES and suffix not in modality.suffixes:
@@ -168,14 +185,12 @@ class RequestParser:
         return NamedInput(value, value)
 
 
-def _budget(settings: Mapping[str, Any]) -> Budget:
+def _budget(kind: type[Budget], settings: Mapping[str, Any]) -> Budget:
     try:
-        return Budget.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
         first = error.errors()[0]
         key = str(first["loc"][0])[:60] if first["loc"] else "a key"
         if first["type"] == "extra_forbidden":
-            raise HTTPException(
-                422, f"{key!r} is unknown. {suggest(key, [*_TEXT_KEYS, *Budget.model_fields])}"
-            ) from None
+            raise HTTPException(422, f"{key!r} is unknown. {suggest(key, [*_TEXT_KEYS, *kind.model_fields])}") from None
         raise HTTPException(422, f"{key}: {first['msg']}.") from None

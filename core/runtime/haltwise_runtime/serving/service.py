@@ -4,12 +4,11 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.exceptions import HTTPException
@@ -19,7 +18,7 @@ from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
 from haltwise_runtime.pipeline import Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome
 from haltwise_runtime.predicting import prediction_of
-from haltwise_runtime.running import joined, span_of
+from haltwise_runtime.running import LongInput
 from haltwise_runtime.samples import Sample
 from haltwise_runtime.serving.batching import Batcher, DepthWise, WholeBatches
 from haltwise_runtime.serving.latency import controller_for
@@ -33,12 +32,27 @@ _WINDOWS_AT_ONCE = 4
 _READING_THREADS = 2
 
 
+Parse = Callable[[Request, AsyncExitStack], Awaitable[tuple[list[NamedInput], Budget]]]
+
+
+class Answers(NamedTuple):
+    names: list[Any]
+    outcomes: list[Outcome]
+    policy: HaltingPolicy
+    notices: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        predictions = list(map(vars, map(prediction_of, self.names, self.outcomes)))
+        depth = {"threshold": self.policy.threshold, "max_steps": self.policy.max_steps}
+        return {"predictions": predictions, **depth, "notices": self.notices}
+
+
 @final
 class Metrics:
     def __init__(self, cap: int) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.requests = Counter("haltwise_requests", "Requests to /predict.", ["status"], registry=registry)
+        self.requests = Counter("haltwise_requests", "Requests for answers.", ["status"], registry=registry)
         self.seconds = Histogram(
             "haltwise_request_seconds", "From a request's arrival to its answer.", buckets=_SECONDS, registry=registry
         )
@@ -59,7 +73,7 @@ class Service:
         self.model, self.settings, self.held = model, settings, 0
         self.batcher, self._usual = _batcher(model, settings), model.policy
         self._controller = controller_for(self._usual.threshold, settings)
-        self._parser = RequestParser(model, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
+        self.parser = RequestParser(model, most_bytes=int(settings.max_mb * 1e6), most_inputs=settings.max_queue)
         self.threads = ThreadPoolExecutor(_READING_THREADS, "haltwise-reading")
         self.metrics = Metrics(model.core.max_steps)
         self.metrics.queue.set_function(lambda: self.held)
@@ -73,13 +87,15 @@ class Service:
         # Under a lower threshold more inputs would end unsure, and their second passes would undo the saving.
         return self._usual if threshold == self._usual.threshold else replace(self._usual.at(threshold), retry=None)
 
-    async def answer(self, request: Request) -> dict[str, Any]:
+    async def answer(self, request: Request, parse: Parse) -> Answers:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._holding(1))
-            inputs, budget = await self._parser.parse(request, stack)
+            inputs, budget = await parse(request, stack)
             stack.enter_context(self._holding(len(inputs) - 1))
             arrived, policy, notices = time.monotonic(), self._policy_for(budget, len(inputs)), dict[str, None]()
-            work = asyncio.ensure_future(self._outcomes(inputs, policy, notices))
+            with diverted_notices(lambda message, _: notices.setdefault(message)):
+                model = self.model.asking(**budget.asked)
+            work = asyncio.ensure_future(self._outcomes(model, inputs, policy, notices))
             leaving = asyncio.ensure_future(request.receive())  # After the body, the only news is a disconnection.
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -93,13 +109,7 @@ class Service:
             self._controller.note((now := time.monotonic()) - arrived, now)
         for each in outcomes:
             self.metrics.steps.observe(each.mean_steps)
-        predictions = [vars(prediction_of(given.name, each)) for given, each in zip(inputs, outcomes, strict=True)]
-        return {
-            "predictions": predictions,
-            "threshold": policy.threshold,
-            "max_steps": policy.max_steps,
-            "notices": [*notices],
-        }
+        return Answers([each.name for each in inputs], outcomes, policy, [*notices])
 
     @contextmanager
     def _holding(self, count: int) -> Iterator[None]:
@@ -124,16 +134,18 @@ class Service:
         return replace(policy, max_steps=min(policy.max_steps, budget.max_steps), retry=None)
 
     async def _outcomes(
-        self, inputs: Sequence[NamedInput], policy: HaltingPolicy, notices: dict[str, None]
+        self, model: Pipeline, inputs: Sequence[NamedInput], policy: HaltingPolicy, notices: dict[str, None]
     ) -> list[Outcome]:
         is_text = all(isinstance(each.source, str) for each in inputs)
         if is_text and sum(len(each.source) for each in inputs) < _QUICK_CHARACTERS:
             items = self._read(inputs, notices)
         else:
             items = await asyncio.get_running_loop().run_in_executor(self.threads, self._read, inputs, notices)
-        short = iter(await self.worker.outcomes([each for each in items if isinstance(each, Sample)], policy))
+        short = iter(await self.worker.outcomes([each for each in items if isinstance(each, Sample)], policy, model))
         return [
-            next(short) if isinstance(item, Sample) else await self._windows(given, index, item, policy)
+            next(short)
+            if isinstance(item, Sample)
+            else await self._windows(given, index, LongInput(model, item), policy)
             for index, (given, item) in enumerate(zip(inputs, items, strict=True))
         ]
 
@@ -144,18 +156,16 @@ class Service:
                 items.append(self.model.read(given.source))
         return items
 
-    async def _windows(self, given: NamedInput, index: int, windows: Windows, policy: HaltingPolicy) -> Outcome:
+    async def _windows(self, given: NamedInput, index: int, whole: LongInput, policy: HaltingPolicy) -> Outcome:
         """A few at a time, so that a long recording shares the model with other requests."""
-        parts, spans, waiting = list[Outcome](), list[tuple[float, float]](), iter(windows)
 
         def more() -> list[Sample]:
             with _named(given, index, {}):
-                return list(islice(waiting, _WINDOWS_AT_ONCE))
+                return whole.next_windows(_WINDOWS_AT_ONCE)
 
         while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
-            parts += await self.worker.outcomes(samples, policy)
-            spans += map(span_of, samples)
-        return joined(self.model, parts, spans)
+            whole.add(samples, await self.worker.outcomes(samples, policy, whole.model))
+        return whole.outcome
 
 
 @contextmanager

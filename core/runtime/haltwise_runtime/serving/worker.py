@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import final
 
+from haltwise_runtime.pipeline import Pipeline
 from haltwise_runtime.policy import HaltingPolicy, Outcome
 from haltwise_runtime.samples import Sample
 from haltwise_runtime.serving.batching import Batcher, QueuedRequest, Results
@@ -30,10 +31,12 @@ class Worker:
     def is_alive(self) -> bool:
         return not self._task.done()
 
-    async def outcomes(self, samples: Sequence[Sample], policy: HaltingPolicy) -> list[Outcome]:
+    async def outcomes(
+        self, samples: Sequence[Sample], policy: HaltingPolicy, asking: Pipeline | None = None
+    ) -> list[Outcome]:
         """If it is cancelled, the inputs that have not begun never do."""
         loop = asyncio.get_running_loop()
-        own = {QueuedRequest(sample, policy): loop.create_future() for sample in samples}
+        own = {QueuedRequest(sample, policy, asking=asking): loop.create_future() for sample in samples}
         self._awaited |= own
         self._batcher.waiting.extend(own)
         self._has_news.set()

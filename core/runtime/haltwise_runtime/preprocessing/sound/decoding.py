@@ -73,6 +73,15 @@ def audio_blocks(
     return ((_mono(block, name, channel), block.rate_hz) for block in blocks)
 
 
+def stated_seconds(source: Any) -> float | None:
+    """How long some audio that has been opened before says that it is."""
+    if not isinstance(source, str | Path):
+        return len(_as_frames(source[0])) / _as_rate(source[1])
+    from haltwise_runtime.preprocessing.sound.tracks import stated_duration
+
+    return stated_duration(Path(source))
+
+
 def _as_rate(rate: object) -> int:
     if not (isinstance(rate, numbers.Real) and float(rate) >= 1 and float(rate).is_integer()):
         raise HaltwiseError(f"The sample rate must be a whole number of hertz, such as 16000, not {rate!r}.")

@@ -22,28 +22,19 @@ _STEADY_DB = 2.5  # Over 50 ms, the bands of noise depart from their means by un
 
 
 @final
-class LogMel:
-    def __init__(self, sample_rate_hz: int, bands: int) -> None:
-        self.sample_rate_hz = sample_rate_hz
-        window = sample_rate_hz * _WINDOW_MS // 1000
-        size = 1 << (window - 1).bit_length()
-        self._size, self._hop = size, sample_rate_hz * FRAME_MS // 1000
-        hann = np.hanning(window + 1)[:-1].astype(np.float32)
-        self._window = np.pad(hann, ((size - window) // 2, (size - window + 1) // 2))
-        filters = _mel_filters(np.linspace(0, sample_rate_hz // 2, size // 2 + 1), bands, sample_rate_hz)
+class BandPower:
+    def __init__(self, window: NDArray[Any], hop: int, filters: NDArray[Any]) -> None:
+        """`filters` are by band and bin."""
+        self._window, self._hop = window.astype(np.float32), hop
         is_used = (filters > 0) | (np.arange(filters.shape[1]) == filters.argmax(axis=1, keepdims=True))
         owners, self._bins = is_used.nonzero()
-        self._weights = (filters[is_used] * size**2).astype(np.float32)  # Undoes the transform's scaling.
-        self._starts = owners.searchsorted(np.arange(bands))
+        self._weights = (filters[is_used] * len(window) ** 2).astype(np.float32)  # Undoes the transform's scaling.
+        self._starts = owners.searchsorted(np.arange(len(filters)))
 
-    def __call__(self, samples: NDArray[np.float32], rate_hz: int) -> Frames:
-        """The logarithm of each band's power."""
-        padded = np.pad(resampled(samples, rate_hz, self.sample_rate_hz), self._size // 2)
-        frames = sliding_window_view(padded, self._size)[:: self._hop]
+    def __call__(self, padded: NDArray[np.float32]) -> Frames:
+        frames = sliding_window_view(padded, len(self._window))[:: self._hop]
         starts = range(0, len(frames), _FRAMES_AT_ONCE)
-        power = np.concatenate([self._power(frames[start : start + _FRAMES_AT_ONCE]) for start in starts])
-        logs: Frames = np.log(power.clip(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)))
-        return logs
+        return np.concatenate([self._power(frames[start : start + _FRAMES_AT_ONCE]) for start in starts])
 
     def _power(self, frames: NDArray[np.float32]) -> Frames:
         """A product of matrices would wake BLAS's threads, beside the model's."""
@@ -52,9 +43,28 @@ class LogMel:
         return np.add.reduceat(by_bin.take(self._bins, axis=1) * self._weights, self._starts, axis=1)
 
 
-def _mel_filters(bins_hz: NDArray[Any], bands: int, rate_hz: int) -> NDArray[Any]:
-    """By band and bin: triangles of height 1, evenly spaced on HTK's mel scale."""
-    corners_hz = 700 * np.expm1(np.linspace(0, math.log1p(_KEPT_BAND * rate_hz / 2 / 700), bands + 2))
+@final
+class LogMel:
+    """On HTK's mel scale."""
+
+    def __init__(self, sample_rate_hz: int, bands: int) -> None:
+        self.sample_rate_hz = sample_rate_hz
+        length = sample_rate_hz * _WINDOW_MS // 1000
+        self._size = size = 1 << (length - 1).bit_length()
+        window = np.pad(np.hanning(length + 1)[:-1], ((size - length) // 2, (size - length + 1) // 2))
+        corners_hz = 700 * np.expm1(np.linspace(0, math.log1p(_KEPT_BAND * sample_rate_hz / 2 / 700), bands + 2))
+        filters = triangles(np.linspace(0, sample_rate_hz // 2, size // 2 + 1), corners_hz)
+        self._power = BandPower(window, sample_rate_hz * FRAME_MS // 1000, filters)
+
+    def __call__(self, samples: NDArray[np.float32], rate_hz: int) -> Frames:
+        """The logarithm of each band's power."""
+        power = self._power(np.pad(resampled(samples, rate_hz, self.sample_rate_hz), self._size // 2))
+        logs: Frames = np.log(power.clip(min=max(float(power.max()) * _DYNAMIC_RANGE, 1e-20)))
+        return logs
+
+
+def triangles(bins_hz: NDArray[Any], corners_hz: NDArray[Any]) -> NDArray[Any]:
+    """By band and bin, each of height 1."""
     return np.array([np.interp(bins_hz, each, [0, 1, 0]) for each in sliding_window_view(corners_hz, 3)])
 
 

@@ -61,6 +61,17 @@ def track_blocks(
         ) from error
 
 
+def stated_duration(path: Path) -> float | None:
+    """In seconds, if its header says."""
+    with (
+        suppress(av.FFmpegError, OSError, HaltwiseError),
+        path.open("rb", buffering=0) as file,
+        _opened(file, path, 0) as track,
+    ):
+        return track.declared_s or None
+    return None
+
+
 @contextmanager
 def _opened(file: BinaryIO, path: Path, number: int | None) -> Iterator["_Track"]:
     options = {**_SELF_CONTAINED, "skip_initial_bytes": str(_padded_tag_bytes(file))}

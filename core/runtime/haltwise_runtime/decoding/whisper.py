@@ -1,0 +1,140 @@
+"""Text from Whisper's decoder, with its language and its times."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, final
+
+import numpy as np
+from pydantic import Field
+
+from haltwise_runtime import options as base
+from haltwise_runtime.decoding.base import WritingDecoder
+from haltwise_runtime.decoding.speech.alignment import token_starts
+from haltwise_runtime.decoding.speech.subtitles import segments_of, text_of
+from haltwise_runtime.decoding.speech.tokens import WhisperTokens
+from haltwise_runtime.decoding.speech.transcript import Emitted
+from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.pipeline import Answer
+from haltwise_runtime.policy import Request
+from haltwise_runtime.samples import Segments
+from haltwise_runtime.writing.search import Hypothesis, Search
+from haltwise_runtime.writing.stack import DecoderShape, Memory, Stack
+from haltwise_runtime.writing.stores import Stores
+
+_TOKEN_S = 0.02
+_LONGEST_PROMPT = 10_000  # In characters.
+_NO_SPEECH, _SURE_TEXT = 0.5, 0.6  # A window is silent if that is so likely, unless its tokens are as sure as this.
+_SURE_LANGUAGE, _TELLING_TOKENS = 0.5, 8
+_QUIET = 0.6  # A word begins or ends in no segment that is as idle as this.
+
+
+class _Heard(NamedTuple):
+    """What the decoder says of a window before it writes."""
+
+    language: str
+    sureness: float
+    no_speech: float
+
+
+@final
+class WhisperDecoder(WritingDecoder):
+    adjustable = ("language", "translate", "prompt", "word_times", "beam")
+    _transcribes = _streams = True
+
+    class Options(base.Options):
+        language: str | None = None
+        """A code such as `de`, or an English name. By default it is detected, once for each recording."""
+        translate: bool = False
+        """Write English, whatever is spoken."""
+        prompt: str = Field(default="", max_length=_LONGEST_PROMPT)
+        """Names and terms to spell as they are here. Every window is given them."""
+        word_times: bool = True
+        """If not, `words` is empty."""
+        beam: int = Field(default=0, ge=0, le=16)
+        """The width of beam search; 0 decodes greedily."""
+
+    options: Options
+
+    def __init__(self, options: Options, state: Mapping[str, Any]) -> None:
+        super().__init__(options, state)
+        self.tokens, self.shape = WhisperTokens(state), DecoderShape(**state["shape"])
+        named = options.language or (None if self.tokens.languages else "en")
+        self.language = named and self.tokens.code_of(named)
+        if options.translate and not self.tokens.languages:
+            raise HaltwiseError("this model knows only English, so it cannot translate. Use one without `.en`.")
+        marks, prompt, room = self.tokens.marks, self.tokens.encode(options.prompt), self.shape.positions // 2 - 1
+        if len(prompt) > room:
+            notice(f"the prompt has {len(prompt)} tokens, and only its last {room} are used.")
+        self._prompt = [marks["previous"], *prompt[-room:]] if prompt else []
+        banned: Any = np.append(state["banned"], np.arange(marks["end"] + 1, self.shape.vocabulary)).astype(np.int64)
+        limits: Any = {"limit": self.shape.positions, "beams": max(options.beam, 1)}
+        self._search = Search(end=marks["end"], banned=banned, banned_first=state["banned_first"], **limits)
+
+    def compose(self, stack: Stack, requests: Sequence[Request], memories: Sequence[Memory]) -> list[dict[str, Any]]:
+        """The guards against loops and invented text are off only where the source's own answers are asked for."""
+        are_guarded = [each.policy.is_gated or each.first_pass is not None for each in requests]
+        stores = Stores(stack, memories)
+        heard = list(map(self._heard, stores.add(np.full((len(requests), 1, 1), self.tokens.marks["start"]))[0][:, 0]))
+        prefixes = [self._prompt + self.tokens.opening(e.language, translates=self.options.translate) for e in heard]
+        stores.length = 0 if self._prompt else 1  # A prompt would sway the choice of language, so it comes only now.
+        found = dict.fromkeys(range(len(requests)), Hypothesis())
+        if speaking := [n for n, each in enumerate(requests) if not (are_guarded[n] and each.sample.is_blank)]:
+            stores.keep({index: [0] for index in speaking})
+            found |= self._search.run(stores, np.array(prefixes)[stores.inputs, stores.length :], are_guarded)
+        rows = zip(requests, memories, heard, found.values(), are_guarded, strict=True)
+        return [self._answer(request.sample.segments, *others) for request, *others in rows]
+
+    def _heard(self, logs: Any) -> _Heard:
+        no_speech = math.exp(logs[self.tokens.marks["no_speech"]])
+        if self.language:
+            return _Heard(self.language, 1.0, no_speech)
+        own = logs[list(self.tokens.languages.values())]
+        return _Heard(list(self.tokens.languages)[own.argmax()], float(1 / np.exp(own - own.max()).sum()), no_speech)
+
+    def _answer(self, segments: Segments, *of_input: Any) -> dict[str, Any]:
+        memory, heard, found, is_guarded = of_input
+        sureness = 0.0 if found.is_stuck else math.exp(found.mean_log)
+        is_silent = is_guarded and heard.no_speech > _NO_SPEECH and sureness < _SURE_TEXT
+        language = "en" if self.options.translate else heard.language
+        words = [] if is_silent or not found.ids else self._timed_words(found, language, memory, segments)
+        timed = ({"word": text.strip(), "start": round(start, 3), "end": round(end, 3)} for text, start, end in words)
+        return {
+            "text": text_of(words),
+            "words": list(timed) if self.options.word_times else [],
+            "language": heard.language,
+            "segments": (cues := segments_of(words)),
+            "_scores": [{"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}] * len(cues),
+            "_language_name": self.tokens.names[heard.language],
+            "_spaced": "".join(each.text for each in words),
+            "_lead": 1.0 if is_silent else sureness,
+            "_tokens": len(found.ids),
+            "_tells_language": bool(words) and heard.sureness > _SURE_LANGUAGE and len(found.ids) >= _TELLING_TOKENS,
+        }
+
+    def _timed_words(self, found: Hypothesis, language: str, memory: Memory, segments: Segments) -> list[Emitted]:
+        places, idle = np.asarray(segments.places, np.float64), segments.idle
+        assert idle is not None
+        first, last = places[0, 0], places[-1 - (len(places) > 1 and idle[-1] == 1), 1]  # Without the padding.
+        starts = token_starts(np.array(found.alignment), memory.counts, max(math.ceil((last - first) / _TOKEN_S), 1))
+        words, at, loud = [], 0, places[idle < _QUIET]
+        for text, count in self.tokens.words(found.ids, language):
+            start, end = first + _TOKEN_S * starts[[at, at := at + count]]
+            if len(within := loud[(loud[:, 1] > start) & (loud[:, 0] < end)]):  # A pause belongs to no word.
+                start, end = max(start, within[0, 0]), min(end, within[-1, 1])
+            words.append(Emitted(text, float(start), float(min(end, last))))
+        return words
+
+    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        """The first window that is sure of its language sets that of the rest."""
+        sure = [each["language"] for each in answers if each["_tells_language"]]
+        return {} if self.language else {"language": sure[0]} if sure else None
+
+    def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
+        """The windows do not overlap."""
+        telling = max(answers, key=lambda each: (each["_tells_language"], bool(each["text"])))
+        lists = {key: [one for each in answers for one in each[key]] for key in ("words", "segments", "_scores")}
+        text, tokens = "".join(each["_spaced"] for each in answers).strip(), sum(each["_tokens"] for each in answers)
+        return {**telling, **lists, "text": text, "_tokens": tokens}
+
+    def summarise(self, answer: Answer) -> list[str]:
+        return [answer["text"]]

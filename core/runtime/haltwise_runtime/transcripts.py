@@ -1,0 +1,54 @@
+"""What the two command lines do with `--format srt`, `vtt` or `txt`."""
+
+import re
+import sys
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import final
+
+from haltwise_runtime.decoding.speech.subtitles import FORMATS, as_file
+from haltwise_runtime.errors import HaltwiseError, notice, suggest
+from haltwise_runtime.pipeline import Answer, Pipeline
+from haltwise_runtime.predicting import Growth
+from haltwise_runtime.running import Progress
+
+
+@final
+class Transcripts:
+    """Prints each as it grows, or saves it in a `folder`."""
+
+    def __init__(self, model: Pipeline, format: str, folder: str | None) -> None:
+        if format not in (offered := FORMATS if model.task._transcribes else ()):
+            raise HaltwiseError(
+                f"this model cannot write {format!r}. {suggest(format, offered, listed_as='Its formats')}"
+            )
+        self._format, self._folder, self._count = format, folder and Path(folder).expanduser(), 0
+        self._growth = Growth(partial(as_file, format), partial(print, end="", flush=True))
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+
+    def watch(self, progress: Progress) -> None:
+        if not self._folder:
+            self._growth.watch(progress)
+
+    def add(self, answer: Answer) -> None:
+        """An input's whole answer, or its `error`."""
+        if self._folder and "error" not in answer:
+            self._save(self._folder, answer)
+        elif not self._folder and self._growth.end(answer):
+            print(flush=True)
+            self._count += 1
+            if self._count == 2 and self._format != "txt":
+                notice("the subtitles of several inputs follow one another. For a file each, give --out DIR.")
+
+    def _save(self, folder: Path, answer: Answer) -> None:
+        """Under its input's name, and never over another file."""
+        stem = re.sub(r"[\x00-\x1f]", " ", Path(str(answer["input"])).stem)
+        for number in count(1):
+            path = folder / f"{stem}{f'-{number}' * (number > 1)}.{self._format}"
+            with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
+                print(as_file(self._format, answer), file=file)
+                print(f"wrote {path}", file=sys.stderr)
+                return
