@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +19,12 @@ from haltwise.inference.datasets import data_examples, unlabelled_examples
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model
 from haltwise_runtime.errors import HaltwiseError, attempt, notice
-from haltwise_runtime.examples import Example
+from haltwise_runtime.examples import Example, Excerpt
 from haltwise_runtime.predicting import BATCH_SIZE
 from haltwise_runtime.running import infer
 
 MAX_DROP = 0.01
+_STRETCH_S = 25
 
 
 class Read(NamedTuple):
@@ -51,7 +53,11 @@ def with_promise(
         with attempt():
             return read(Promise("drop", usual_drop if max_drop is None else max_drop))
     except TooFew:
-        raise
+        if max_drop is not None or not loaded.task._streams:
+            raise
+        found = read(agreeing)
+        notice("too few inputs have labels, so stretches of them are to agree with the model's own answers.")
+        return found
     except HaltwiseError as error:
         found = read(agreeing)
         if max_drop is not None:
@@ -82,6 +88,9 @@ def read_inputs(
     except HaltwiseError as error:
         raise (_NoLabels(first_cause(error)) if is_labelled and not examples else error) from None
 
+    if loaded.task._streams and not is_labelled:
+        examples = [each for example in examples for each in _stretches(loaded, example)]
+
     def store_of(indices: Sequence[int], cache: SampleCache | None) -> SampleStore:
         given = [inputs.examples[index] for index in indices], loaded.modality, loaded.task, cache
         return SampleStore(*given, channels=loaded.channels, is_labelled=is_labelled)
@@ -96,6 +105,16 @@ def read_inputs(
     places = {index: place for place, index in enumerate(used)}
     stores = Dealt(*(store.part([places[index] for index in part]) for part in dealt))
     return Read(promise, Dealt(*([inputs.keys[index] for index in part] for part in dealt)), stores)
+
+
+def _stretches(loaded: LoadedModel, example: Example) -> list[Example]:
+    """A long recording as many inputs."""
+    is_file = isinstance(example.source, Path) and example.split != "test"
+    if (count := int((is_file and loaded.modality._extent(example.source)) or 0) // _STRETCH_S) < 2:
+        return [example]
+    starts = map(str, range(0, count * _STRETCH_S, _STRETCH_S))
+    excerpts = (Excerpt(example.source, {"offset": each, "duration": str(_STRETCH_S)}, each) for each in starts)
+    return [replace(example, source=each) for each in excerpts]
 
 
 def _seconds_an_input(loaded: LoadedModel, store: SampleStore) -> float:

@@ -89,7 +89,7 @@ def _bench(
         notice(f"{len(store):,} examples cannot fill a batch of {max(sizes):,}, so its times are for fewer.")
     if len(store) < FEW_EXAMPLES:
         notice(f"with only {len(store)} examples, one answer is over a point of quality. Read the intervals.")
-    by_steps = [_Run(loaded, loaded.halting.fixed(steps), sweep.fixed(steps)) for steps in range(1, cap + 1)]
+    by_steps = [_Run(loaded, loaded.halting.fixed(steps), sweep.fixed(steps)) for steps in sweep.depths]
     runs, full, source = _named_runs(sweep, by_steps), by_steps[-1], load_source(loaded)
     if trained is not None:
         steps = max(1, round(mean_steps(runs.get("adaptive", runs["fixed"]).outcomes)))
@@ -142,7 +142,7 @@ def _bench(
                 **{key: figures[run][key] for key in ("metrics", "interval", "flops")},
                 "seconds": {str(size): each[steps] for size, each in zip(sizes, curve, strict=True)},
             }
-            for steps, run in enumerate(by_steps, start=1)
+            for steps, run in zip(sweep.depths, by_steps, strict=True)
         ],
         "verdict": verdict(loaded.task, rows, goal.get("agreement")),
     }
@@ -150,13 +150,13 @@ def _bench(
 
 def _named_runs(sweep: Sweep, by_steps: Sequence[_Run]) -> dict[str, _Run]:
     loaded, validation = sweep.loaded, sweep.loaded.calibration.validation
-    runs = {"full": by_steps[-1], "fixed": by_steps[validation["fixed_steps"] - 1]}
+    runs = {"full": by_steps[-1], "fixed": by_steps[sweep.depths.index(validation["fixed_steps"])]}
     if (halting := loaded.halting).threshold is not None or halting.retry:
         runs = {"adaptive": _Run(loaded, halting, sweep.under(halting)), **runs}
     for name, config in () if loaded.graphs else validation.get("rivals", {}).items():
         policy = build_policy(loaded, PolicyConfig.model_validate(config))
         runs[name] = _Run(loaded, policy, sweep.under(policy))
-    if halting.threshold is not None:
+    if halting.threshold is not None and not halting.merged:
         runs["shuffled"] = _Run(loaded, *sweep.shuffled(runs["adaptive"].outcomes))
     rule, threshold = sweep.rival, validation.get("confidence_threshold")
     if rule is not None and threshold is not None:

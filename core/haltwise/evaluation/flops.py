@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.data.store import SampleStore
 from haltwise.inference.loaded import LoadedModel
+from haltwise.interfaces.decoding import DecoderHead
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise.model.core import Core
 from haltwise.model.state import State
@@ -27,6 +28,7 @@ from haltwise_runtime.architecture import StoreKind
 from haltwise_runtime.indexing import Indices
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import HaltingPolicy, Outcome
+from haltwise_runtime.writing.stack import DecoderShape
 
 _COUNTED_SHAPES = 12
 
@@ -54,13 +56,22 @@ class Flops:
         firsts, seconds = [(run.passes or [run])[0] for run in runs], [each for run in runs for each in run.passes[1:]]
         cap, rule = policy.max_steps, self._rule(policy.rule) if policy.is_gated else None
         of_pass = partial(self._core.of, store=policy.store, trimmed=cap if self._is_pooled_only else None)
-        total = sum(of_pass(each.depths, each.sizes, rule=rule, cap=cap) for each in firsts)
-        total += sum(of_pass(each.depths, each.sizes) for each in seconds)
+        total = sum(of_pass(*each.executed, rule=rule, cap=cap) for each in firsts)
+        total += sum(of_pass(*each.executed) for each in seconds)
         if written := sum(len(each.written) for each in runs):
             core = self._network.core
             total += written * _count(partial(self._network.head.beliefs, core.zeros(1, core.options.dim)))
+        if isinstance(head := self._network.head, DecoderHead):
+            total += sum(_written_flops(head.shape, each) for each in outcomes)
         passes = (policy.scale**2 + len(seconds) / len(runs)) * len(outcomes) / self._inputs
         return total + round(self._shared * passes)
+
+
+def _written_flops(shape: DecoderShape, outcome: Outcome) -> int:
+    """As if each window and pass wrote as much as any other."""
+    runs = outcome.parts or [outcome]
+    tokens = 1 + outcome.answer["_tokens"] // len(runs)
+    return sum(shape.flops(sum(each.executed[1]), tokens) for run in runs for each in run.passes or [run])
 
 
 @final

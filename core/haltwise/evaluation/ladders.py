@@ -12,6 +12,7 @@ from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.samples import Batch, Sample
 from haltwise_runtime.architecture import StoreKind
 from haltwise_runtime.calibration import PolicyConfig
+from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.options import Component
 
 Kind = Literal["fixed", "static", "whole inputs", "segments"]
@@ -21,6 +22,7 @@ _LOGITS, _MERGE_LOGITS = np.arange(13, -5.1, -0.25), np.arange(7, -0.1, -0.25)
 _MERGE_RATES = 24  # Up to one that would leave nothing by two thirds of the depth.
 _SMALLEST_SCALE = 0.4
 _BY_SEGMENT: dict[StoreKind, tuple[int, ...]] = {"keep": (2, 1, 3, 0), "hide": (1,), "merge": (1,)}  # With windows.
+_IDLING = ((0.8, 1), (0.75, 1.5), (0.7, 1.5), (0.6, 2), (0.5, 3), (0.4, 3))  # Thresholds, and factors on `merged`.
 _EASED = Component.model_validate({"name": "margin", "easing": 6.0})
 
 
@@ -46,6 +48,9 @@ def ladders(loaded: LoadedModel, store: SampleStore, rules: Sequence[Component])
     """The likeliest to win come first, for time may run out."""
     samples = [each for index in range(min(len(store), 8)) if isinstance(each := store[index], Sample)]
     is_segmented, head = any(len(each.segments.places) > 1 for each in samples) or not samples, loaded.network.head
+    if merged := loaded.core.merged:
+        yield _idling(PolicyConfig(stop_rule=loaded.config.stop_rule, retry=loaded.calibration.policy.retry), merged)
+        return
     if loaded.graphs or not loaded.task._is_one_pass:  # These halt only as they were made to.
         saved = {"store": loaded.calibration.policy.store, "window": loaded.calibration.policy.window}
         yield from (Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule, **saved)) for rule in rules)
@@ -71,6 +76,13 @@ def _is_built_in(loaded: LoadedModel, rule: str) -> bool:
 
 def _by_threshold(logits: Sequence[float] | np.ndarray, **settings: Any) -> list[PolicyConfig]:
     return [PolicyConfig(threshold=round(1 / (1 + math.exp(-each)), 9), **settings) for each in logits]
+
+
+def _idling(saved: PolicyConfig, usual: int) -> Ladder:
+    """Fewer stand-ins, and then pauses too."""
+    padding = [saved.changed(threshold=PADDING_ALONE, merged=each) for each in (max(usual // 2, 1), usual)]
+    bolder = [saved.changed(threshold=each, merged=round(usual * more)) for each, more in _IDLING]
+    return Ladder("segments", [*padding, *bolder])
 
 
 def _merging(cap: int) -> Iterator[Ladder]:

@@ -21,6 +21,7 @@ from haltwise.progress import say
 from haltwise_runtime.architecture import Unsupported
 from haltwise_runtime.calibration import PolicyConfig
 from haltwise_runtime.errors import notice
+from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.options import Component
 from haltwise_runtime.policy import HaltingPolicy, Outcome, mean_steps
 from haltwise_runtime.predicting import BATCH_SIZE
@@ -100,7 +101,7 @@ class Search:
 
     def _shallowest(self) -> Trial:
         """Of the fixed depths. Where each costs a pass, it is found by halving."""
-        early = range(1, self.sweep.cap)
+        early = self.sweep.depths[:-1]
 
         def holds(steps: int) -> bool:
             return self.promise.is_kept(self.sweep, self.sweep.fixed(steps), is_one_of_many=False)
@@ -108,8 +109,8 @@ class Search:
         if self.sweep.is_surveyed:
             steps = next(filter(holds, early), self.sweep.cap)
         else:
-            steps = 1 + bisect_left(early, True, key=holds)
-        deeper = [PolicyConfig(steps=each) for each in reversed(early[steps:])]
+            steps = self.sweep.depths[bisect_left(early, True, key=holds)]
+        deeper = [PolicyConfig(steps=each) for each in reversed(early) if each > steps]
         return self.trial("fixed", PolicyConfig(steps=steps), deeper)
 
     def _keep(self, trials: Sequence[Trial]) -> None:
@@ -181,6 +182,9 @@ def describe_policy(config: PolicyConfig) -> str:
     rule, threshold = config.stop_rule, config.threshold or 0
     if rule is not None and rule.options.get("ranked"):
         parts = [f"{1 - threshold:.1%} of the segments merge at each step"]
+    elif config.merged:
+        parts = ["padding halts" if threshold >= PADDING_ALONE else f"padding and pauses halt at {threshold:g}"]
+        parts += [f"one token for {config.merged}"]
     elif config.threshold is not None:
         who = "whole inputs halt" if config.window == "input" else "segments halt"
         parts = [f"{who} by {rule.name if rule else 'its rule'} at {threshold:.7g}"]

@@ -33,7 +33,7 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     With a given `threshold`, the baselines may lose as much as that does, if it is more than `max_drop`.
     """
     task = sweep.loaded.task
-    by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in range(1, sweep.cap + 1)]
+    by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in sweep.depths]
     chosen, by_threshold, rival = by_steps[-1], [], sweep.rival
     if threshold is not None:
         by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]

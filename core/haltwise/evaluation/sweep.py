@@ -44,6 +44,7 @@ class Sweep:
     ) -> None:
         """The pass notes the scores of these `rules`: by default, the model's own and its `rival`."""
         self.loaded, self.store, self.cap = loaded, store, loaded.config.core.max_steps
+        self.depths = range(self.cap if loaded.core.merged else 1, self.cap + 1)  # A decoder can read no earlier step.
         self.has_leads = not loaded.graphs and _has_beliefs(loaded.network)  # An export holds one rule.
         has_rival = self.has_leads and not isinstance(loaded.network.stop_rule, Confidence)
         self.rival = Confidence(Confidence.Options()) if has_rival else None  # It needs no training.
@@ -54,7 +55,8 @@ class Sweep:
     def under(self, policy: HaltingPolicy) -> list[Outcome]:
         if not policy.is_gated and policy.scale == 1:
             policy = self.loaded.halting.fixed(policy.max_steps)
-        if policy.retry and not any(each.parts for each in self.at(1.0)):  # A second pass is the full one.
+        is_alike = not self.loaded.core.merged  # A second pass is the full one, unless a decoder guards it.
+        if policy.retry and is_alike and not any(each.parts for each in self.at(1.0)):
             pairs = zip(self.under(replace(policy, retry=0.0)), self.at(1.0), strict=True)
             return [first.followed_by(full) if first.is_retried_by(policy) else first for first, full in pairs]
         if policy not in self._known:

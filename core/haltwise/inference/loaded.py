@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -24,6 +25,7 @@ from haltwise_runtime.errors import HaltwiseError, suggest
 from haltwise_runtime.options import parse_options
 from haltwise_runtime.pipeline import Answer, Pipeline, Stepper
 from haltwise_runtime.policy import Finished, Outcome, Request
+from haltwise_runtime.writing.mending import without_gaps
 
 _AUTOCAST = {"32": None, "32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -91,7 +93,8 @@ class LoadedModel(Pipeline):
     def run(self, requests: Sequence[Request], targets: Sequence[Any] | None = None) -> list[Outcome]:
         """With checked `targets`, among which each request has its `place`, the outcomes have losses."""
         encoded = None if targets is None else {e: self.task.encode(targets[e.place], e.sample) for e in requests}
-        return self.task.infer(self.runner, requests, encoded)
+        run = partial(self.task.infer, self.runner, requests, encoded)
+        return without_gaps(self, requests, run) if isinstance(self.task, DecoderTask) else run()
 
     @torch.inference_mode()
     def outcomes(self, finished: Finished) -> list[Outcome]:

@@ -84,6 +84,10 @@ class Modality(ABC):
         """Bring a file into memory, as a source that `read` accepts too. This is what `bench` times apart."""
         return source
 
+    def _halves(self, window: Sample) -> list[Sample]:
+        """Two shorter windows in its place, if it can be cut."""
+        return []
+
     def _extent(self, source: Any) -> float | None:
         """Where a long input ends, in the unit of its segments, if that can be told without reading it."""
         return None
@@ -153,6 +157,9 @@ class NumpyModality(Modality):
 
     def _extent(self, source: Any) -> float | None:
         return self.preprocessor._extent(source)
+
+    def _halves(self, window: Sample) -> list[Sample]:
+        return list(map(in_torch, self.preprocessor._halves(window)))
 
     def read(self, source: Any) -> Sample:
         return in_torch(self.preprocessor.read(source))

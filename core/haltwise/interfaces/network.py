@@ -72,9 +72,12 @@ class Network(nn.Module):
 
     def tokens(self, batch: Batch, targets: Sequence[Any]) -> Tokens:
         """What goes into the core for a loss on these encoded targets."""
-        tokens, merged = self.encoder(batch), self.core.options.merged
-        tokens = batch._stand_ins(tokens, [(PADDING_ALONE, merged)] * len(batch.segments)) if merged else tokens
-        return self.head.extend(tokens, targets)
+        return self.head.extend(self._without_padding(batch, self.encoder(batch)), targets)
+
+    def _without_padding(self, batch: Batch, tokens: Tokens) -> Tokens:
+        """But for its stand-ins."""
+        merged = self.core.options.merged
+        return batch._stand_ins(tokens, [(PADDING_ALONE, merged)] * len(batch.segments)) if merged else tokens
 
     def gate_logits(self, running: Running) -> Tensor:
         """The learned gate's logit for each running segment."""

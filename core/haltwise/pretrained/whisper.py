@@ -34,6 +34,7 @@ _CROSS = {
 _MARKS = {"start": "startoftranscript", "end": "endoftext", "previous": "startofprev", "no_times": "notimestamps"}
 _MARKS |= {"transcribe": "transcribe", "translate": "translate"}
 _FEWEST_MULTILINGUAL = 51865  # Tokens. An English-only model has one fewer.
+_PACE = 0.03  # The learning rate is then about a fortieth of that of pretraining, at each size.
 _MERGED, _RETRY = 16, 0.4
 
 
@@ -80,7 +81,7 @@ class Whisper(Family):
                 "stop_rule": {"name": "idle"},
                 "halting": {"objective": "fixed"},
                 "task": {"name": "whisper"},
-                "optimizer": {"pretrained_lr": 0.015 / config.d_model / config.encoder_layers * 4},
+                "optimizer": {"pretrained_lr": round(_PACE / config.d_model / layers**0.5, 7)},
                 "data": {"batch_tokens": 4096},
             },
             policy={"threshold": PADDING_ALONE, "retry": _RETRY},

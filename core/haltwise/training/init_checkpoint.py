@@ -17,6 +17,7 @@ from haltwise.progress import say
 from haltwise.registry.registry import Registry
 from haltwise_runtime.description import DESCRIPTION
 from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.options import Component, parse_options
 
 # The other settings of a core change the meaning of no block's weights.
@@ -111,11 +112,27 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
     return layers.over(base).under({"core": {key: core[key] for key in SHAPE} | {"locality": 0.0}, "block": block})
 
 
-def with_task_of(init: InitCheckpoint, layers: Layers) -> Layers:
+def with_task_of(init: InitCheckpoint, layers: Layers, registry: Registry) -> Layers:
     """One stream's layers, over the init checkpoint's task if it is pretrained, or if they name none."""
+    if init.config.core.merged:
+        layers = _for_decoder(init, layers, registry)
     if init.source is None and layers.given("task", "name"):
         return layers
     return layers.over({"task": init.config.task.model_dump(), "data": {"batch_tokens": init.config.data.batch_tokens}})
+
+
+def _for_decoder(init: InitCheckpoint, layers: Layers, registry: Registry) -> Layers:
+    """Its task takes the place of one with the same kind of target. Any other has only its encoder's layers."""
+    theirs = init.config.task
+    name = layers.given("task", "name") or theirs.name
+    asked, own = (registry.find("task", each or "").load() for each in (name, theirs.name))
+    if asked.target_kind != own.target_kind:
+        steps = layers.given("core", "min_steps")
+        return layers.under({"core": {"merged": 0, "min_steps": 1 if steps == init.config.core.min_steps else steps}})
+    unused = asked.Options.model_fields.keys() - own.Options.model_fields.keys()
+    options = {key: each for key, each in (layers.given("task") or {}).items() if key not in {"name", *unused}}
+    halting = {"objective": "fixed", "threshold": layers.given("halting", "threshold") or PADDING_ALONE}
+    return layers.under({"task": theirs.model_dump() | options, "stop_rule": {"name": "idle"}, "halting": halting})
 
 
 def as_known_to(settings: Mapping[str, Any], init: InitCheckpoint) -> InitCheckpoint:

@@ -80,7 +80,9 @@ def prepare(
     """With `like`, the data and the settings must be the ones that it was made from."""
     own = next((each for each in inits if each.stream == stream), inits[0] if inits else None)
     with reporting():
-        return _prepare(layers if own is None else with_task_of(own, layers), data, registry, inits, stream, like)
+        return _prepare(
+            layers if own is None else with_task_of(own, layers, registry), data, registry, inits, stream, like
+        )
 
 
 def _prepare(
@@ -190,7 +192,7 @@ def _encode(loaded: LoadedModel, sample: Sample) -> Tokens:
             f"the encoder {encoder.name!r} must return batch.tokens(...), not a {type(tokens).__name__}."
         )
     loaded.network.train()
-    return tokens
+    return loaded.network._without_padding(Batch.of([sample]), tokens)
 
 
 def prepare_streams(

@@ -21,6 +21,7 @@ from haltwise_runtime.options import Component, adjusted, parse_options
 from haltwise_runtime.pipeline import Answer, Pipeline
 from haltwise_runtime.policy import Finished, Outcome, Request, settled
 from haltwise_runtime.preprocessing.base import Preprocessor
+from haltwise_runtime.writing.mending import without_gaps
 from haltwise_runtime.writing.passes import written_outcomes
 
 _ENTRY_POINTS = "haltwise_runtime"
@@ -105,7 +106,8 @@ class Export(Pipeline):
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if isinstance(self.task, WritingDecoder) and self._driver.stack:
-            return written_outcomes(requests, self._driver.run, partial(self.task.compose, self._driver.stack))
+            write = partial(self.task.compose, self._driver.stack)
+            return without_gaps(self, requests, partial(written_outcomes, requests, self._driver.run, write))
         return settled(requests, self._driver.run, self.outcomes)
 
     def outcomes(self, finished: Finished) -> list[Outcome]:

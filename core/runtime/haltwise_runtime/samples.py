@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, final
 
@@ -56,6 +56,12 @@ class Segments:
         """Where the whole input starts and ends in the source: (time,) or (x, y)."""
         starts, ends = np.asarray(self.places).reshape(len(self.places), 2, -1).transpose(1, 0, 2)
         return starts.min(axis=0).tolist(), ends.max(axis=0).tolist()
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The same, for a sequence."""
+        (start,), (end,) = self.bounds
+        return start, end
 
     @property
     def scale(self) -> list[float]:
@@ -135,6 +141,12 @@ class Sample:
     @property
     def _is_finite(self) -> bool:
         return self.values.dtype.kind != "f" or bool(np.isfinite(self.values).all())
+
+
+def shifted(window: Sample, start: float) -> Sample:
+    """A sequence that begins there. In float32, the times of a day-long recording would be off by most of a frame."""
+    places = window.segments.places.astype(np.float64) + start
+    return replace(window, segments=replace(window.segments, places=places)) if start else window
 
 
 def scaled(sample: Sample, scale: float) -> Sample:

@@ -9,23 +9,20 @@ from pydantic import Field
 
 from haltwise_runtime import options as base
 from haltwise_runtime.decoding.base import WritingDecoder
-from haltwise_runtime.decoding.speech.alignment import token_starts
+from haltwise_runtime.decoding.speech.alignment import Alignment
 from haltwise_runtime.decoding.speech.subtitles import segments_of, text_of
 from haltwise_runtime.decoding.speech.tokens import WhisperTokens
-from haltwise_runtime.decoding.speech.transcript import Emitted
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.pipeline import Answer
 from haltwise_runtime.policy import Request
-from haltwise_runtime.samples import Segments
 from haltwise_runtime.writing.search import Hypothesis, Search
 from haltwise_runtime.writing.stack import DecoderShape, Memory, Stack
 from haltwise_runtime.writing.stores import Stores
 
-_TOKEN_S = 0.02
 _LONGEST_PROMPT = 10_000  # In characters.
 _NO_SPEECH, _SURE_TEXT = 0.5, 0.6  # A window is silent if that is so likely, unless its tokens are as sure as this.
 _SURE_LANGUAGE, _TELLING_TOKENS = 0.5, 8
-_QUIET = 0.6  # A word begins or ends in no segment that is as idle as this.
+_LONGEST_UNHEARD_S = 2.0
 
 
 class _Heard(NamedTuple):
@@ -71,9 +68,7 @@ class WhisperDecoder(WritingDecoder):
         self._search = Search(end=marks["end"], banned=banned, banned_first=state["banned_first"], **limits)
 
     def compose(self, stack: Stack, requests: Sequence[Request], memories: Sequence[Memory]) -> list[dict[str, Any]]:
-        """The guards against loops and invented text are off only where the source's own answers are asked for."""
-        are_guarded = [each.policy.is_gated or each.first_pass is not None for each in requests]
-        stores = Stores(stack, memories)
+        stores, are_guarded = Stores(stack, memories), list(map(_is_guarded, requests))
         heard = list(map(self._heard, stores.add(np.full((len(requests), 1, 1), self.tokens.marks["start"]))[0][:, 0]))
         prefixes = [self._prompt + self.tokens.opening(e.language, translates=self.options.translate) for e in heard]
         stores.length = 0 if self._prompt else 1  # A prompt would sway the choice of language, so it comes only now.
@@ -81,8 +76,7 @@ class WhisperDecoder(WritingDecoder):
         if speaking := [n for n, each in enumerate(requests) if not (are_guarded[n] and each.sample.is_blank)]:
             stores.keep({index: [0] for index in speaking})
             found |= self._search.run(stores, np.array(prefixes)[stores.inputs, stores.length :], are_guarded)
-        rows = zip(requests, memories, heard, found.values(), are_guarded, strict=True)
-        return [self._answer(request.sample.segments, *others) for request, *others in rows]
+        return list(map(self._answer, requests, memories, heard, found.values()))
 
     def _heard(self, logs: Any) -> _Heard:
         no_speech = math.exp(logs[self.tokens.marks["no_speech"]])
@@ -91,38 +85,28 @@ class WhisperDecoder(WritingDecoder):
         own = logs[list(self.tokens.languages.values())]
         return _Heard(list(self.tokens.languages)[own.argmax()], float(1 / np.exp(own - own.max()).sum()), no_speech)
 
-    def _answer(self, segments: Segments, *of_input: Any) -> dict[str, Any]:
-        memory, heard, found, is_guarded = of_input
-        sureness = 0.0 if found.is_stuck else math.exp(found.mean_log)
-        is_silent = is_guarded and heard.no_speech > _NO_SPEECH and sureness < _SURE_TEXT
-        language = "en" if self.options.translate else heard.language
-        words = [] if is_silent or not found.ids else self._timed_words(found, language, memory, segments)
+    def _answer(self, request: Request, memory: Memory, heard: _Heard, found: Hypothesis) -> dict[str, Any]:
+        sureness, words, has_gap = 0.0 if found.is_stuck else math.exp(found.mean_log), [], found.is_stuck
+        if is_silent := _is_guarded(request) and heard.no_speech > _NO_SPEECH and sureness < _SURE_TEXT:
+            found, has_gap = Hypothesis(), False
+        if found.ids:
+            alignment = Alignment(found.alignment, memory.counts, request.sample.segments)
+            words = alignment.timed(self.tokens.words(found.ids, "en" if self.options.translate else heard.language))
+            has_gap |= alignment.unheard_s > _LONGEST_UNHEARD_S
         timed = ({"word": text.strip(), "start": round(start, 3), "end": round(end, 3)} for text, start, end in words)
         return {
             "text": text_of(words),
             "words": list(timed) if self.options.word_times else [],
             "language": heard.language,
-            "segments": (cues := segments_of(words)),
-            "_scores": [{"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}] * len(cues),
+            "segments": (segments := segments_of(words)),
+            "_scores": [{"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}] * len(segments),
             "_language_name": self.tokens.names[heard.language],
             "_spaced": "".join(each.text for each in words),
             "_lead": 1.0 if is_silent else sureness,
             "_tokens": len(found.ids),
-            "_tells_language": bool(words) and heard.sureness > _SURE_LANGUAGE and len(found.ids) >= _TELLING_TOKENS,
+            "_gap": has_gap and _is_guarded(request),
+            "_tells_language": heard.sureness > _SURE_LANGUAGE and len(found.ids) >= _TELLING_TOKENS,
         }
-
-    def _timed_words(self, found: Hypothesis, language: str, memory: Memory, segments: Segments) -> list[Emitted]:
-        places, idle = np.asarray(segments.places, np.float64), segments.idle
-        assert idle is not None
-        first, last = places[0, 0], places[-1 - (len(places) > 1 and idle[-1] == 1), 1]  # Without the padding.
-        starts = token_starts(np.array(found.alignment), memory.counts, max(math.ceil((last - first) / _TOKEN_S), 1))
-        words, at, loud = [], 0, places[idle < _QUIET]
-        for text, count in self.tokens.words(found.ids, language):
-            start, end = first + _TOKEN_S * starts[[at, at := at + count]]
-            if len(within := loud[(loud[:, 1] > start) & (loud[:, 0] < end)]):  # A pause belongs to no word.
-                start, end = max(start, within[0, 0]), min(end, within[-1, 1])
-            words.append(Emitted(text, float(start), float(min(end, last))))
-        return words
 
     def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
         """The first window that is sure of its language sets that of the rest."""
@@ -133,8 +117,13 @@ class WhisperDecoder(WritingDecoder):
         """The windows do not overlap."""
         telling = max(answers, key=lambda each: (each["_tells_language"], bool(each["text"])))
         lists = {key: [one for each in answers for one in each[key]] for key in ("words", "segments", "_scores")}
-        text, tokens = "".join(each["_spaced"] for each in answers).strip(), sum(each["_tokens"] for each in answers)
-        return {**telling, **lists, "text": text, "_tokens": tokens}
+        text, tokens = "".join(each["_spaced"] for each in answers), sum(each["_tokens"] for each in answers)
+        return {**telling, **lists, "text": text.strip(), "_spaced": text, "_tokens": tokens}
 
     def summarise(self, answer: Answer) -> list[str]:
         return [answer["text"]]
+
+
+def _is_guarded(request: Request) -> bool:
+    """Against loops, gaps and invented text: always, unless the source's own answers are asked for."""
+    return request.policy.is_gated or request.first_pass is not None

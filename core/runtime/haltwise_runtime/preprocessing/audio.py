@@ -1,7 +1,6 @@
 """Reads audio into frames, and cuts it into stretches of time."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, final
 
@@ -17,9 +16,9 @@ from haltwise_runtime.preprocessing.sound.excerpts import excerpt_blocks
 from haltwise_runtime.preprocessing.sound.features import FRAME_MS, LogMel, is_steady, standardise
 from haltwise_runtime.preprocessing.sound.resampling import resampled
 from haltwise_runtime.preprocessing.sound.stretch import MAX_SECONDS
-from haltwise_runtime.preprocessing.sound.whisper import WINDOW_S, WhisperFrames, as_window
+from haltwise_runtime.preprocessing.sound.whisper import WINDOW_S, WhisperFrames, as_window, halves
 from haltwise_runtime.preprocessing.sound.windowing import between_pauses, overlapping
-from haltwise_runtime.samples import Sample, stretches, windows
+from haltwise_runtime.samples import Sample, shifted, stretches, windows
 
 _QUIETEST_POWER = 1e-7  # As in the feature extractor of transformers.
 
@@ -83,11 +82,10 @@ class AudioPreprocessor(Preprocessor):
     def read_windows(self, source: Any) -> Iterator[Sample]:
         cut = between_pauses if self._whisper else overlapping
         for start_s, samples, rate_hz in cut(self.blocks(source), self._window_s):
-            sample = self._features(samples, rate_hz)
-            if start_s:  # In float32, the times of a day-long recording would be off by most of a frame.
-                places = sample.segments.places.astype(np.float64) + start_s
-                sample = replace(sample, segments=replace(sample.segments, places=places))
-            yield sample
+            yield shifted(self._features(samples, rate_hz), start_s)
+
+    def _halves(self, window: Sample) -> list[Sample]:
+        return halves(window, self.segment_frames) if self._whisper else []
 
     def blocks(self, source: Any) -> Iterator[tuple[Samples, int]]:
         blocks = partial(audio_blocks, channel=self.options.channel, track=self.options.track)

@@ -31,6 +31,10 @@ class Preprocessor(ABC):
         """Bring a file into memory, as a source that `read` accepts too."""
         return source
 
+    def _halves(self, window: Sample) -> list[Sample]:
+        """Two shorter windows in its place, if it can be cut."""
+        return []
+
     def _extent(self, source: Any) -> float | None:
         """Where a long input ends, in the unit of its segments, if that can be told without reading it."""
         return None

@@ -67,7 +67,7 @@ class AudioCall:
         if format == "json":
             return {"text": answer["text"]}, None
         segments, grains = timed_segments(answer), self._form.timestamp_granularities
-        scored = zip(segments, answer.get("_scores") or [{}] * len(segments), strict=True)
+        scored: Any = zip(segments, answer.get("_scores") or [{}] * len(segments), strict=True)
         return {
             "task": self._task,
             "language": "english" if self._task == "translate" else answer.get("_language_name", "unknown"),

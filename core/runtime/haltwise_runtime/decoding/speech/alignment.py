@@ -1,23 +1,52 @@
-"""When each written token was said, by dynamic time warping over cross-attention (Radford et al., 2022)."""
+"""When each written token was said, from the decoder's cross-attention."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise_runtime.decoding.speech.transcript import Emitted
 from haltwise_runtime.indexing import Indices
+from haltwise_runtime.samples import Segments
 
+_FRAME_S = 0.02
+_QUIET = 0.6  # A segment that is as idle as this is a pause.
 _SMOOTHED = np.array([1, 2, 3, 2, 1], np.float32) / 9
 
 
-def token_starts(alignment: NDArray[np.float32], counts: Indices, frames: int) -> Indices:
-    """The first of so many `frames` for each token. `alignment` is by token, head and key, and keys have `counts`."""
-    keys = np.arange(len(counts)).repeat(counts)[:frames]
-    weights = alignment[:, :, : keys[-1] + 1]
-    centred = weights - weights.mean(axis=0)
-    scores = (centred / np.sqrt(np.square(centred).mean(axis=0) + 1e-12)).mean(axis=1)[:, keys]
-    padded = np.pad(scores, ((0, 0), (len(_SMOOTHED) // 2,) * 2), "edge")
-    return best_path(sum(weight * padded[:, at : at + len(keys)] for at, weight in enumerate(_SMOOTHED)))
+@final
+class Alignment:
+    def __init__(self, attention: Sequence[NDArray[np.float32]], counts: Indices, segments: Segments) -> None:
+        """For each token and the end: its `attention` by head and key. Keys stand for `counts` frames."""
+        places, idle = np.asarray(segments.places, np.float64), segments.idle
+        assert idle is not None
+        self._start, self._end = places[0, 0], places[-1 - (len(places) > 1 and idle[-1] == 1), 1]  # Without padding.
+        times = np.arange(self._start, self._end - 1e-3, _FRAME_S)[: counts.sum()]
+        self._is_loud = idle[places[:, 1].searchsorted(times + 1e-3)] < _QUIET
+        self._keys = keys = np.arange(len(counts)).repeat(counts)[: max(len(times), 1)]
+        self._weights = np.array(attention)[:, :, : keys[-1] + 1] / counts[: keys[-1] + 1].astype(np.float32)
+
+    @property
+    def unheard_s(self) -> float:
+        """The longest stretch of sound at which no token looks, not counting the pauses in it."""
+        peaks = np.sort(self._keys.searchsorted(self._weights[:-1].mean(axis=1).argmax(axis=1)))
+        sounded = np.append(0, self._is_loud.cumsum())
+        return float(np.diff(sounded[[0, *peaks, -1]]).max() * _FRAME_S)
+
+    def timed(self, words: Iterable[tuple[str, int]]) -> list[Emitted]:
+        """Words, given with their numbers of tokens, by dynamic time warping (Radford et al., 2022)."""
+        centred = self._weights - self._weights.mean(axis=0)
+        scores = (centred / np.sqrt(np.square(centred).mean(axis=0) + 1e-20)).mean(axis=1)[:, self._keys]
+        padded = np.pad(scores, ((0, 0), (len(_SMOOTHED) // 2,) * 2), "edge")
+        starts = best_path(sum(weight * padded[:, at : at + scores.shape[1]] for at, weight in enumerate(_SMOOTHED)))
+        found, at = [], 0
+        for text, count in words:
+            first, last = starts[[at, at := at + count]].tolist()
+            if len(loud := self._is_loud[first:last].nonzero()[0]):  # A pause belongs to no word.
+                first, last = first + loud[0], first + loud[-1] + 1
+            found.append(Emitted(text, *(float(min(self._start + _FRAME_S * e, self._end)) for e in (first, last))))
+        return found
 
 
 def best_path(scores: Any) -> Indices:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from haltwise_runtime.preprocessing.sound.decoding import Samples
 from haltwise_runtime.preprocessing.sound.features import FRAME_MS, BandPower, Frames, is_steady, triangles
-from haltwise_runtime.samples import Sample, Segments
+from haltwise_runtime.samples import Sample, Segments, shifted
 
 RATE_HZ, WINDOW_S = 16_000, 30
 WINDOW_FRAMES = WINDOW_S * 1000 // FRAME_MS
@@ -21,6 +21,7 @@ _LEAST_POWER, _DECADES = 1e-10, 8
 _NATS = 4 * math.log(10)  # In one unit of a frame.
 _MARGIN_FRAMES = 12  # Words fade in and out.
 _OPENING_FRAMES = 48  # Attention rests on the first tokens whatever they hold, so none of them can stand for others.
+_SHORTEST_HALVED = 600
 _EVEN_DB = 10  # A pause so far below the speech scores a half.
 
 
@@ -64,6 +65,21 @@ def as_window(frames: Frames, seconds: float, segment_frames: int | None) -> Sam
     return Sample(values, Segments(ids, places, "second", idle=idle.astype(np.float32)), is_blank)
 
 
+def halves(window: Sample, segment_frames: int | None) -> list[Sample]:
+    """Cut where the middle half is quietest. A short one is not cut."""
+    frames, (start, _) = np.asarray(window.values)[: heard_frames(window)], window.segments.span
+    if len(frames) < _SHORTEST_HALVED:
+        return []
+    first, weights = len(frames) // 4, np.hanning(2 * _MARGIN_FRAMES + 1)
+    cut = first + _MARGIN_FRAMES + int(np.convolve(_power(frames[first:-first]), weights, "valid").argmin())
+    parts = (frames[:cut], start), (frames[cut:], start + cut * FRAME_MS / 1000)
+    return [shifted(as_window(each, len(each) * FRAME_MS / 1000, segment_frames), by) for each, by in parts]
+
+
+def _power(frames: Frames) -> NDArray[Any]:
+    return np.asarray(np.exp(frames * np.float32(_NATS)).sum(axis=1))
+
+
 def heard_frames(sample: Sample) -> int:
     """How many of a window's frames come before its padding."""
     return len(sample.values) - (PADDING_FRAMES + _REACH) * (len(sample.values) < WINDOW_FRAMES)
@@ -71,7 +87,7 @@ def heard_frames(sample: Sample) -> int:
 
 def _pauses(frames: Frames, starts: NDArray[Any]) -> NDArray[Any]:
     """From 0 to 1 for each segment, by how far it and its margins lie below the window's loud frames."""
-    levels = 10 * np.log10(np.exp(frames * np.float32(_NATS)).sum(axis=1))
+    levels = 10 * np.log10(_power(frames))
     nearby = sliding_window_view(np.pad(levels, _MARGIN_FRAMES, "edge"), 2 * _MARGIN_FRAMES + 1).max(axis=1)
     below = (np.percentile(levels, 95) - np.maximum.reduceat(nearby, starts)).clip(min=0)
     return np.asarray(below / (below + _EVEN_DB) * (starts >= _OPENING_FRAMES))
