@@ -84,7 +84,7 @@ class Modality(ABC):
         """Bring a file into memory, as a source that `read` accepts too. This is what `bench` times apart."""
         return source
 
-    def _halves(self, window: Sample) -> list[Sample]:
+    def _in_halves(self, window: Sample) -> list[Sample]:
         """Two shorter windows in its place, if it can be cut."""
         return []
 
@@ -158,8 +158,8 @@ class NumpyModality(Modality):
     def _extent(self, source: Any) -> float | None:
         return self.preprocessor._extent(source)
 
-    def _halves(self, window: Sample) -> list[Sample]:
-        return list(map(in_torch, self.preprocessor._halves(window)))
+    def _in_halves(self, window: Sample) -> list[Sample]:
+        return list(map(in_torch, self.preprocessor._in_halves(window)))
 
     def read(self, source: Any) -> Sample:
         return in_torch(self.preprocessor.read(source))

@@ -71,7 +71,8 @@ def depths_in_training(history: Mapping[int, Sequence[float]], cap: int) -> Figu
 
 
 def _up_to(cap: int, shares: Sequence[float]) -> list[float]:
-    return [*shares, *[0.0] * (cap - len(shares))]
+    """Those of further passes count with the cap's."""
+    return [*shares[: cap - 1], *[0.0] * (cap - 1 - len(shares)), sum(shares[cap - 1 :])]
 
 
 def render(template: str, **values: Any) -> bytes:

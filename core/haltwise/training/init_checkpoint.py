@@ -108,8 +108,11 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
     core |= {"salience": False, "drift": False}  # They were fitted to weights that are about to change.
     if core["exits"] != "none":
         core["exits"] = "token" if layers.given("streams") else "auto"
+    fixed = {key: core[key] for key in SHAPE} | {"locality": 0.0}
+    if core["merged"]:  # Whisper learned without dropout, and under a tenth it hears nothing.
+        fixed["dropout"] = layers.overrides.get("core", {}).get("dropout", core["dropout"])
     base = {"core": core, "optimizer": {"pretrained_lr": theirs["optimizer"]["pretrained_lr"]}}
-    return layers.over(base).under({"core": {key: core[key] for key in SHAPE} | {"locality": 0.0}, "block": block})
+    return layers.over(base).under({"core": fixed, "block": block})
 
 
 def with_task_of(init: InitCheckpoint, layers: Layers, registry: Registry) -> Layers:

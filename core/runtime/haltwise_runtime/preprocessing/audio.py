@@ -84,7 +84,7 @@ class AudioPreprocessor(Preprocessor):
         for start_s, samples, rate_hz in cut(self.blocks(source), self._window_s):
             yield shifted(self._features(samples, rate_hz), start_s)
 
-    def _halves(self, window: Sample) -> list[Sample]:
+    def _in_halves(self, window: Sample) -> list[Sample]:
         return halves(window, self.segment_frames) if self._whisper else []
 
     def blocks(self, source: Any) -> Iterator[tuple[Samples, int]]:

@@ -31,7 +31,7 @@ class Preprocessor(ABC):
         """Bring a file into memory, as a source that `read` accepts too."""
         return source
 
-    def _halves(self, window: Sample) -> list[Sample]:
+    def _in_halves(self, window: Sample) -> list[Sample]:
         """Two shorter windows in its place, if it can be cut."""
         return []
 

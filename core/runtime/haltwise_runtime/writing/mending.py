@@ -17,7 +17,7 @@ def without_gaps(model: Pipeline, requests: Sequence[Request], run: Callable[[],
 
 
 def _in_halves(model: Pipeline, request: Request, policy: HaltingPolicy, whole: Outcome) -> Outcome:
-    if not (halves := model.modality._halves(request.sample)):
+    if not (halves := model.modality._in_halves(request.sample)):
         return whole
     parts = model.asking(**model.going_on([whole.answer]) or {}).run([Request(each, policy) for each in halves])
     answer = model.task.join([each.answer for each in parts], [each.segments.span for each in halves])
