@@ -88,6 +88,7 @@ IN_TRANSFORMERS = {
     "wav2vec2": ("Wav2Vec2ForCTC", letters, WAVE),
     "xls-r": ("Wav2Vec2ForCTC", letters, WAVE | {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
 }
+WHISPERS = {"whisper": (("en", "zh", "de"), 80), "whisper.en": ((), 128)}
 IN_TIMM = {"timm-vit": "vit_tiny_patch16_224", "deit": "deit_tiny_distilled_patch16_224"}
 IN_TIMM |= {"deit3": "deit3_small_patch16_224", "registers": "vit_small_patch14_reg4_dinov2"}
 IN_TIMM |= {"registers-mean": "vit_medium_patch16_reg4_gap_256", "no-class-token": "vit_medium_patch16_gap_240"}
@@ -97,9 +98,47 @@ TIMM_VARIANTS |= {"class-token-and-mean": {"class_token": True, "fc_norm": False
 TIMM_VARIANTS |= {"registers-mean": {"num_classes": 1000}}
 
 
+def write_whisper(folder, languages, bands):
+    """Its tokens are bytes and a few pairs of them, and then Whisper's marks in their order."""
+    learner = ByteLevelBPETokenizer()
+    learner.train_from_iterator([text for text, _ in toys.texts(5)], 280, show_progress=False)
+    learned = json.loads(learner.to_str())["model"]
+    marks = [
+        "startoftranscript",
+        "en",
+        "zh",
+        "de",
+        "translate",
+        "transcribe",
+        "startofprev",
+        "nospeech",
+        "notimestamps",
+    ]
+    tokenizer = hf.WhisperTokenizer(learned["vocab"], [tuple(each) for each in learned["merges"]])
+    tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{each}|>" for each in marks]})
+    ids = {each: tokenizer.convert_tokens_to_ids(f"<|{each}|>") for each in ["endoftext", *marks]}
+    ends = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), ids["endoftext"])
+    ends |= {"decoder_start_token_id": ids["startoftranscript"], "begin_suppress_tokens": [220, ids["endoftext"]]}
+    shape = {"d_model": 16, "vocab_size": len(tokenizer), "max_target_positions": 40, "num_mel_bins": bands}
+    for half, layers in (("encoder", 3), ("decoder", 2)):
+        shape |= {f"{half}_layers": layers, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 24}
+    model = shaken(hf.WhisperForConditionalGeneration(hf.WhisperConfig(**shape, **ends, init_std=0.3)))
+    ends |= {"suppress_tokens": [5, *(ids[each] for each in marks)], "no_timestamps_token_id": ids["notimestamps"]}
+    if languages:
+        ends["lang_to_id"] = {f"<|{each}|>": ids[each] for each in languages}
+        ends["task_to_id"] = {each: ids[each] for each in ("translate", "transcribe")}
+    settings = {"max_length": 40, "is_multilingual": bool(languages), "prev_sot_token_id": ids["startofprev"]}
+    model.generation_config = hf.GenerationConfig(**ends, **settings, alignment_heads=[[1, 0], [1, 1]])
+    model.save_pretrained(folder)
+    hf.WhisperProcessor(hf.WhisperFeatureExtractor(bands), tokenizer).save_pretrained(folder)
+    return folder
+
+
 def write(kind, folder, timm_shape=TIMM, shape=SHAPE):
     folder.mkdir(parents=True)
     torch.manual_seed(0)
+    if kind in WHISPERS:
+        return write_whisper(folder, *WHISPERS[kind])
     if kind in IN_TIMM:
         timm_shape = TIMM_VARIANTS.get(kind, {}) | timm_shape
         model = timm.create_model(IN_TIMM[kind], **timm_shape)

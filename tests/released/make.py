@@ -27,9 +27,9 @@ PHRASES = [*WORDS, "some of the кошка 07"]
 PICTURES = ["0.png", "1.png", "halves.png"]
 # The kind of original that a model is converted from, or starts from.
 ORIGINALS = {"embedding": "minilm", "bert": "bert", "bert-words": "bert", "bert-tagger": "tagger"}
-ORIGINALS |= {"vit": "vit", "wav2vec2": "wav2vec2"}
+ORIGINALS |= {"vit": "vit", "wav2vec2": "wav2vec2", "whisper": "whisper"}
 EXPORTED = {"export": "classification", "export-stack": "bert-tagger", "export-int8": "embedding"}
-EXPORTED |= {"export-drifting": "accelerated-tagger", "export-merging": "accelerated-vit"}
+EXPORTED |= {"export-drifting": "accelerated-tagger", "export-merging": "accelerated-vit", "export-whisper": "whisper"}
 RESUMED = ("classification", "bert-words")
 ACCELERATED = {"accelerated-tagger": "tagger", "accelerated-vit": "vit"}
 MIXED = ("bert-words", "bert-tagger", "vit", "export-stack", *ACCELERATED)
@@ -111,6 +111,8 @@ with tempfile.TemporaryDirectory() as scratch:
         "accelerated-vit": (None, None, {}, PICTURES),
         "export-int8": (None, None, {}, WORDS),
         "export-drifting": (None, None, {}, toys.sentences(16, seed=1)),
+        "whisper": (None, None, {}, ["0.wav"]),
+        "export-whisper": (None, None, {}, ["0.wav"]),
         "export-merging": (None, None, {}, PICTURES),
     }
     for name, (config, data, overrides, inputs) in cases.items():

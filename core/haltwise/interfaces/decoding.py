@@ -72,7 +72,10 @@ class DecoderHead(Head):
 
 
 class DecoderTask(Task):
-    """The core reads the input, and a second stack writes the answer. `encode` gives a `Target`."""
+    """The core reads the input, and a second stack writes the answer. `encode` gives a `Target`.
+
+    It serves Whisper. The arguments of its own members are not public.
+    """
 
     _is_one_pass = False
 

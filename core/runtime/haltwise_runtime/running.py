@@ -80,7 +80,7 @@ class LongInput:
         return list(islice(self._waiting, most if self._is_settled else 1))
 
     def add(self, windows: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
-        self.spans += [each.segments.span for each in windows]
+        self.spans += [each.segments._span for each in windows]
         self._parts += outcomes
 
     @property

@@ -58,7 +58,7 @@ class Segments:
         return starts.min(axis=0).tolist(), ends.max(axis=0).tolist()
 
     @property
-    def span(self) -> tuple[float, float]:
+    def _span(self) -> tuple[float, float]:
         """The same, for a sequence."""
         (start,), (end,) = self.bounds
         return start, end

@@ -20,7 +20,7 @@ def _in_halves(model: Pipeline, request: Request, policy: HaltingPolicy, whole: 
     if not (halves := model.modality._in_halves(request.sample)):
         return whole
     parts = model.asking(**model.going_on([whole.answer]) or {}).run([Request(each, policy) for each in halves])
-    answer = model.task.join([each.answer for each in parts], [each.segments.span for each in halves])
+    answer = model.task.join([each.answer for each in parts], [each.segments._span for each in halves])
     is_better = answer["_tokens"] > whole.answer["_tokens"] and all((each.lead or 0) >= _SURE for each in parts)
     passes = whole.passes or (replace(whole, answer={}),)  # The halves cost about as much as the first.
     depths = [one + other for one, other in zip(whole.depths, passes[0].depths, strict=True)]

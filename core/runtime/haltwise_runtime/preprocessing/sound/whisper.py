@@ -67,7 +67,7 @@ def as_window(frames: Frames, seconds: float, segment_frames: int | None) -> Sam
 
 def halves(window: Sample, segment_frames: int | None) -> list[Sample]:
     """Cut where the middle half is quietest. A short one is not cut."""
-    frames, (start, _) = np.asarray(window.values)[: heard_frames(window)], window.segments.span
+    frames, (start, _) = np.asarray(window.values)[: heard_frames(window)], window.segments._span
     if len(frames) < _SHORTEST_HALVED:
         return []
     first, weights = len(frames) // 4, np.hanning(2 * _MARGIN_FRAMES + 1)
