@@ -10,7 +10,6 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 import haltwise
-from haltwise_runtime.decoding.speech.subtitles import FORMATS, as_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,8 +27,8 @@ class SpeechTask(haltwise.Task):
     joins = True
     risk_meaning = "the word edits between its two transcripts, over the length of the longer"
     counted = "characters"
-    formats = FORMATS
     _transcribes = True
+    _words: Callable[[str], list[str]] = staticmethod(str.split)
 
     @abstractmethod
     def _scored(self, answer: Mapping[str, Any], target: str) -> tuple[str, str]:
@@ -42,10 +41,10 @@ class SpeechTask(haltwise.Task):
 
     def metrics(self, answers: _Answers, targets: Sequence[str]) -> dict[str, float]:
         pairs = list(map(self._scored, answers, targets))
-        return {name: _rate(_tallies(pairs, split)) for name, split in (("wer", str.split), ("cer", str))}
+        return {name: _rate(_tallies(pairs, split)) for name, split in (("wer", self._words), ("cer", str))}
 
     def resampler(self, answers: _Answers, targets: Sequence[str]) -> Callable[[Sequence[int]], float]:
-        tallies = _tallies(list(map(self._scored, answers, targets)), str.split)
+        tallies = _tallies(list(map(self._scored, answers, targets)), self._words)
         return lambda drawn: _rate(tallies[list(drawn)])
 
     def is_correct(self, answer: Mapping[str, Any], target: str) -> bool:
@@ -83,9 +82,6 @@ class SpeechTask(haltwise.Task):
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return [answer["text"]]
-
-    def write(self, format: str, examples: Sequence[haltwise.Example], answers: _Answers) -> str:
-        return "\n".join(as_file(format, each) for each in answers)
 
     def sample_row(self, answer: Mapping[str, Any], target: str) -> Mapping[str, str]:
         return {"reference": target[:1000], "transcript": answer["text"][:1000]}

@@ -142,12 +142,19 @@ def test_windows_and_their_halves_meet_in_a_pause():
     assert (first.segments._span[0], halves(second, 16)) == (0, [])
 
 
-@pytest.mark.parametrize(("tokens", "lead", "text"), [(3, 0.9, "halves"), (3, 0.2, "whole"), (1, 0.9, "whole")])
-def test_halves_replace_an_answer_with_a_gap_if_they_are_sure_of_more(tokens, lead, text):
+@pytest.mark.parametrize(
+    ("tokens", "lead", "its_lead", "text"),
+    [(3, 0.9, 1, "halves"), (3, 0.2, 1, "whole"), (2, 0.9, 1, "whole"), (1, 0.2, 0, "halves")],
+)
+def test_halves_replace_an_answer_with_a_gap_if_they_say_more_or_end_a_loop(tokens, lead, its_lead, text):
     half = SimpleNamespace(segments=SimpleNamespace(_span=(0, 1)))
-    model = SimpleNamespace(modality=SimpleNamespace(_in_halves=lambda _: [half] * 2), going_on=lambda _: None)
-    model.task = SimpleNamespace(join=lambda answers, _: {"text": "halves", "_tokens": tokens * len(answers)})
-    model.asking, model.run = lambda: model, lambda requests: [Outcome({}, [], [], None, lead=lead)] * len(requests)
-    outcomes = [Outcome({"text": "whole", "_tokens": 2, "_gap": each}, [3, 1], [8, 9], None) for each in (True, False)]
+    model = SimpleNamespace(modality=SimpleNamespace(_in_halves=lambda _: [half] * 2))
+    model.task = SimpleNamespace(join=lambda answers, _: {"text": "halves", "_tokens": tokens, "_lead": lead})
+    model.task._going_on = lambda _: None
+    model.asking, model.run = lambda: model, lambda requests: [Outcome({}, [], [], None)] * len(requests)
+    outcomes = [
+        Outcome({"text": "whole", "_tokens": 2, "_lead": its_lead, "_gap": each}, [3, 1], [8, 9], None)
+        for each in (True, False)
+    ]
     mended, sound = without_gaps(model, [Request(None, None)] * 2, lambda: outcomes)
     assert (mended.answer["text"], mended.depths, sound) == (text, [6, 2], outcomes[1])

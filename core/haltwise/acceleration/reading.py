@@ -53,7 +53,7 @@ def with_promise(
         with attempt():
             return read(Promise("drop", usual_drop if max_drop is None else max_drop))
     except TooFew:
-        if max_drop is not None or not loaded.task._streams:
+        if max_drop is not None or not loaded.task._transcribes:
             raise
         found = read(agreeing)
         notice("too few inputs have labels, so stretches of them are to agree with the model's own answers.")
@@ -88,7 +88,7 @@ def read_inputs(
     except HaltwiseError as error:
         raise (_NoLabels(first_cause(error)) if is_labelled and not examples else error) from None
 
-    if loaded.task._streams and not is_labelled:
+    if loaded.task._transcribes and not is_labelled:
         examples = [each for example in examples for each in _stretches(loaded, example)]
 
     def store_of(indices: Sequence[int], cache: SampleCache | None) -> SampleStore:

@@ -113,11 +113,12 @@ def _calibrated(model: Model, data: DataSource, goal: _Goal, stop_rule: str | No
     if goal.fastest:
         return _fastest(model, data, goal, stop_rule, split)
     loaded, core = _with_rule(model._loaded, stop_rule), model._loaded.config.core
-    plain = loaded.calibration.policy.changed(scale=1.0, retry=None)  # Or a lower threshold might cost more.
+    # With a second pass, a lower threshold might cost more. But a decoder needs it against loops.
+    plain = loaded.calibration.policy.changed(scale=1.0, **({} if core.merged else {"retry": None}))
     loaded = replace(loaded, calibration=replace(loaded.calibration, policy=plain))
-    if goal.mean_steps is not None and not core.min_steps <= goal.mean_steps <= core.max_steps:
+    if goal.mean_steps is not None and not core._least_steps <= goal.mean_steps <= core.max_steps:
         raise HaltwiseError(
-            f"--mean-steps is {goal.mean_steps:g}; this model takes {core.min_steps} to {core.max_steps}."
+            f"--mean-steps is {goal.mean_steps:g}; this model takes {core._least_steps} to {core.max_steps}."
         )
     is_guaranteed = goal.confidence is not None
     needs_labels = goal.max_drop is not None and not is_guaranteed
@@ -233,7 +234,7 @@ def _with_guarantee(sweep: Sweep, tolerance: float, confidence: float) -> tuple[
 
 def _until_shallowest(sweep: Sweep) -> Iterator[float]:
     for threshold in FINE_THRESHOLDS:
-        is_last = sweep.steps_at(threshold) <= sweep.loaded.config.core.min_steps
+        is_last = sweep.steps_at(threshold) <= sweep.loaded.config.core._least_steps
         yield threshold
         if is_last:
             return

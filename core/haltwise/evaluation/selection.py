@@ -62,7 +62,7 @@ def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Sco
             scores, scored = sweep.scores(outcomes), outcomes
         tried.append({"threshold": _THRESHOLDS[index], **{key: scores[key] for key in scores if key != "steps"}})
         has_failed |= drop(task, scores["metrics"], full["metrics"]) > max_drop
-        if scores["mean_steps"] <= sweep.loaded.config.core.min_steps:
+        if scores["mean_steps"] <= sweep.loaded.config.core._least_steps:
             break
         index += _CURVE_STRIDE if has_failed else 1
 

@@ -24,6 +24,7 @@ from haltwise.interfaces.samples import Sample
 from haltwise.model.stopping import Running
 from haltwise.progress import tracked
 from haltwise_runtime.errors import HaltwiseError, attempt, notice
+from haltwise_runtime.idling import IDLEST_PAUSE, PADDING_ALONE
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import HaltingPolicy, Outcome, Request, mean_steps, on_scale, shuffle_depths
 from haltwise_runtime.predicting import BATCH_SIZE
@@ -55,6 +56,8 @@ class Sweep:
     def under(self, policy: HaltingPolicy) -> list[Outcome]:
         if not policy.is_gated and policy.scale == 1:
             policy = self.loaded.halting.fixed(policy.max_steps)
+        if policy.merged and policy.is_gated and (policy.threshold or 0) > IDLEST_PAUSE:
+            policy = policy.at(PADDING_ALONE)
         is_alike = not self.loaded.core.merged  # A second pass is the full one, unless a decoder guards it.
         if policy.retry and is_alike and not any(each.parts for each in self.at(1.0)):
             pairs = zip(self.under(replace(policy, retry=0.0)), self.at(1.0), strict=True)

@@ -130,7 +130,7 @@ def _settings(loaded: LoadedModel, policy: HaltingPolicy) -> dict[str, Any]:
     config = loaded.config
     return {
         "task": config.task.name,
-        "min_steps": min(config.core.min_steps, policy.max_steps),
+        "min_steps": min(config.core._least_steps, policy.max_steps),
         "max_steps": policy.max_steps,
         "threshold": policy.threshold,
         "objective": config.halting.objective,
@@ -208,12 +208,12 @@ def curves(loaded: LoadedModel, store: SampleStore, policy: HaltingPolicy, batch
         return Point(setting=setting, mean_steps=scores["mean_steps"], quality=scores["metrics"][loaded.task.metric])
 
     found: dict[str, Any] = {"curve_examples": count, "adaptive": [], "shuffled": [], "noise": []}
-    found["fixed"] = [point(steps, sweep.fixed(steps)) for steps in range(1, policy.max_steps + 1)]
+    found["fixed"] = [point(steps, sweep.fixed(steps)) for steps in range(sweep.depths[0], policy.max_steps + 1)]
     if policy.threshold is None:
         return found
     for threshold in tracked(_spread_thresholds(loaded, policy.threshold), "Thresholds"):
         found["adaptive"].append(point(threshold, outcomes := sweep.at(threshold)))
-        found["shuffled"].append(point(threshold, sweep.shuffled(outcomes)[1]))
+        found["shuffled"] += [] if policy.merged else [point(threshold, sweep.shuffled(outcomes)[1])]
     samples = [each for index in range(count) if isinstance(each := sweep.store[index], Sample)]
     if len(samples) == count:
         found["noise"].append(point(0, sweep.at(policy.threshold)))

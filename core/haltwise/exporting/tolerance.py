@@ -27,6 +27,7 @@ from haltwise.interfaces.samples import Sample
 from haltwise.progress import say
 from haltwise_runtime.calibration import Calibration, PolicyConfig
 from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import Outcome, Request
 from haltwise_runtime.predicting import BATCH_SIZE
@@ -121,6 +122,9 @@ def _rungs(loaded: LoadedModel) -> list[Calibration]:
     if (threshold := loaded.policy.threshold) is None:
         deeper = range(loaded.policy.max_steps + (loaded.policy.scale == 1), cap + 1)
         return [saved, *(replace(saved, steps=each, scale=1.0) for each in deeper)]
+    if loaded.core.merged:  # At a threshold of 1, its decoder would lose its guards.
+        thresholds = dict.fromkeys([threshold, max(threshold, PADDING_ALONE)])
+        return [*(replace(saved, threshold=each) for each in thresholds), replace(saved, steps=cap)]
     odds = max(threshold, 1e-3) / max(1 - threshold, 1e-12) * np.exp(_CAUTION)
     higher = [round(each / (1 + each), 9) for each in odds.tolist()]
     return [replace(saved, threshold=each) for each in dict.fromkeys([threshold, *higher, 1.0])]
@@ -152,9 +156,8 @@ def _described(loaded: LoadedModel) -> str:
     policy = loaded.policy
     if policy.threshold in (None, 1):
         return describe_policy(PolicyConfig(steps=policy.max_steps, scale=policy.scale, retry=policy.retry))
-    return describe_policy(
-        loaded.calibration.policy.changed(threshold=policy.threshold, stop_rule=loaded.config.stop_rule)
-    )
+    own = {"threshold": policy.threshold, "stop_rule": loaded.config.stop_rule, "merged": policy.merged or None}
+    return describe_policy(loaded.calibration.policy.changed(**own))
 
 
 def _reported(built: Built, calibration: Calibration, report: dict[str, Any]) -> Built:

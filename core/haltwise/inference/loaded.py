@@ -11,7 +11,6 @@ from haltwise.config.schema import Config
 from haltwise.data.discovery import read_request
 from haltwise.inference.graphs import Graphs
 from haltwise.inference.stepping import TorchStepper
-from haltwise.interfaces.decoding import DecoderTask
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network, StopRule
@@ -23,7 +22,7 @@ from haltwise_runtime.architecture import CoreOptions
 from haltwise_runtime.calibration import Calibration
 from haltwise_runtime.errors import HaltwiseError, suggest
 from haltwise_runtime.options import parse_options
-from haltwise_runtime.pipeline import Answer, Pipeline, Stepper
+from haltwise_runtime.pipeline import Pipeline, Stepper
 from haltwise_runtime.policy import Finished, Outcome, Request
 from haltwise_runtime.writing.mending import without_gaps
 
@@ -86,15 +85,11 @@ class LoadedModel(Pipeline):
         task.restore(self.states["task"])
         return replace(self, task=task)
 
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
-        return self.task.going_on(answers) if isinstance(self.task, DecoderTask) else {}
-
     @torch.inference_mode()
     def run(self, requests: Sequence[Request], targets: Sequence[Any] | None = None) -> list[Outcome]:
         """With checked `targets`, among which each request has its `place`, the outcomes have losses."""
         encoded = None if targets is None else {e: self.task.encode(targets[e.place], e.sample) for e in requests}
-        run = partial(self.task.infer, self.runner, requests, encoded)
-        return without_gaps(self, requests, run) if isinstance(self.task, DecoderTask) else run()
+        return without_gaps(self, requests, partial(self.task.infer, self.runner, requests, encoded))
 
     @torch.inference_mode()
     def outcomes(self, finished: Finished) -> list[Outcome]:

@@ -1,7 +1,7 @@
 """A task whose answers a decoder writes, and the head that holds that decoder."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, final
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.interfaces.head import Head
 from haltwise.interfaces.runner import Runner, Targets
-from haltwise.interfaces.task import Answer, Task
+from haltwise.interfaces.task import Task
 from haltwise.model.decoder import Decoder
 from haltwise.model.indexing import to_device
 from haltwise.model.tokens import Readout
@@ -21,6 +21,8 @@ from haltwise_runtime.indexing import Indices
 from haltwise_runtime.policy import Outcome, Request
 from haltwise_runtime.writing.passes import written_outcomes
 from haltwise_runtime.writing.stack import DecoderShape, Floats, Memory, Stack, Target
+
+_TOGETHER = 8  # Inputs, in the core on an accelerator.
 
 
 @final
@@ -41,10 +43,11 @@ class DecoderHead(Head):
     def loss(self, output: Memory, targets: Sequence[Target]) -> Float[Tensor, " batch"]:
         """Nats a token."""
         ids = pad_sequence([torch.tensor(each.ids) for each in targets], True, -1).to(output.rows.device)
-        if (choices := targets[0].choices) and ids.shape[1] > 1:
+        if choosing := {row: list(each.choices) for row, each in enumerate(targets) if each.choices}:
             with torch.no_grad():
                 logits = self.decoder.logits(self._forced(output, ids[:, :1])[:, 0])
-            ids[:, 1] = ids.new_tensor(choices)[logits[:, list(choices)].argmax(dim=1)]
+            for row, choices in choosing.items():
+                ids[row, 1] = choices[int(logits[row, choices].argmax())]
         states, is_real = self._forced(output, ids[:, :-1].clamp(min=0)), ids[:, 1:] >= 0
         nats = F.cross_entropy(self.decoder.logits(states[is_real]).float(), ids[:, 1:][is_real], reduction="none")
         return nats.new_zeros(is_real.shape).masked_scatter(is_real, nats).sum(dim=1) / is_real.sum(dim=1)
@@ -87,10 +90,6 @@ class DecoderTask(Task):
     def compose(self, stack: Stack, requests: Sequence[Request], memories: Sequence[Memory]) -> list[dict[str, Any]]:
         """Write an answer for each input. Its `_lead` says how sure it is, and `_tokens` how many it took."""
 
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
-        """The options to change for a long input's other windows, after these. `None` if the next must decide that."""
-        return {}
-
     def head(self, dim: int) -> DecoderHead:
         return DecoderHead(dim, self.shape)
 
@@ -110,4 +109,6 @@ class DecoderTask(Task):
                         answer["_loss"] = head.loss(alone, [targets[request]]).item()
             return answers
 
-        return written_outcomes(requests, runner.run, write, 1 if runner.device.type == "cpu" else len(requests))
+        return written_outcomes(
+            requests, runner.run, write, self.shape, 1 if runner.device.type == "cpu" else _TOGETHER
+        )

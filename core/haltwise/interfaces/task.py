@@ -176,7 +176,7 @@ class Task(_Targets, _Scoring, ABC):
     """The one modality that it works with, if it is tied to one."""
     _is_one_pass: ClassVar[bool] = True  # Whether an answer is read from one pass over its input, after any step.
     _transcribes: ClassVar[bool] = False  # Whether its answers have `text` and timed `words`.
-    _streams: ClassVar[bool] = False  # Whether a further window only adds to the end of what `join` gives.
+    _only_grows: ClassVar[bool] = False  # Whether a further window only adds to the end of what `join` gives.
     _gates: ClassVar[Gates | None] = None  # The only gates that it may use.
 
     def __init__(self, options: Any) -> None:
@@ -197,6 +197,10 @@ class Task(_Targets, _Scoring, ABC):
     def joins_for(self, modality: Modality) -> bool:
         """Whether it can `join` this modality's windows."""
         return self.joins
+
+    def _going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        """The options to change for a long input's other windows, after these. `None` if the next must decide that."""
+        return {}
 
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         """One answer from those for overlapping windows, each of which lies at its span of the source.

@@ -43,6 +43,7 @@ class Whisper(Family):
     """Whisper from transformers, of every size, multilingual or English-only, and Distil-Whisper."""
 
     model_types = ("whisper",)
+    _gives_way = True
 
     def convert(self) -> Conversion:
         pretrained, config = self.pretrained, self.pretrained.load("AutoConfig")
@@ -80,7 +81,7 @@ class Whisper(Family):
                 "core": core | {"step_embedding": False},
                 "stop_rule": {"name": "idle"},
                 "halting": {"objective": "fixed"},
-                "task": {"name": "whisper"},
+                "task": {"name": "whisper", **self._saved_options()},
                 "optimizer": {"pretrained_lr": round(_PACE / config.d_model / layers**0.5, 7)},
                 "data": {"batch_tokens": 4096},
             },
@@ -104,9 +105,21 @@ class Whisper(Family):
         tables = (weights[f"model.decoder.embed_{each}.weight"] for each in ("tokens", "positions"))
         return head | dict(zip(("decoder.embedding", "decoder.positions"), tables, strict=True))
 
+    @property
+    def _generation(self) -> dict[str, Any]:
+        return self.pretrained.config | self.pretrained.settings("generation_config.json")
+
+    def _saved_options(self) -> dict[str, Any]:
+        """A model that was fine-tuned for one language, or to translate, may say so."""
+        language = self._generation.get("language")
+        return {
+            "language": language and language.strip("<|>"),
+            "translate": self._generation.get("task") == "translate",
+        }
+
     def _task_state(self, config: Any) -> dict[str, Any]:
         tokenizer = self.pretrained.load("AutoTokenizer")
-        generation = self.pretrained.config | self.pretrained.settings("generation_config.json")
+        generation = self._generation
         known, names = (
             tokenizer.get_vocab(),
             import_module("transformers.models.whisper.tokenization_whisper").LANGUAGES,

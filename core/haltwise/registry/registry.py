@@ -19,6 +19,8 @@ Plugins = Iterable[PluginSource] | PluginSource
 SWITCH_OFF = "no:"
 # Built-ins that came after users could give their own plugins these names.
 _YIELDING = {("stop_rule", "margin"), ("stop_rule", "redundancy"), ("family", "distilbert"), ("family", "mpnet")}
+_YIELDING |= {("task", "whisper"), ("family", "whisper"), ("encoder", "audio_whisper")}
+_YIELDING |= {("stop_rule", "idle"), ("stop_rule", "blank")}
 
 _registered: dict[tuple[Kind, str], Entry] = {}
 

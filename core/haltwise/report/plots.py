@@ -47,8 +47,8 @@ def _bench_panel(axes: Axes, report: Mapping[str, Any], size: str) -> None:
     values, lows, highs = ([each["interval"][key] for each in fixed] for key in ("value", "low", "high"))
     axes.fill_between(times, lows, highs, color=GREY, alpha=0.12, linewidth=0)
     axes.plot(times, values, "o-", color=GREY, label="fixed steps")
-    for steps, place in enumerate(zip(times, values, strict=True), start=1):
-        axes.annotate(str(steps), place, (4, 5), textcoords="offset points", color=GREY)
+    for each, time, value in zip(fixed, times, values, strict=True):
+        axes.annotate(str(each["steps"]), (time, value), (4, 5), textcoords="offset points", color=GREY)
     scored = (row for row in report["rows"] if row["metrics"] and row["name"] in _MARKS)
     for row in (row for row in scored if str(row["batch_size"]) == size):
         (mark, colour), time, quality = _MARKS[row["name"]], scale * row["seconds"], row["interval"]

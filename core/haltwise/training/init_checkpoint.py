@@ -16,7 +16,7 @@ from haltwise.pretrained.conversion import convert_with
 from haltwise.progress import say
 from haltwise.registry.registry import Registry
 from haltwise_runtime.description import DESCRIPTION
-from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.idling import PADDING_ALONE
 from haltwise_runtime.options import Component, parse_options
 
@@ -132,10 +132,16 @@ def _for_decoder(init: InitCheckpoint, layers: Layers, registry: Registry) -> La
     if asked.target_kind != own.target_kind:
         steps = layers.given("core", "min_steps")
         return layers.under({"core": {"merged": 0, "min_steps": 1 if steps == init.config.core.min_steps else steps}})
-    unused = asked.Options.model_fields.keys() - own.Options.model_fields.keys()
-    options = {key: each for key, each in (layers.given("task") or {}).items() if key not in {"name", *unused}}
+    if (objective := layers.given("halting", "objective")) not in (None, "fixed"):
+        raise HaltwiseError(f"halting.objective is {objective}, but {init.name} has no gate to learn. Leave it out.")
+    given, foreign = layers.given("task") or {}, asked.Options.model_fields.keys() - own.Options.model_fields.keys()
+    for key in sorted(given.keys() & foreign):
+        notice(f"task.{key} has no use under {init.name}, and is left out.")
+    options = {key: each for key, each in given.items() if key not in {"name", *foreign}}
     halting = {"objective": "fixed", "threshold": layers.given("halting", "threshold") or PADDING_ALONE}
-    return layers.under({"task": theirs.model_dump() | options, "stop_rule": {"name": "idle"}, "halting": halting})
+    return layers.under({"task": theirs.model_dump() | options, "halting": halting}).over(
+        {"stop_rule": {"name": "idle"}}
+    )
 
 
 def as_known_to(settings: Mapping[str, Any], init: InitCheckpoint) -> InitCheckpoint:

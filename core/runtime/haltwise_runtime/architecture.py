@@ -102,6 +102,11 @@ class Architecture:
         return self.pooling.count("first") + self.pooling.count("second")
 
     @property
+    def _least_steps(self) -> int:
+        """That a segment may be reported to take. An idle one shares those of its stand-ins."""
+        return 1 if self.merged else self.min_steps
+
+    @property
     def pools_mean(self) -> bool:
         return self.pooling.endswith("mean")
 

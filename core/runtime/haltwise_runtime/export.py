@@ -18,7 +18,7 @@ from haltwise_runtime.engine.manifest import STAGES, Manifest
 from haltwise_runtime.engine.sessions import Sessions
 from haltwise_runtime.errors import HaltwiseError, describe
 from haltwise_runtime.options import Component, adjusted, parse_options
-from haltwise_runtime.pipeline import Answer, Pipeline
+from haltwise_runtime.pipeline import Pipeline
 from haltwise_runtime.policy import Finished, Outcome, Request, settled
 from haltwise_runtime.preprocessing.base import Preprocessor
 from haltwise_runtime.writing.mending import without_gaps
@@ -101,13 +101,12 @@ class Export(Pipeline):
         changed.task = type(self.task)(options, self._states["task"])
         return changed
 
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
-        return self.task.going_on(answers) if isinstance(self.task, WritingDecoder) else {}
-
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if isinstance(self.task, WritingDecoder) and self._driver.stack:
             write = partial(self.task.compose, self._driver.stack)
-            return without_gaps(self, requests, partial(written_outcomes, requests, self._driver.run, write))
+            return without_gaps(
+                self, requests, partial(written_outcomes, requests, self._driver.run, write, self._driver.stack.shape)
+            )
         return settled(requests, self._driver.run, self.outcomes)
 
     def outcomes(self, finished: Finished) -> list[Outcome]:

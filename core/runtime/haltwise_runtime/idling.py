@@ -14,6 +14,8 @@ from haltwise_runtime.samples import Segments
 
 PADDING_ALONE = 0.99
 """A threshold that only what holds nothing at all reaches."""
+IDLEST_PAUSE = 0.9
+"""Nothing else scores more."""
 
 
 def token_counts(segments: Segments, ids: Indices, threshold: float, most: int) -> Indices:

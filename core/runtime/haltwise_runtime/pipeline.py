@@ -35,10 +35,11 @@ class Answering(Protocol):
 
     adjustable: ClassVar[tuple[str, ...]]
     _transcribes: ClassVar[bool]
-    _streams: ClassVar[bool]
+    _only_grows: ClassVar[bool]
     options: Any
 
     def joins_for(self, modality: Any) -> bool: ...
+    def _going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None: ...
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]: ...
     def summarise(self, answer: Answer) -> list[str]: ...
 
@@ -123,10 +124,6 @@ class Pipeline(ABC):
     def _with_task_options(self, changes: Mapping[str, Any]) -> "Pipeline":
         """A copy that shares the weights."""
 
-    @abstractmethod
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
-        """What to ask of a long input's other windows, after these. `None` if that depends on the next one."""
-
     def asking(self, **asked: Any) -> "Pipeline":
         """With these of its task's options for one call. `None` leaves one as it is."""
         changes = {name: each for name, each in asked.items() if each is not None and name in self.task.adjustable}
@@ -160,6 +157,8 @@ class Pipeline(ABC):
                 raise HaltwiseError(f"steps is {steps!r}; it must be a whole number of at least 1.")
             if steps > cap and not self.core.schedule:
                 notice(f"running {steps} steps, but the model was trained for at most {cap}: quality may fall.")
+            if steps < cap and self.core.merged:
+                notice(f"running {steps} steps, but a decoder has only ever read step {cap}: expect nonsense.")
             return self.halting.fixed(steps, self.calibration.scale)
         if threshold is None:
             return self.halting

@@ -35,7 +35,7 @@ class HaltingPolicy:
     @property
     def most_steps(self) -> int:
         """In all passes."""
-        return self.max_steps if self.retry is None else 2 * self.max_steps
+        return self.max_steps if self.retry is None and not self.merged else 2 * self.max_steps
 
     def at(self, threshold: float | None, rule: Any = None) -> "HaltingPolicy":
         """A threshold of 1 is always the model with nothing halted, merged or scaled."""

@@ -68,17 +68,26 @@ def answers_by_chunk(
     passed = 0
     for chunk in _read_in_chunks(model, examples, chunk_size(batch_size), source_of):
         named = partial(_watch_named, watch, _input_name(chunk[0][0].source, passed)) if watch and chunk else None
-        results = _infer_sound(
-            partial(infer, model, policy=policy, batch_size=batch_size, watch=named), [e for _, e in chunk]
-        )
+        run = partial(infer, model, policy=policy, batch_size=batch_size, watch=named)
+        try:
+            results = _infer_sound(run, [item for _, item in chunk])
+        except _WatcherFailed as failure:
+            raise failure.args[0] from None
         rows = zip(
             (example for example, _ in chunk), results, range(passed, passed := passed + len(chunk)), strict=True
         )
         yield (_answered(*each, skip_errors) for each in rows)
 
 
+class _WatcherFailed(BaseException):
+    """It must not be taken for a fault of the input."""
+
+
 def _watch_named(watch: Watch, name: Any, progress: Progress) -> None:
-    watch(progress._replace(answer=progress.answer and {"input": name, **progress.answer}))
+    try:
+        watch(progress._replace(answer=progress.answer and {"input": name, **progress.answer}))
+    except Exception as error:
+        raise _WatcherFailed(error) from None
 
 
 @final

@@ -59,7 +59,7 @@ def _infer_windows(
         whole.add(samples, infer(whole.model, samples, policy, batch_size))
         if watch:
             share = min(whole.spans[-1][1] / extent, 1) if extent else None
-            watch(Progress(share, whole.answer if model.task._streams else None))
+            watch(Progress(share, whole.answer if model.task._only_grows else None))
     return whole.outcome
 
 
@@ -74,9 +74,12 @@ class LongInput:
 
     def next_windows(self, most: int) -> list[Sample]:
         """One at a time, for as long as an answer may change how the others are asked for."""
-        if not self._is_settled and (asked := self.model.going_on([e.answer for e in self._parts[-1:]])) is not None:
+        if (
+            not self._is_settled
+            and (asked := self.model.task._going_on([e.answer for e in self._parts[-1:]])) is not None
+        ):
             self.model, self._is_settled = self.model.asking(**asked), True
-        most = min(most, _STREAMED_WINDOWS) if self.model.task._streams else most
+        most = min(most, _STREAMED_WINDOWS) if self.model.task._only_grows else most
         return list(islice(self._waiting, most if self._is_settled else 1))
 
     def add(self, windows: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:

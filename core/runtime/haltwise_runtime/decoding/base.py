@@ -38,7 +38,7 @@ class BaseDecoder(ABC):
     """Those of its task's options that bear on decoding."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     _transcribes: ClassVar[bool] = False
-    _streams: ClassVar[bool] = False
+    _only_grows: ClassVar[bool] = False
 
     def __init__(self, options: Any, state: Mapping[str, Any]) -> None:
         self.options, self.labels = options, state.get("labels", [])
@@ -48,6 +48,9 @@ class BaseDecoder(ABC):
 
     def joins_for(self, modality: Any) -> bool:
         return False
+
+    def _going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+        return {}
 
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         raise NotImplementedError
@@ -67,9 +70,6 @@ class WritingDecoder(BaseDecoder):
     def compose(
         self, stack: Stack, requests: Sequence[Request], memories: Sequence[Memory]
     ) -> list[dict[str, Any]]: ...
-
-    @abstractmethod
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None: ...
 
     def joins_for(self, modality: Any) -> bool:
         return True

@@ -36,7 +36,7 @@ class _Heard(NamedTuple):
 @final
 class WhisperDecoder(WritingDecoder):
     adjustable = ("language", "translate", "prompt", "word_times", "beam")
-    _transcribes = _streams = True
+    _transcribes = _only_grows = True
 
     class Options(base.Options):
         language: str | None = None
@@ -93,13 +93,15 @@ class WhisperDecoder(WritingDecoder):
             alignment = Alignment(found.alignment, memory.counts, request.sample.segments)
             words = alignment.timed(self.tokens.words(found.ids, "en" if self.options.translate else heard.language))
             has_gap |= alignment.unheard_s > _LONGEST_UNHEARD_S
+        details: dict[str, Any] = {"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}
+        details["seek"] = round(100 * request.sample.segments._span[0])
         timed = ({"word": text.strip(), "start": round(start, 3), "end": round(end, 3)} for text, start, end in words)
         return {
             "text": text_of(words),
             "words": list(timed) if self.options.word_times else [],
             "language": heard.language,
             "segments": (segments := segments_of(words)),
-            "_scores": [{"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}] * len(segments),
+            "_details": [details | {"tokens": self.tokens.encode(each["text"])} for each in segments],
             "_language_name": self.tokens.names[heard.language],
             "_spaced": "".join(each.text for each in words),
             "_lead": 1.0 if is_silent else sureness,
@@ -108,7 +110,7 @@ class WhisperDecoder(WritingDecoder):
             "_tells_language": heard.sureness > _SURE_LANGUAGE and len(found.ids) >= _TELLING_TOKENS,
         }
 
-    def going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
+    def _going_on(self, answers: Sequence[Answer]) -> Mapping[str, Any] | None:
         """The first window that is sure of its language sets that of the rest."""
         sure = [each["language"] for each in answers if each["_tells_language"]]
         return {} if self.language else {"language": sure[0]} if sure else None
@@ -116,9 +118,10 @@ class WhisperDecoder(WritingDecoder):
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         """The windows do not overlap."""
         telling = max(answers, key=lambda each: (each["_tells_language"], bool(each["text"])))
-        lists = {key: [one for each in answers for one in each[key]] for key in ("words", "segments", "_scores")}
+        lists = {key: [one for each in answers for one in each[key]] for key in ("words", "segments", "_details")}
         text, tokens = "".join(each["_spaced"] for each in answers), sum(each["_tokens"] for each in answers)
-        return {**telling, **lists, "text": text.strip(), "_spaced": text, "_tokens": tokens}
+        lead = min(each["_lead"] for each in answers)
+        return {**telling, **lists, "text": text.strip(), "_spaced": text, "_tokens": tokens, "_lead": lead}
 
     def summarise(self, answer: Answer) -> list[str]:
         return [answer["text"]]
@@ -126,4 +129,4 @@ class WhisperDecoder(WritingDecoder):
 
 def _is_guarded(request: Request) -> bool:
     """Against loops, gaps and invented text: always, unless the source's own answers are asked for."""
-    return request.policy.is_gated or request.first_pass is not None
+    return request.policy.threshold != 1 or request.first_pass is not None

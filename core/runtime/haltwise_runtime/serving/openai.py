@@ -1,5 +1,7 @@
 """Speech through the fields, response formats and errors of OpenAI's audio API."""
 
+import asyncio
+import zlib
 from contextlib import AsyncExitStack
 from typing import Any, Literal, final
 
@@ -56,7 +58,8 @@ class AudioCall:
         if form.stream:
             raise BadField("stream", "this server sends a transcript whole.")
         given = await self._parser.input(files[0], self._model.modality, stack)
-        self._duration = self._model.modality._extent(given.source)
+        if form.response_format == "verbose_json":
+            self._duration = await asyncio.to_thread(self._model.modality._extent, given.source)
         options: Any = {"language": form.language, "prompt": form.prompt, "translate": self._task == "translate"}
         return [given], SpeechBudget(**options, word_times=True)
 
@@ -67,15 +70,20 @@ class AudioCall:
         if format == "json":
             return {"text": answer["text"]}, None
         segments, grains = timed_segments(answer), self._form.timestamp_granularities
-        scored: Any = zip(segments, answer.get("_scores") or [{}] * len(segments), strict=True)
+        detailed: Any = zip(segments, answer.get("_details") or [{}] * len(segments), strict=True)
         return {
             "task": self._task,
             "language": "english" if self._task == "translate" else answer.get("_language_name", "unknown"),
             "duration": self._duration or max((each["end"] for each in segments), default=0.0),
             "text": answer["text"],
-            "segments": [{"id": index, **each, **scores} for index, (each, scores) in enumerate(scored)],
+            "segments": [_segment(index, *each) for index, each in enumerate(detailed)],
             **({"words": answer["words"]} if "word" in grains else {}),
         }, None
+
+
+def _segment(index: int, timed: Answer, details: Answer) -> dict[str, Any]:
+    ratio = len(text := timed["text"].encode()) / len(zlib.compress(text))
+    return {"id": index, **timed, "temperature": 0.0, "compression_ratio": ratio, **details}
 
 
 def refusal(message: str, status: int, error: BaseException | None) -> tuple[dict[str, Any], int]:

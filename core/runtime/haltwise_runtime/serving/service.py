@@ -131,6 +131,10 @@ class Service:
         policy = self.model.policy_for(budget.threshold, budget.steps) if is_own else self.policy(own=count)
         if budget.max_steps is None or budget.max_steps >= policy.most_steps:
             return policy
+        if policy.merged and budget.max_steps < policy.max_steps:
+            raise HaltwiseError(
+                f"max_steps is {budget.max_steps}, but this model's decoder needs all {policy.max_steps}."
+            )
         return replace(policy, max_steps=min(policy.max_steps, budget.max_steps), retry=None)
 
     async def _outcomes(

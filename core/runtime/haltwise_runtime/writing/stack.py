@@ -24,6 +24,10 @@ class DecoderShape:
     aligned: Sequence[Sequence[int]]
     """The layer and the number of each head whose cross-attention follows the input as it is written out."""
 
+    @property
+    def weights(self) -> int:
+        return self.dim * (self.layers * (8 * self.dim + 2 * self.hidden) + self.vocabulary)
+
     def flops(self, keys: int, tokens: int) -> int:
         """To write so many tokens about one input."""
         a_token = self.layers * (6 * self.dim + 2 * self.hidden + 2 * keys + tokens) + self.vocabulary

@@ -22,6 +22,12 @@ _ENDINGS = {"n't": " not", "'re": " are", "'ll": " will", "'ve": " have", "'m": 
 _ENDING = re.compile(rf"(?<=\w)({'|'.join(_ENDINGS)})$")
 _NUMBER = re.compile(r"([$\u20ac\u00a3])?([0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.([0-9]+))?((?:st|nd|rd|th)\b|%)?")
 _ASIDE = re.compile(r"\[[^\[\]]*\]|\([^()]*\)")  # As in "[music]".
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Burmese, Japanese and Chinese.
+
+
+def words_in(text: str) -> list[str]:
+    """In a script without spaces, each character counts as one."""
+    return re.findall(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+", text)
 
 
 def as_scored(transcript: object, *, is_english: bool) -> str:

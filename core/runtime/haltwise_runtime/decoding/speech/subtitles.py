@@ -1,6 +1,7 @@
 """Timed words as segments that fit a screen, and those as the files that players read."""
 
 import html
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,7 +10,7 @@ from haltwise_runtime.decoding.speech.transcript import Emitted
 
 FORMATS = ("srt", "vtt", "txt")
 _LINE, _LONGEST_S = 42, 7.0  # As broadcasters ask: two such lines, for no longer than this.
-_PAUSE_S = 1.0
+_PAUSE_S, _SHORTEST_S = 1.0, 0.8
 _STOPS, _COMMAS = tuple(".?!\u3002\uff1f\uff01\u0964\u061f"), tuple(",;:\u3001\uff0c\u060c")
 _TITLES = ("Mr.", "Mrs.", "Ms.", "Dr.", "St.")
 
@@ -18,7 +19,12 @@ def segments_of(words: Sequence[Emitted]) -> list[dict[str, Any]]:
     """A sentence each, unless it is too long or has a long pause. Each word brings the space before it."""
     cuts = [n for n, (one, other) in enumerate(pairwise(words), 1) if _is_break(one, other)]
     runs = (run for start, end in pairwise([0, *cuts, len(words)]) if end for run in _fitting(words[start:end]))
-    return [{"text": text_of(run), "start": round(run[0].start, 3), "end": round(run[-1].end, 3)} for run in runs]
+    found: list[dict[str, Any]] = [
+        {"text": text_of(run), "start": round(run[0].start, 3), "end": round(run[-1].end, 3)} for run in runs
+    ]
+    for one, other in pairwise(found):
+        one["end"] = max(one["end"], round(min(one["start"] + _SHORTEST_S, other["start"]), 3))
+    return found
 
 
 def text_of(words: Sequence[Emitted]) -> str:
@@ -34,7 +40,7 @@ def _is_break(one: Emitted, other: Emitted) -> bool:
 
 def _fitting(words: Sequence[Emitted]) -> Iterator[Sequence[Emitted]]:
     """Halved until each part fits: near the middle, and by choice at a comma or a pause, but not after a small word."""
-    if len(words) == 1 or (len(text_of(words)) <= 2 * _LINE - 6 and words[-1].end - words[0].start <= _LONGEST_S):
+    if len(words) == 1 or (_width(text_of(words)) <= 2 * _LINE - 6 and words[-1].end - words[0].start <= _LONGEST_S):
         yield words
         return
 
@@ -69,11 +75,15 @@ def timed_segments(answer: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
 
 
 def _in_lines(text: str) -> str:
-    spaces = [index for index, character in enumerate(text) if character == " "]
-    if len(text) <= _LINE or not spaces:
+    cuts = [n for n, each in enumerate(text) if n and (each == " " or (_width(each) == 2 and each.isalpha()))]
+    if _width(text) <= _LINE or not cuts:
         return text
-    cut = min(spaces, key=lambda index: abs(2 * index - len(text)))
-    return f"{text[:cut]}\n{text[cut + 1 :]}"
+    cut = min(cuts, key=lambda index: abs(2 * index - len(text)))
+    return f"{text[:cut].rstrip()}\n{text[cut:].lstrip()}"
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
 
 
 def _clock(seconds: float) -> str:

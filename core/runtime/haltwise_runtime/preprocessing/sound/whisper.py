@@ -89,5 +89,5 @@ def _pauses(frames: Frames, starts: NDArray[Any]) -> NDArray[Any]:
     """From 0 to 1 for each segment, by how far it and its margins lie below the window's loud frames."""
     levels = 10 * np.log10(_power(frames))
     nearby = sliding_window_view(np.pad(levels, _MARGIN_FRAMES, "edge"), 2 * _MARGIN_FRAMES + 1).max(axis=1)
-    below = (np.percentile(levels, 95) - np.maximum.reduceat(nearby, starts)).clip(min=0)
+    below = (np.percentile(levels, 95) - np.maximum.reduceat(nearby, starts)).clip(0, 10 * _DECADES)
     return np.asarray(below / (below + _EVEN_DB) * (starts >= _OPENING_FRAMES))
