@@ -4,7 +4,6 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import product
 
 import httpx2
@@ -18,28 +17,11 @@ import haltwise
 import toys
 from approximate import approximately
 from haltwise.cli import main
-from haltwise_runtime.serving.run import listen, make_server
-from haltwise_runtime.serving.settings import Settings
 from processes import HALTWISE, running, wait_for
 from recordings import CHROME, SAFARI, record
+from servers import STORED, served
 
-STORED = toys.ROOT / "tests/released/format-1"
 TEXTS = [text for text, _ in toys.texts(12)]
-
-
-@contextmanager
-def served(name, **options):
-    settings, model = Settings(port=0, **options), haltwise.load(STORED / name)
-    with listen(settings) as listener:
-        server, url = make_server(model._loaded, settings), f"http://127.0.0.1:{listener.getsockname()[1]}"
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            with httpx2.Client(base_url=url, timeout=60, trust_env=False) as client:
-                client.model = model
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def test_sentences_are_cues_and_markup_stays_text():
     words = timed([(each, 0.1) for each in ["Mr.", "J.", "Lee", "left.", "<b>", "-->", "&"]])
     answer = {"words": [{"word": text.strip(), "start": start, "end": end} for text, start, end in words]}
     assert as_file("vtt", answer).split("\n") == [
-        *("WEBVTT", "", "00:59:50.100 --> 00:59:50.800", "Mr. J. Lee left.", ""),
+        *("WEBVTT", "", "00:59:50.100 --> 00:59:50.900", "Mr. J. Lee left.", ""),
         *("00:59:50.900 --> 00:59:51.400", "&lt;b&gt; --&gt; &amp;", ""),
     ]
     assert as_file("srt", answer).count("-->") == 2

@@ -54,7 +54,7 @@ def plain_search(seed, beams, limit):
     while len(ended) < beams:
         options = [((*ids, n), total + next_logs(seed, (1, *ids))[n]) for (ids, total), n in product(live, range(4))]
         live = []
-        for ids, total in sorted(options, key=lambda each: -each[1]):
+        for ids, total in sorted(options, key=lambda each: -each[1])[: 2 * beams]:
             if len(live) < beams and (beams > 1 or not ended):
                 is_over = ids[-1] == END or len(ids) + 1 == limit
                 (ended if is_over else live).append((ids, total))

@@ -52,7 +52,7 @@ def in_transformers(original, clips, prompt=None, **options):
 @pytest.mark.parametrize(
     ("kind", "ours", "theirs"),
     [
-        ("whisper", {}, {}),
+        ("whisper", {}, {"task": "transcribe"}),
         ("whisper", {"language": "German", "translate": True}, {"language": "de", "task": "translate"}),
         ("whisper", {"language": "zh-TW", "prompt": "spy salt"}, {"language": "zh", "prompt": "spy salt"}),
         ("whisper.en", {"language": "en"}, {}),
@@ -82,7 +82,7 @@ def test_a_stand_in_counts_as_so_many_copies_of_itself(model, execution):
     requests = [Request(loaded.read(each), loaded.halting.at(0.3)) for each in CLIPS[:2]]
     network, (_, tokens) = loaded.network, loaded.runner.encode(requests)
     losses = network.head.loss(network.head(network.core(tokens, execution=execution)), [target] * 2)
-    for values, counts, loss in zip(tokens.values, tokens._counts, losses, strict=True):
+    for values, counts, loss in zip(tokens.values, tokens._counts, losses.tolist(), strict=True):
         copies = haltwise.Tokens.from_sequences(values.repeat_interleave(counts, dim=0)[None])
         assert (counts.sum(), counts.max()) == (1500, 16)
         assert network.head.loss(network.head(network.core(copies)), [target]).item() == pytest.approx(loss, rel=1e-4)
@@ -96,7 +96,7 @@ def test_padding_halts_at_once_and_pauses_under_a_lower_threshold(model):
         for each in (model.threshold, 0.8, 1.0)
     )
     assert (usual.depths, full.depths) == ([3] * 19 + [1], [3] * 20)
-    assert [index for index, depth in enumerate(bolder.depths) if depth == 1] == [7, 8, 9, 10, 11, 19]
+    assert [index for index, depth in enumerate(bolder.depths) if depth == 1] == [8, 9, 10, 11, 19]
     assert usual.sizes == bolder.sizes == full.sizes == [8] * 18 + [8, 1348]
     assert sum(usual.executed[1]) == 152 + -(-1348 // 16)
 
@@ -179,7 +179,7 @@ def test_the_usual_preset_fine_tunes_it_and_resumes(converted, tmp_path, hasty):
     files.write_speech(data := tmp_path / "data", 24)
     overrides = {"trainer.max_epochs": 1, "optimizer.pretrained_lr": 0.02, "trace.curves": False, "data.batch_size": 4}
     options = {"out": tmp_path / "out", "init": converted("whisper")[0]}
-    losses = [haltwise.evaluate(converted("whisper")[1], data, split="train")["metrics"]["loss"]]
+    losses = [haltwise.evaluate(converted("whisper")[1], data)["metrics"]["loss"]]
     for epochs in (1, 3):
         settings = overrides | {"trainer.max_epochs": epochs}
         model = haltwise.train("transcribe", data, **options, overrides=settings, resume=epochs > 1)

@@ -20,7 +20,8 @@ from haltwise_runtime.writing.stack import DecoderShape, Memory, Stack
 from haltwise_runtime.writing.stores import Stores
 
 _LONGEST_PROMPT = 10_000  # In characters.
-_NO_SPEECH, _SURE_TEXT = 0.5, 0.6  # A window is silent if that is so likely, unless its tokens are as sure as this.
+_SILENT = ((0.6, 0.5), (0.5, 0.3), (0.2, 0.2))
+"""Nobody speaks where the model gives that the first of a pair, and its tokens on average less than the second."""
 _SURE_LANGUAGE, _TELLING_TOKENS = 0.5, 8
 _LONGEST_UNHEARD_S = 2.0
 
@@ -87,8 +88,9 @@ class WhisperDecoder(WritingDecoder):
 
     def _answer(self, request: Request, memory: Memory, heard: _Heard, found: Hypothesis) -> dict[str, Any]:
         sureness, words, has_gap = 0.0 if found.is_stuck else math.exp(found.mean_log), [], found.is_stuck
-        if is_silent := _is_guarded(request) and heard.no_speech > _NO_SPEECH and sureness < _SURE_TEXT:
-            found, has_gap = Hypothesis(), False
+        bars = _SILENT[:2] if found.is_stuck else _SILENT
+        if _is_guarded(request) and any(heard.no_speech > least and sureness < most for least, most in bars):
+            sureness, found, has_gap = float(not found.is_stuck), Hypothesis(), False  # A loop earns a second pass.
         if found.ids:
             alignment = Alignment(found.alignment, memory.counts, request.sample.segments)
             words = alignment.timed(self.tokens.words(found.ids, "en" if self.options.translate else heard.language))
@@ -104,7 +106,7 @@ class WhisperDecoder(WritingDecoder):
             "_details": [details | {"tokens": self.tokens.encode(each["text"])} for each in segments],
             "_language_name": self.tokens.names[heard.language],
             "_spaced": "".join(each.text for each in words),
-            "_lead": 1.0 if is_silent else sureness,
+            "_lead": sureness,
             "_tokens": len(found.ids),
             "_gap": has_gap and _is_guarded(request),
             "_tells_language": heard.sureness > _SURE_LANGUAGE and len(found.ids) >= _TELLING_TOKENS,

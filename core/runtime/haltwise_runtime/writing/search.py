@@ -73,7 +73,8 @@ class Search:
             if each.ids[-1] == self.end:
                 ended.append(each._replace(ids=each.ids[:-1]))
             elif stops_loops and (kept := before_loop(each.ids)):
-                ended.append(Hypothesis(each.ids[:kept], each.total, each.alignment[: kept + 1], is_stuck=True))
+                total = each.mean_log * (kept + 1)
+                ended.append(Hypothesis(each.ids[:kept], total, each.alignment[: kept + 1], is_stuck=True))
             elif length == self.limit:
                 ended.append(each._replace(alignment=(*each.alignment, each.alignment[-1]), is_stuck=True))
             else:
