@@ -39,7 +39,7 @@ class WhisperConv(haltwise.Encoder):
         hidden = F.gelu(self.first(batch.values.mT)) * is_real[:, None]
         values, places = F.gelu(self.second(hidden)).mT, torch.arange(len(self.positions), device=is_real.device)
         last = is_real.sum(dim=1, keepdim=True) // _STRIDE - 1
-        chosen = torch.where(places == len(places) - 1, last, places.minimum(last - 1))
+        chosen = torch.where(places == len(places) - 1, last, places.minimum(last - 1)).clamp(min=0)
         rows = chosen + values.shape[1] * torch.arange(values.shape[0], device=places.device)[:, None]
         segment = batch.segment_ids.long().gather(1, chosen * _STRIDE)
         positions = places.float()[None, :, None].expand(values.shape[0], -1, -1)

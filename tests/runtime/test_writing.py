@@ -13,7 +13,7 @@ from haltwise_runtime.idling import token_counts
 from haltwise_runtime.policy import Outcome, Request
 from haltwise_runtime.preprocessing.sound.whisper import WhisperFrames, as_window, halves
 from haltwise_runtime.preprocessing.sound.windowing import between_pauses
-from haltwise_runtime.samples import Segments
+from haltwise_runtime.samples import Sample, Segments
 from haltwise_runtime.writing.mending import without_gaps
 from haltwise_runtime.writing.search import Search, before_loop
 from haltwise_runtime.writing.stack import Memory
@@ -95,11 +95,12 @@ def test_the_best_path_is_the_best_of_all(rows, columns, seed):
 
 
 def test_words_leave_out_pauses_and_sound_that_no_token_hears_is_measured():
-    places = np.array([[10, 11], [11, 12], [12, 16], [16, 16.04]])
-    segments, attention = Segments(None, places, "second", idle=np.array([0, 0.9, 0, 1])), np.zeros((3, 1, 253))
-    attention[0, 0, :50], attention[1, 0, 51:76], attention[2, 0, 76:] = 1, 1, 0.5
-    alignment = Alignment(attention, np.array([1] * 50 + [50] + [1] * 200 + [600] * 2), segments)
-    assert alignment.timed([(" a", 1), (" b", 1)]) == [(" a", 10, 11), (" b", 12, pytest.approx(12.5, abs=0.021))]
+    values, attention = np.ones((704, 1)), np.zeros((3, 1, 303))
+    values[4:100], values[200:300] = -1, -1  # A click and a pause, a second of sound, a pause, and four more.
+    attention[0, 0, 50:100], attention[1, 0, 101:126], attention[2, 0, 126:] = 1, 1, 0.5
+    segments = Segments(np.zeros(704), np.array([[10, 17], [17, 17.04]]), "second", idle=np.array([0, 1]))
+    alignment = Alignment(attention, np.array([1] * 100 + [50] + [1] * 200 + [575] * 2), Sample(values, segments))
+    assert alignment.timed([(" a", 1), (" b", 1)]) == [(" a", 11, 12), (" b", 13, pytest.approx(13.5, abs=0.021))]
     assert alignment.unheard_s == pytest.approx(4)
 
 

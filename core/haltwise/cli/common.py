@@ -21,7 +21,7 @@ def add_model(parser: ArgumentParser) -> None:
     add_stream(parser)
     parser.add_argument("--precision", default="32", choices=["32", "bf16-mixed", "16-mixed"], help="default: 32")
     parser.add_argument(
-        "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
+        "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=8"
     )
 
 

@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
     model = load_model(arguments)
     loaded, task = model._loaded, model._loaded.task
     asked, is_transcript = loaded.asking(**asked_of(arguments)), arguments.format and task._transcribes
-    transcripts = Transcripts(loaded, arguments.format, arguments.out) if is_transcript else None
+    transcripts = Transcripts(loaded, arguments) if is_transcript else None
     as_one_file = None if transcripts else arguments.format
     if as_one_file and arguments.out:
         raise HaltwiseError("--out is for speech. Other formats are printed, so write `> FILE`.")
@@ -86,7 +86,8 @@ def run(arguments: Namespace) -> None:
         elif as_one_file or arguments.explain:
             held.append((example, answer, outcome))
         if outcome is None or not arguments.format:
-            line = json.dumps(answer) if arguments.json else answer_line(answer, outcome and task.summarise(answer))
+            summary = outcome and task.summarise(answer)
+            line = json.dumps(answer) if arguments.json else answer_line(answer, summary, outcome)
             print(line, file=sys.stderr if arguments.format else sys.stdout, flush=True)
     if as_one_file:
         print(task.write(arguments.format, [each[0] for each in held], [each[1] for each in held]))

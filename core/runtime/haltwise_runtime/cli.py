@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         add_arguments(command)
         command.add_argument("--threads", type=int, metavar="N", help="default: OMP_NUM_THREADS, or every core")
         command.add_argument(
-            "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=32"
+            "--set", action="append", default=[], metavar="key=value", help="a decoding setting, such as task.beam=8"
         )
         command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
         command.add_argument("--debug", action="store_true", help="show tracebacks")
@@ -68,7 +68,7 @@ def _predict(arguments: Namespace) -> None:
     from haltwise_runtime.transcripts import Transcripts
 
     export, errors, count = _load(arguments).asking(**asked_of(arguments)), list[str](), 0
-    transcripts = Transcripts(export, arguments.format, arguments.out) if arguments.format else None
+    transcripts = Transcripts(export, arguments) if arguments.format else None
 
     def watch(progress: "Progress") -> None:
         if transcripts:
@@ -87,7 +87,7 @@ def _predict(arguments: Namespace) -> None:
             transcripts.add(answer)
         if not (transcripts and outcome):
             summary = outcome and export.task.summarise(answer)
-            line = json.dumps(answer) if arguments.json else answer_line(answer, summary)
+            line = json.dumps(answer) if arguments.json else answer_line(answer, summary, outcome)
             print(line, file=sys.stderr if transcripts else sys.stdout, flush=True)
     if not count:
         raise HaltwiseError(f"{arguments.lines}: holds no inputs that this model reads.")

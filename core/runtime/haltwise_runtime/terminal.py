@@ -15,6 +15,7 @@ from haltwise_runtime.examples import files_in
 
 if TYPE_CHECKING:
     from haltwise_runtime.pipeline import Reading
+    from haltwise_runtime.policy import Outcome
 
 _LISTED_SEGMENTS = 20
 
@@ -101,12 +102,14 @@ def check_all_answered(errors: Sequence[str], count: int) -> None:
         raise HaltwiseError(f"{len(errors):,} of {count:,} inputs have no answer. The first: {one_line(errors[0])}")
 
 
-def answer_line(answer: Mapping[str, Any], summary: list[str] | None) -> str:
+def answer_line(answer: Mapping[str, Any], summary: list[str] | None, outcome: "Outcome | None") -> str:
     """An input that failed has no summary."""
     if summary is None:
         cells = [f"error={answer['error']}"]
     elif len(steps := answer["steps"]) <= _LISTED_SEGMENTS:
         cells = [*summary, f"steps={steps}"]
+    elif outcome and (outcome.parts or [outcome])[0].stand_ins:
+        cells = [*summary, f"steps={outcome.mean_steps:.2f} a token, with its padding"]
     else:
         cells = [*summary, f"steps={sum(steps) / len(steps):.2f} on average over {len(steps):,} segments"]
     return "\t".join(map(one_line, [str(answer["input"]), *cells]))

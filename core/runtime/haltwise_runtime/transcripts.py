@@ -2,6 +2,7 @@
 
 import re
 import sys
+from argparse import Namespace
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -17,9 +18,12 @@ from haltwise_runtime.running import Progress
 
 @final
 class Transcripts:
-    """Prints each as it grows, or saves it in a `folder`."""
+    """Prints each as it grows, or saves it in the folder of `--out`."""
 
-    def __init__(self, model: Pipeline, format: str, folder: str | None) -> None:
+    def __init__(self, model: Pipeline, arguments: Namespace) -> None:
+        format, folder = arguments.format, arguments.out
+        if arguments.json or format == "json":
+            raise HaltwiseError("give either --format with srt, vtt or txt, or --json.")
         if format not in (offered := FORMATS if model.task._transcribes else ()):
             raise HaltwiseError(
                 f"this model cannot write {format!r}. {suggest(format, offered, listed_as='Its formats')}"
@@ -27,6 +31,8 @@ class Transcripts:
         self._format, self._folder, self._count = format, folder and Path(folder).expanduser(), 0
         self._growth = Growth(partial(as_file, format), partial(print, end="", flush=True))
         if self._folder:
+            if self._folder.is_file() or (self._folder.suffix == f".{format}" and not self._folder.exists()):
+                raise HaltwiseError(f"--out names a folder. For one file, leave it out and write `> NAME.{format}`.")
             self._folder.mkdir(parents=True, exist_ok=True)
 
     def watch(self, progress: Progress) -> None:

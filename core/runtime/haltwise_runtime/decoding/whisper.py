@@ -41,7 +41,7 @@ class WhisperDecoder(WritingDecoder):
 
     class Options(base.Options):
         language: str | None = None
-        """A code such as `de`, or an English name. By default it is detected, once for each recording."""
+        """A code such as `de`, or an English name. By default, or with `auto`, each recording's is detected."""
         translate: bool = False
         """Write English, whatever is spoken."""
         prompt: str = Field(default="", max_length=_LONGEST_PROMPT)
@@ -56,7 +56,7 @@ class WhisperDecoder(WritingDecoder):
     def __init__(self, options: Options, state: Mapping[str, Any]) -> None:
         super().__init__(options, state)
         self.tokens, self.shape = WhisperTokens(state), DecoderShape(**state["shape"])
-        named = options.language or (None if self.tokens.languages else "en")
+        named = (options.language != "auto" and options.language) or (None if self.tokens.languages else "en")
         self.language = named and self.tokens.code_of(named)
         if options.translate and not self.tokens.languages:
             raise HaltwiseError("this model knows only English, so it cannot translate. Use one without `.en`.")
@@ -92,7 +92,7 @@ class WhisperDecoder(WritingDecoder):
         if _is_guarded(request) and any(heard.no_speech > least and sureness < most for least, most in bars):
             sureness, found, has_gap = float(not found.is_stuck), Hypothesis(), False  # A loop earns a second pass.
         if found.ids:
-            alignment = Alignment(found.alignment, memory.counts, request.sample.segments)
+            alignment = Alignment(found.alignment, memory.counts, request.sample)
             words = alignment.timed(self.tokens.words(found.ids, "en" if self.options.translate else heard.language))
             has_gap |= alignment.unheard_s > _LONGEST_UNHEARD_S
         details: dict[str, Any] = {"avg_logprob": found.mean_log, "no_speech_prob": heard.no_speech}

@@ -16,7 +16,7 @@ from haltwise_runtime.preprocessing.sound.excerpts import excerpt_blocks
 from haltwise_runtime.preprocessing.sound.features import FRAME_MS, LogMel, is_steady, standardise
 from haltwise_runtime.preprocessing.sound.resampling import resampled
 from haltwise_runtime.preprocessing.sound.stretch import MAX_SECONDS
-from haltwise_runtime.preprocessing.sound.whisper import WINDOW_S, WhisperFrames, as_window, halves
+from haltwise_runtime.preprocessing.sound.whisper import RATE_HZ, WINDOW_S, WhisperFrames, as_window, halves
 from haltwise_runtime.preprocessing.sound.windowing import between_pauses, overlapping
 from haltwise_runtime.samples import Sample, shifted, stretches, windows
 
@@ -49,7 +49,9 @@ class AudioPreprocessor(Preprocessor):
     options: Options
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.log_mel = LogMel(state["sample_rate_hz"], self.options.bands)
+        self.log_mel = LogMel(
+            RATE_HZ if self.options.features == "whisper" else state["sample_rate_hz"], self.options.bands
+        )
         self._is_standardised = state.get("is_standardised", True)
         self._window_s = self.options.window_seconds or state["window_seconds"]
         self._longest_s, self._whisper = self.options.max_seconds, None
