@@ -18,9 +18,10 @@ _SHUTDOWN_SECONDS = 30
 def serve(arguments: Namespace, load: Callable[[], Pipeline]) -> None:
     settings = Settings(**{name: getattr(arguments, name) for name in vars(Settings())})
     with listen(settings) as listener:
-        server, (host, port, *_) = make_server(load(), settings), listener.getsockname()
+        server, (host, port, *_) = make_server(model := load(), settings), listener.getsockname()
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        line = f"Serving {arguments.model} at {url}, with POST /predict. Ctrl-C stops it."
+        also = " and OpenAI's audio API under /v1" * model.task._transcribes
+        line = f"Serving {arguments.model} at {url}, with POST /predict{also}. Ctrl-C stops it."
         print(json.dumps({"url": url}) if arguments.json else line, flush=True)
         gc.freeze()  # Or a collection would go through all of the libraries' objects, and hold every request up.
         server.run([listener])
