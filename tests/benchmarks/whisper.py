@@ -37,7 +37,7 @@ from haltwise_runtime.preprocessing.sound.resampling import resampled
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from speechless import RATE_HZ, speechless
 
-POINT, TRIED_CLIPS, WINDOW = 0.01, 8, 30 * RATE_HZ
+POINT, WINDOW = 0.01, 30 * RATE_HZ
 ROWS = ("librispeech", "an4", "longform", "speechless", "updates")
 
 
@@ -173,10 +173,14 @@ def int8_rows(sides, peer, **options):
 
 
 def on_librispeech(sides, data, every):
-    tried = decoded(librispeech(data / "librispeech/train-clean-5"), TRIED_CLIPS)
-    runs, rivals = int8_rows(sides, best(sides.faster_whisper, peer_settings(8)[:3], tried, weighs_wer=True))
-    runs["transformers"] = best(sides.transformers, [{"batch_size": each} for each in (1, 4, 8)], tried)
-    runs["torch"] = best(partial(sides.ours, sides.in_torch), [{"batch_size": 32}], tried[:2])
+    tried = decoded(librispeech(data / "librispeech/train-clean-5"), 32)
+    runs, rivals = int8_rows(
+        sides,
+        best(sides.faster_whisper, [e for e in peer_settings(8, 32) if not e["vad_filter"]], tried, weighs_wer=True),
+    )
+    runs["transformers"] = best(sides.transformers, [{"batch_size": each} for each in (1, 8, 32)], tried)
+    runs["torch"] = partial(sides.ours, sides.in_torch, batch_size=32)
+    timed(runs["torch"], tried[:2])
     clips = decoded(librispeech(data / "librispeech/test-other")[::every])
     texts = race("librispeech", runs, rivals | {"torch": "transformers"}, clips, 34)
     some = [each for each, _ in clips[::5]]
@@ -185,7 +189,7 @@ def on_librispeech(sides, data, every):
 
 
 def on_an4(sides, data, every):
-    peer = best(sides.faster_whisper, peer_settings(), decoded(manifest(data / "an4/train.jsonl"), TRIED_CLIPS))
+    peer = best(sides.faster_whisper, peer_settings(), decoded(manifest(data / "an4/train.jsonl"), 8))
     runs, rivals = int8_rows(sides, peer, batch_size=1)
     race("an4, one at a time", runs, rivals, decoded(manifest(data / "an4/test.jsonl")[::every]), 26)
 

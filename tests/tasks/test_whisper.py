@@ -84,7 +84,7 @@ def test_a_stand_in_counts_as_so_many_copies_of_itself(model, execution):
     losses = network.head.loss(network.head(network.core(tokens, execution=execution)), [target] * 2)
     for values, counts, loss in zip(tokens.values, tokens._counts, losses.tolist(), strict=True):
         copies = haltwise.Tokens.from_sequences(values.repeat_interleave(counts, dim=0)[None])
-        assert (counts.sum(), counts.max()) == (1500, 16)
+        assert (counts.sum(), counts.max()) == (1500, 13)
         assert network.head.loss(network.head(network.core(copies)), [target]).item() == pytest.approx(loss, rel=1e-4)
 
 
@@ -98,7 +98,7 @@ def test_padding_halts_at_once_and_pauses_under_a_lower_threshold(model):
     assert (usual.depths, full.depths) == ([3] * 19 + [1], [3] * 20)
     assert [index for index, depth in enumerate(bolder.depths) if depth == 1] == [8, 9, 10, 11, 19]
     assert usual.sizes == bolder.sizes == full.sizes == [8] * 18 + [8, 1348]
-    assert sum(usual.executed[1]) == 152 + -(-1348 // 16)
+    assert sum(usual.executed[1]) == 152 + -(-1348 // 13)
 
 
 @pytest.mark.parametrize("beam", [0, 3])

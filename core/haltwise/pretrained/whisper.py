@@ -35,7 +35,7 @@ _MARKS = {"start": "startoftranscript", "end": "endoftext", "previous": "startof
 _MARKS |= {"transcribe": "transcribe", "translate": "translate"}
 _FEWEST_MULTILINGUAL = 51865  # Tokens. An English-only model has one fewer.
 _PACE = 0.03  # The learning rate is then about a fortieth of that of pretraining, at each size.
-_MERGED, _RETRY = 16, 0.4
+_MERGED, _RETRY = 13, 0.4
 
 
 @final

@@ -20,7 +20,7 @@ from haltwise_runtime.writing.stack import DecoderShape, Memory, Stack
 from haltwise_runtime.writing.stores import Stores
 
 _LONGEST_PROMPT = 10_000  # In characters.
-_SILENT = ((0.6, 0.5), (0.5, 0.3), (0.2, 0.2))
+_SILENT = ((0.7, 0.5), (0.5, 0.3), (0.2, 0.2))
 """Nobody speaks where the model gives that the first of a pair, and its tokens on average less than the second."""
 _SURE_LANGUAGE, _TELLING_TOKENS = 0.5, 8
 _LONGEST_UNHEARD_S = 2.0
