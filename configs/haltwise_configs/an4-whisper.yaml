@@ -1,7 +1,7 @@
 # The CMU Census database again, from a pretrained Whisper. Its padding halts in training too.
 extends: transcribe
 init: openai/whisper-tiny
-task: {language: en}
+task: {name: whisper, language: en}
 modality: {time_mask: 0.1}
 data: {batch_size: 8}
 optimizer: {pretrained_lr: 6.0e-5}

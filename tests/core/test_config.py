@@ -74,5 +74,5 @@ def test_bad_files_are_named(tmp_path, content, message):
 
 
 def test_an_unknown_preset_lists_the_presets():
-    with pytest.raises(HaltwiseError, match=r"Did you mean 'classify'\? Presets: an4, banking77"):
+    with pytest.raises(HaltwiseError, match=r"Did you mean 'classify'\? Presets: an4, an4-whisper, banking77"):
         read_layers("clasify")

@@ -108,10 +108,10 @@ def test_an_input_that_fails_in_the_model_costs_no_neighbour(monkeypatch):
     texts = ["spy", "salt", "the spy " * 20, "kitten", "agent"]
     wanted = [each.label for each in model.predict(texts)]
 
-    def fussy(loaded, samples, *given):
+    def fussy(loaded, samples, **given):
         if any(len(each.values) > 30 for each in samples):
             raise MemoryError("too long")
-        return infer(loaded, samples, *given)
+        return infer(loaded, samples, **given)
 
     monkeypatch.setattr(predicting, "infer", fussy)
     found = [vars(each).get("label") or each.error[:21] for each in model.predict(texts, skip_errors=True)]
@@ -143,7 +143,7 @@ def test_answers_come_before_the_inputs_end_and_before_a_failure_of_their_source
 
     taken, counts = [], []
     with pytest.raises(HaltwiseError, match="cut short"):
-        for _ in predictor.answers(haltwise.load(STORED / "classification"), examples(), 8):
+        for _ in predictor.answers(haltwise.load(STORED / "classification")._loaded, examples(), 8):
             counts.append(len(taken))
     assert counts == [128] * 128 + [256] * 128 + [300] * 44
 
