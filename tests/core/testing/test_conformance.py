@@ -181,7 +181,8 @@ def test_a_greedy_reader_is_caught():
 @pytest.mark.parametrize(
     "plugin", sorted({entry.plugin.name for entry in Registry().entries if entry.plugin.is_built_in})
 )
-def test_every_built_in_passes(plugin):
+def test_every_built_in_passes(plugin, monkeypatch):
+    monkeypatch.setattr("haltwise_audio.whisper_encoder.WINDOW_FRAMES", 120)  # All 30 s would take two minutes.
     results = haltwise.check_plugin(plugin)
     assert results
     tried = [each for each in results if each["name"] not in ("prompt", "language_model")]  # These need each other.
