@@ -84,8 +84,9 @@ class _WatcherFailed(BaseException):
 
 
 def _watch_named(watch: Watch, name: Any, progress: Progress) -> None:
+    so_far = progress.answer
     try:
-        watch(progress._replace(answer=progress.answer and {"input": name, **progress.answer}))
+        watch(progress._replace(answer=(lambda: {"input": name, **so_far()}) if so_far else None))
     except Exception as error:
         raise _WatcherFailed(error) from None
 
@@ -99,12 +100,12 @@ class Growth:
 
     def watch(self, progress: Progress) -> None:
         if progress.answer is not None:
-            self._hand_on((whole := self._view(progress.answer))[self._known :])
+            self._hand_on((whole := self._view(progress.answer()))[self._known :])
             self._known = len(whole)
 
     def end(self, answer: Answer) -> bool:
         """With the whole answer, or its `error`. Returns whether the input had any."""
-        self.watch(Progress(1.0, None if "error" in answer else answer))
+        self.watch(Progress(1.0, None if "error" in answer else lambda: answer))
         had_any, self._known = self._known > 0 or "error" not in answer, 0
         return had_any
 

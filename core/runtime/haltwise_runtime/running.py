@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     """Through a long input."""
 
     share: float | None  # If its length is known.
-    answer: Answer | None  # So far, from a task whose answers only grow at their end.
+    answer: Callable[[], Answer] | None  # Joins it so far, for a task whose answers only grow at their end.
 
 
 Watch = Callable[[Progress], None]
@@ -59,7 +59,7 @@ def _infer_windows(
         whole.add(samples, infer(whole.model, samples, policy, batch_size))
         if watch:
             share = min(whole.spans[-1][1] / extent, 1) if extent else None
-            watch(Progress(share, whole.answer if model.task._only_grows else None))
+            watch(Progress(share, whole.joined if model.task._only_grows else None))
     return whole.outcome
 
 
@@ -86,14 +86,13 @@ class LongInput:
         self.spans += [each.segments._span for each in windows]
         self._parts += outcomes
 
-    @property
-    def answer(self) -> dict[str, Any]:
+    def joined(self) -> dict[str, Any]:
         return self.model.task.join([each.answer for each in self._parts], self.spans)
 
     @property
     def outcome(self) -> Outcome:
         depths, sizes = ([one for each in self._parts for one in getattr(each, name)] for name in ("depths", "sizes"))
-        return Outcome(self.answer, depths, sizes, None, tuple(replace(each, answer={}) for each in self._parts))
+        return Outcome(self.joined(), depths, sizes, None, tuple(replace(each, answer={}) for each in self._parts))
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:
