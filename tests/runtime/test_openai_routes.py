@@ -42,6 +42,10 @@ def test_each_response_format_holds_the_models_answer(whisper):
     assert found.segments[-1].end <= found.duration + 1e-3
 
 
+def test_a_front_end_finds_a_model_to_offer(whisper):
+    assert [each.id for each in whisper[0]._client.models.list()] == ["whisper-1"]
+
+
 def test_requests_that_arrive_together_keep_their_own_options(whisper):
     (audio, server), prompts = whisper, ["", "spy", "salt", "spy"] * 2
     with ThreadPoolExecutor(8) as threads:

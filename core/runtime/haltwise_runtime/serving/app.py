@@ -45,6 +45,9 @@ def make_app(service: Service) -> FastAPI:
     for path, answer in routes.items():  # Each reads its own body, so FastAPI's solver would only cost time.
         app.add_route(path, partial(_counted, service, answer), ["POST"])
 
+    if service.model.task._transcribes:
+        app.add_route("/v1/models", lambda _: _reply(openai.MODELS))
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         policy, is_well = service.policy(), service.worker.is_alive

@@ -15,6 +15,8 @@ from haltwise_runtime.pipeline import Answer, Pipeline
 from haltwise_runtime.serving.requests import NamedInput, RequestParser, SpeechBudget
 
 ROUTES = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
+MODELS = {"object": "list", "data": [{"id": "whisper-1", "object": "model", "created": 0, "owned_by": "haltwise"}]}
+"""Front ends offer what this lists. Any name is answered, so it has the one that they look for."""
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 

@@ -129,7 +129,7 @@ class RequestParser:
 
         def check(size: int) -> None:
             if size > self._most_bytes:
-                raise HTTPException(413, f"a request may hold at most {self._most_bytes / 1e6:g} MB.")
+                raise HTTPException(413, f"a request may hold at most {self._most_bytes / 1e6:g} MB (--max-mb).")
 
         async def receive() -> Message:
             nonlocal received
