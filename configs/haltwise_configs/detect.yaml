@@ -8,3 +8,13 @@ halting: {gates: segment, max_drop: 0.01, options: {exit_growth: 2.0}}
 data: {batch_size: 8}
 optimizer: {matrix_lr: 8.0e-3}
 trainer: {max_epochs: 100, max_time: 15m}
+auto:
+  image:
+    init: facebook/dinov2-small
+    modality: {size: 392, segment_px: 28}
+    core: {max_steps: 7, store: hide, exit_ratio: 0.25}
+    halting: {objective: cascade, choose_cap: true}
+    data: {batch_size: 4}
+    optimizer: {lr: 1.0e-3, pretrained_lr: 1.0e-4}
+    trainer: {check_val_every_n_epoch: 4}
+    trace: {curves: false}

@@ -10,3 +10,14 @@ by_modality:
     data: {batch_size: 32}
   image:
     task: {per: segment}
+auto:
+  text:
+    init: google-bert/bert-base-cased
+    modality: {drop_rate: 0}
+    core: {exit_ratio: 0.25}
+    halting: {gates: segment}
+    data: {batch_size: 16}
+    optimizer: {pretrained_lr: 5.0e-5}
+    trainer: {max_epochs: 5}
+  image:
+    init: null

@@ -1,4 +1,4 @@
-"""Random variations of an image, which move its boxes with it."""
+"""Random variations of an image, which move its boxes and its mask with it."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 from torchvision.transforms import v2
-from torchvision.tv_tensors import BoundingBoxes
+from torchvision.tv_tensors import BoundingBoxes, Mask
 
 import haltwise
 
@@ -37,19 +37,21 @@ def augment(sample: haltwise.Sample, options: Augmentation) -> haltwise.Sample:
     _, height, width = pixels.shape
     if boxes is not None:  # Unclamped, so that the task can tell how much of each is still in view.
         boxes = BoundingBoxes(boxes, format="XYXY", canvas_size=(height, width), clamping_mode=None)
+    mask = None if sample.mask is None else Mask(sample.mask)
     for move in _moves(options, height, width):
-        pixels, boxes = move(pixels), None if boxes is None else move(boxes)
+        pixels, boxes, mask = move(pixels), None if boxes is None else move(boxes), None if mask is None else move(mask)
     if options.colour:
         pixels = _recolour(pixels, options.colour)
     if random.random() < options.erase:
         rows, columns = (random.randint(1, max(1, side // 2)) for side in (height, width))
         top, left = random.randint(0, height - rows), random.randint(0, width - columns)
         pixels = _F.erase_image(pixels, top, left, rows, columns, pixels.new_zeros(()))
-    return replace(sample, values=pixels.permute(1, 2, 0), boxes=None if boxes is None else boxes.as_subclass(Tensor))
+    boxes, mask = (None if each is None else each.as_subclass(Tensor) for each in (boxes, mask))
+    return replace(sample, values=pixels.permute(1, 2, 0), boxes=boxes, mask=mask)
 
 
 def _moves(options: Augmentation, height: int, width: int) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Each takes an image or its boxes, and keeps the size. What comes into view from outside is black."""
+    """Each takes an image, its boxes or its mask, and keeps the size. What comes into view from outside is black."""
     rows, columns = height, width
     if options.zoom:
         factor = (1 + options.zoom) ** random.uniform(-1, 1)

@@ -116,6 +116,16 @@ class MultiLabel(haltwise.Task):
         areas = _areas(answers, self._matrix(targets))
         return lambda drawn: _mean(areas(drawn))
 
+    def precision_curves(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, list[float]]:
+        from sklearn.metrics import precision_recall_curve  # It takes a second to import.
+
+        logits, curves = np.stack([each["_logits"] for each in answers]), {}
+        for label, flags, scores in zip(self._classes.labels, self._matrix(targets).T, logits.T, strict=True):
+            if flags.any():
+                precisions, recalls, _ = precision_recall_curve(flags, scores)
+                curves[label] = [float(precisions[:-1][recalls[:-1] >= each].max()) for each in np.linspace(0, 1, 101)]
+        return curves
+
     def count(self, target: list[str]) -> dict[str, int]:
         return dict.fromkeys(target, 1)
 

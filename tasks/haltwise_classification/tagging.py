@@ -124,18 +124,18 @@ class Tagging(haltwise.Task):
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """With tags such as B-, I- and O, F1 counts whole spans. Otherwise it is the mean over the classes."""
-        pairs = [
-            pair
-            for answer, tags in zip(answers, targets, strict=True)
-            for pair in zip(answer["labels"], tags, strict=True)
-        ]
+        pairs = self.confusions(answers, targets)
         names, tallies = self._tallies(answers, targets)
         total = tallies.sum(axis=0)
         return {
             "f1": self._f1(total),
-            "accuracy": sum(given == true for given, true in pairs) / len(pairs),
+            "accuracy": sum(count for (true, given), count in pairs.items() if given == true) / pairs.total(),
             **{f"f1/{name}": self._f1(total[[index]]) for index, name in enumerate(names) if name},
         }
+
+    def confusions(self, answers: _Answers, targets: Sequence[list[str]]) -> Counter[tuple[str, str]]:
+        rows = zip(targets, (answer["labels"] for answer in answers), strict=True)
+        return Counter(pair for row in rows for pair in zip(*row, strict=True))
 
     def resampler(self, answers: _Answers, targets: Sequence[list[str]]) -> Callable[[Sequence[int]], float]:
         _, tallies = self._tallies(answers, targets)

@@ -9,6 +9,7 @@ from typing import Any, final
 import haltwise
 from haltwise_detection.coco_json import Record, looks_like_coco, parse
 from haltwise_detection.layout import IMAGE_FOLDERS, Finder, anchored, clean, file_split, folded, folder_split, report
+from haltwise_detection.outlines import coco_outline
 from haltwise_detection.targets import Box, Corners, Objects, Unlabelled, as_number, rotated
 from haltwise_detection.unused import Unused, says_something
 
@@ -27,7 +28,7 @@ _FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "1": True, "1
 class CocoFiles(haltwise.Reader):
     """A COCO JSON file, or a folder with one for each split, with the images nearby."""
 
-    target_kind = "boxes"
+    target_kind = ("boxes", "mask")
     priority = 50
     finds_splits = True
 
@@ -47,7 +48,7 @@ class CocoFiles(haltwise.Reader):
                 continue
             lists = None
             with haltwise.checking(str(file)):
-                lists = parse(file)
+                lists = parse(file, keeps_outlines=_needs_outlines(request))
             if lists is None:
                 continue
             if request.needs_targets and "annotations" not in lists:
@@ -64,6 +65,8 @@ class CocoFiles(haltwise.Reader):
                 examples = list(_examples(file, lists, split, finder, request))
                 images += [example.source for example in examples]
                 unused.fields.update(_unused_fields(lists))
+                if _needs_outlines(request):
+                    del unused.fields["'segmentation'"]
                 yield from examples
         for file in unlabelled:
             if taken:
@@ -71,6 +74,10 @@ class CocoFiles(haltwise.Reader):
             else:
                 report(str(file), "has no 'annotations' list, so it serves only for prediction. Give a labelled file.")
         unused.tell(anchored(path), images, request)
+
+
+def _needs_outlines(request: haltwise.ReadRequest) -> bool:
+    return request.needs_targets and request.target_kind == "mask"
 
 
 def _annotation_files(path: Path, finder: Finder) -> Iterator[tuple[Path, str | None]]:
@@ -124,7 +131,7 @@ def _examples(
             report(str(file), f"has no {needed!r} list. Give a COCO file of instances, not of captions or results.")
             return
     images = _by_id(lists["images"])
-    boxes = _boxes(lists, images) if request.needs_targets else {}
+    boxes = _boxes(lists, images, _needs_outlines(request)) if request.needs_targets else {}
     if request.needs_targets and images and not lists["annotations"]:
         haltwise.notice("the 'annotations' list is empty, so no image has objects.", where=str(file))
     unlabelled = Unlabelled(
@@ -170,7 +177,7 @@ def _labels(categories: Mapping[str, Record]) -> dict[str, tuple[str, int | None
     return labels
 
 
-def _boxes(lists: Mapping[str, list[Record]], images: Mapping[str, Record]) -> dict[str, list[Box]]:
+def _boxes(lists: Mapping[str, list[Record]], images: Mapping[str, Record], has_outlines: bool) -> dict[str, list[Box]]:
     labels = _labels(_by_id(lists.get("categories", [])))
     boxes: dict[str, list[Box]] = {key: [] for key in images}
     for record in lists["annotations"]:
@@ -180,10 +187,13 @@ def _boxes(lists: Mapping[str, list[Record]], images: Mapping[str, Record]) -> d
                 raise haltwise.HaltwiseError("no image has its 'image_id'. Add the image, or remove this annotation.")
             if category not in labels:
                 raise haltwise.HaltwiseError(f"no category has the id {category}. Add it, or mend this annotation.")
-            corners = _corners(record.fields.get("bbox"), record.fields.get("bbox_mode"))
+            outline = coco_outline(record.fields.get("segmentation")) if has_outlines else None
+            corners = (
+                outline.corners if outline else _corners(record.fields.get("bbox"), record.fields.get("bbox_mode"))
+            )
             corners = corners if math.isnan(degrees := _rotation(record)) else rotated(corners, degrees)
             is_crowd, is_difficult = _flag(record, "iscrowd"), _flag(record, "difficult")
-            boxes[image].append(Box(corners, *labels[category], is_crowd, record.where, is_difficult))
+            boxes[image].append(Box(corners, *labels[category], is_crowd, record.where, is_difficult, outline))
     return boxes
 
 

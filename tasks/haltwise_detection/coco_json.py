@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, final
 
@@ -39,11 +40,11 @@ def looks_like_coco(file: Path) -> bool:
     )
 
 
-def parse(file: Path) -> dict[str, list[Record]] | None:
+def parse(file: Path, *, keeps_outlines: bool) -> dict[str, list[Record]] | None:
     """Those of the three lists that the file has; `None` once it has been reported as broken."""
     text = haltwise.read_text(file)
     try:
-        content = json.loads(text, object_pairs_hook=_slimmed)
+        content = json.loads(text, object_pairs_hook=partial(_slimmed, keeps_outlines))
         if not isinstance(content, dict):
             raise ValueError("it is not an object")
         lists = {name: content[name] for name in _LISTS if content.get(name) is not None}
@@ -59,12 +60,12 @@ def parse(file: Path) -> dict[str, list[Record]] | None:
     return {name: _records(f"{file}, {name}", rows) for name, rows in lists.items()}
 
 
-def _slimmed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Polygons are most of a large file, so each is let go as soon as it is parsed."""
+def _slimmed(keeps_outlines: bool, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Polygons are most of a large file, so each that is not needed is let go as soon as it is parsed."""
     fields = dict(pairs)
     if len(fields) < len(pairs) and (twice := [name for name in _LISTS if sum(key == name for key, _ in pairs) > 1]):
         raise ValueError(f"it has two {twice[0]!r} lists")
-    if "segmentation" in fields:
+    if "segmentation" in fields and not keeps_outlines:
         fields["segmentation"] = bool(fields["segmentation"])
     return fields
 

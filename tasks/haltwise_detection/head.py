@@ -6,8 +6,9 @@ from typing import final
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 import haltwise
 from haltwise_detection.losses import Proposals, Truth, aligned_iou, detection_loss
@@ -48,6 +49,13 @@ class DenseHead(haltwise.Head):
 
     def loss(self, output: Proposals, targets: Sequence[Truth]) -> Float[Tensor, " batch"]:
         return detection_loss(output, targets)
+
+    def foreground(self, readout: haltwise.Readout, targets: Sequence[Truth]) -> Bool[Tensor, "batch token"]:
+        """Those that a box touches, or comes within half a cell of."""
+        middles, reach = (readout.positions.flip(2) + 0.5) * readout.stride, (1 + 1 / self.cells) * readout.stride / 2
+        boxes = pad_sequence([each.boxes for each in targets], True, -math.inf).to(middles.device)[:, None]
+        is_near = (middles[:, :, None] > boxes[..., :2] - reach) & (middles[:, :, None] < boxes[..., 2:] + reach)
+        return (is_near.all(dim=3) & (boxes[..., 2:] > boxes[..., :2]).all(dim=3)).any(dim=2)
 
     def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
         """The token's best score, and how near its least settled score is to a half."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -25,12 +25,17 @@ class ClassMatches:
     """One class's detections over all images, best first."""
 
     images: NDArray[np.int64]
+    scores: NDArray[np.float64]
     is_hit: NDArray[np.bool_]  # overlap, detection
     is_miss: NDArray[np.bool_]  # A detection in a crowd is neither.
     objects: NDArray[np.int64]  # In each image.
 
     def precisions(self, times_drawn: NDArray[np.int64]) -> NDArray[np.float64] | None:
         """AP at each overlap, with each image counted so many times. `None` if those images have no such object."""
+        return None if (curves := self.curves(times_drawn)) is None else curves.mean(axis=1)
+
+    def curves(self, times_drawn: NDArray[np.int64]) -> NDArray[np.float64] | None:
+        """The interpolated precision, by overlap and recall."""
         total = int(self.objects @ times_drawn)
         if total == 0:
             return None
@@ -39,7 +44,7 @@ class ClassMatches:
         precision = np.pad(hits / np.maximum(hits + misses, 1), ((0, 0), (0, 1)))  # 0 at a recall never reached.
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
         return np.array(
-            [best[(found / total).searchsorted(_RECALLS)].mean() for best, found in zip(envelope, hits, strict=True)]
+            [best[(found / total).searchsorted(_RECALLS)] for best, found in zip(envelope, hits, strict=True)]
         )
 
 
@@ -79,14 +84,26 @@ def match(
 
 
 def _gather(judged: Sequence[Mapping[str, Any]], image_count: int) -> ClassMatches:
-    order = np.argsort([-score for each in judged for score in each["dtScores"]], kind="stable")
+    scores = np.array([score for each in judged for score in each["dtScores"]], np.float64)
+    order = (-scores).argsort(kind="stable")
     is_matched, is_ignored = (
         np.hstack([each[key] for each in judged])[:, order] > 0 for key in ("dtMatches", "dtIgnore")
     )
     images, objects = [each["image_id"] for each in judged], np.zeros(image_count, np.int64)
     objects[images] = [np.count_nonzero(each["gtIgnore"] == 0) for each in judged]
     owners = np.repeat(images, [len(each["dtScores"]) for each in judged])[order]
-    return ClassMatches(owners, is_matched & ~is_ignored, ~is_matched & ~is_ignored, objects)
+    return ClassMatches(owners, scores[order], is_matched & ~is_ignored, ~is_matched & ~is_ignored, objects)
+
+
+def best_cut(matches: Collection[ClassMatches]) -> float | None:
+    """The score from which boxes have the highest F1 at the first overlap, halfway to the next. `None` with no hit."""
+    if not any(each.is_hit[0].any() for each in matches):
+        return None
+    order = (-(scores := np.concatenate([each.scores for each in matches]))).argsort(kind="stable")
+    hits = np.concatenate([each.is_hit[0] for each in matches])[order].cumsum()
+    misses = np.concatenate([each.is_miss[0] for each in matches])[order].cumsum()
+    last = int((hits / (hits + misses + sum(each.objects.sum() for each in matches))).argmax())
+    return float(np.append(scores[order], 0)[last : last + 2].mean())
 
 
 def as_xywh(corners: Sequence[float]) -> list[float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import haltwise
+from haltwise_detection.outlines import Outline
 
 Corners = tuple[float, float, float, float]
 
@@ -24,6 +25,8 @@ class Box:
     where: str | None = None
     is_difficult: bool = False
     """One object that need not be found. Unlike a crowd, it excuses only the detections that match it."""
+    outline: Outline | None = field(default=None, compare=False)
+    """It is read only for segmentation."""
 
     @property
     def is_optional(self) -> bool:

@@ -17,7 +17,7 @@ from torchvision.ops import box_area, clip_boxes_to_image
 import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
-from haltwise_detection.scoring import OVERLAPS, as_xywh, disagreement, match
+from haltwise_detection.scoring import OVERLAPS, as_xywh, best_cut, disagreement, match
 from haltwise_detection.targets import Box, Objects, Unlabelled, as_objects, in_pixels, tile_contents
 from haltwise_runtime.decoding.base import Output
 from haltwise_runtime.decoding.boxes import BoxDecoder
@@ -159,11 +159,19 @@ class Detection(haltwise.Task):
 
         return map50
 
+    def precision_curves(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, list[float]]:
+        matches, once = match(answers, targets, self._labels, [0.5]), np.ones(len(targets), np.int64)
+        return {label: found[0].tolist() for label, each in matches.items() if (found := each.curves(once)) is not None}
+
+    def tune(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, float]:
+        cut = best_cut(match(answers, targets, self._labels, [0.5]).values())
+        return {} if cut is None else {"shown_score": round(cut, 3)}
+
     def diagnose(self, metrics: Mapping[str, float]) -> str | None:
         if metrics["map50"] < _COLLAPSED_MAP50:
             return (
                 "AP stays at zero. See with `haltwise data check` that the boxes lie on their objects; then train for "
-                "longer, or raise modality.size if the objects are small."
+                "longer, or from --init auto; or raise modality.size if the objects are small."
             )
         return None
 

@@ -40,7 +40,10 @@ class Unused:
         if not (request.is_training and request.needs_targets and (images := set(images))):
             return
         if self.fields:
-            cause = f"detection learns upright boxes, and no setting uses the rest: {_counted(self.fields)}."
+            learned = (
+                "segmentation learns outlines" if request.target_kind == "mask" else "detection learns upright boxes"
+            )
+            cause = f"{learned}, and no setting uses the rest: {_counted(self.fields)}."
             haltwise.notice(cause, where=str(path))
         if path.is_dir():
             top, files = path, walk(path)

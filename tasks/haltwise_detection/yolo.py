@@ -20,6 +20,7 @@ from haltwise_detection.layout import (
     report,
     walk,
 )
+from haltwise_detection.outlines import polygons
 from haltwise_detection.pairs import Pair, labelled, once_each, split_by_folders
 from haltwise_detection.targets import Box, Objects
 from haltwise_detection.unused import Unused
@@ -32,9 +33,9 @@ _PART_FOLDERS = (*IMAGE_FOLDERS, "labels", "data", "obj")
 
 @final
 class YoloFolder(haltwise.Reader):
-    """YOLO: a .txt file of boxes for each image, with the classes named in data.yaml, classes.txt or obj.names."""
+    """YOLO: a .txt file of boxes or polygons for each image, with names in data.yaml, classes.txt or obj.names."""
 
-    target_kind = "boxes"
+    target_kind = ("boxes", "mask")
     priority = 40
     finds_splits = True
 
@@ -72,13 +73,14 @@ class YoloFolder(haltwise.Reader):
                 rows[file] = list(read_rows(file))
         given: Shape | None = self.options.rows or ("box" if description.has_keypoints else None)
         every = [row for each in rows.values() for row in each]
-        shape = given or guess_shape(every)
+        is_mask = request.target_kind == "mask"
+        shape = given or ("polygon" if is_mask else guess_shape(every))
         for pair in kept:
             file = pair.annotation or pair.image
             names = next(filter(None, map(own_names.get, file.parents)), description.names)
-            boxes = _boxes(rows.get(pair.annotation, ()), names, shape, is_guess=given is None)
+            boxes = _boxes(rows.get(pair.annotation, ()), names, shape, is_guess=given is None, has_outlines=is_mask)
             yield haltwise.Example(pair.image, Objects(boxes, is_relative=True), str(file), pair.split)
-        if request.is_training:
+        if request.is_training and not is_mask:
             for part, count in Counter(filter(None, (unused_part(row, shape) for row in every))).items():
                 is_guess = given is None and any(
                     len(row.values) > 5 and unused_part(row, shape) == part for row in every
@@ -196,7 +198,9 @@ def _notice_lost_labels(pairs: Iterable[Pair], finder: Finder, request: haltwise
                 unused.pass_over(file, "a label file with no image was passed over.")
 
 
-def _boxes(rows: Iterable[Row], names: Mapping[int, str], shape: Shape, *, is_guess: bool) -> tuple[Box, ...]:
+def _boxes(
+    rows: Iterable[Row], names: Mapping[int, str], shape: Shape, *, is_guess: bool, has_outlines: bool
+) -> tuple[Box, ...]:
     boxes = []
     for row in rows:
         with haltwise.checking(row.where):
@@ -205,5 +209,7 @@ def _boxes(rows: Iterable[Row], names: Mapping[int, str], shape: Shape, *, is_gu
                 known = f"{len(names)} named classes ({min(names)} to {max(names)})"
                 which = f"class {index:g}" if index.is_integer() else "a class with a fraction"
                 raise haltwise.HaltwiseError(f"{which} is not among the {known}. Mend it, or add its name.")
-            boxes.append(Box(found, names[int(index)], int(index), where=row.where))
+            points = row.values[: len(row.values) // 2 * 2] if has_outlines and shape == "polygon" else ()
+            outline = polygons([points], is_relative=True)
+            boxes.append(Box(found, names[int(index)], int(index), where=row.where, outline=outline))
     return tuple(boxes)

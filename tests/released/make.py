@@ -19,6 +19,7 @@ import haltwise  # noqa: E402
 import originals  # noqa: E402
 import toys  # noqa: E402
 from haltwise.demo import files  # noqa: E402
+from painted import painting  # noqa: E402
 
 TINY = {"core.dim": 16, "core.heads": 2, "core.max_steps": 3, "trainer.max_epochs": 6, "trainer.max_time": None}
 TINY |= {"trace.examples": 0, "trace.curves": False, "halting.target_steps": 2, "data.batch_size": 16}
@@ -90,6 +91,7 @@ with tempfile.TemporaryDirectory() as scratch:
             {"encoder.width": 16, "trainer.max_epochs": 20, "task.max_boxes": 2},
             ["0.png"],
         ),
+        "segmentation": ("segment", [painting(each) for each in range(60)], {"encoder.strides": [2, 2]}, ["1.png"]),
         "generation": ("generate", toys.texts(30), {"trainer.max_epochs": 20}, WORDS),
         "language_model": ("generate", "poem.txt", {"task.temperature": 0, "task.max_tokens": 12}, ["the s"]),
         "fused": ("classify", questions, {"parts": "picture,question"}, [{"picture": "1.png", "question": "the left"}]),

@@ -15,11 +15,12 @@ def add_evaluate(parser: ArgumentParser) -> None:
     add_data(parser)
     add_split(parser)
     add_depth(parser)
+    parser.add_argument("--report", metavar="FILE.html", help="also write a page that shows where the model goes wrong")
 
 
 def evaluate(arguments: Namespace) -> None:
     """Measure a model's quality and depth on labelled data."""
-    options = passed(arguments, "split", "threshold", "steps", "batch_size")
+    options = passed(arguments, "split", "threshold", "steps", "batch_size", "report")
     show(arguments, haltwise.evaluate(load_model(arguments), given_data(arguments), **options), _print_scores)
 
 

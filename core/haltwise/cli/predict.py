@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
     parser.add_argument("--from", dest="table", metavar="FILE", help="read the inputs from a table or a data set")
-    parser.add_argument("--format", metavar="NAME", help="srt, vtt or txt for speech, and coco for a detector")
+    parser.add_argument("--format", metavar="NAME", help="srt, vtt or txt for speech, coco for boxes, png for masks")
     add_speech(parser)
     parser.add_argument("--draw", metavar="DIR", help="also save a picture of each input with its answer")
     parser.add_argument("--explain", metavar="FILE.html", help="also write a page that shows the depth over each input")
@@ -37,17 +37,17 @@ def run(arguments: Namespace) -> None:
     if bool(arguments.inputs) == bool(arguments.table):
         raise HaltwiseError("give either inputs or --from FILE.")
     from haltwise.inference.predictor import answers, row_examples
+    from haltwise_runtime.answerfiles import AnswerFiles, formats_of
     from haltwise_runtime.examples import located
     from haltwise_runtime.predicting import input_examples
-    from haltwise_runtime.transcripts import Transcripts
 
     model = load_model(arguments)
     loaded, task = model._loaded, model._loaded.task
-    asked, is_transcript = loaded.asking(**asked_of(arguments)), arguments.format and task._transcribes
-    transcripts = Transcripts(loaded, arguments) if is_transcript else None
-    as_one_file = None if transcripts else arguments.format
+    asked, has_files = loaded.asking(**asked_of(arguments)), arguments.format and formats_of(loaded)
+    files = AnswerFiles(loaded, arguments) if has_files else None
+    as_one_file = None if files else arguments.format
     if as_one_file and arguments.out:
-        raise HaltwiseError("--out is for speech. Other formats are printed, so write `> FILE`.")
+        raise HaltwiseError("--out is for speech and masks. Other formats are printed, so write `> FILE`.")
     if as_one_file and as_one_file not in task.formats:
         offered = suggest(arguments.format, task.formats, listed_as="Its formats")
         raise HaltwiseError(f"this model cannot write {arguments.format!r}. {offered}")
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
         check_explainable(Path(arguments.explain), len(examples := list(examples)))
 
     options = passed(arguments, "batch_size", "threshold", "steps", "skip_errors")
-    answered = answers(asked, examples, **options, watch=transcripts.watch if transcripts else None)
+    answered = answers(asked, examples, **options, watch=files.watch if files else None)
     held, errors, number = [], [], 0
     for number, (example, prediction, outcome) in enumerate(answered, start=1):
         answer = vars(prediction)
@@ -79,8 +79,8 @@ def run(arguments: Namespace) -> None:
             if not arguments.skip_errors:
                 raise
             answer, outcome = {"input": answer["input"], "error": describe(error)}, None
-        if transcripts:
-            transcripts.add(answer)
+        if files:
+            files.add(answer)
         if outcome is None:
             errors.append(answer["error"])
         elif as_one_file or arguments.explain:

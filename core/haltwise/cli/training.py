@@ -79,7 +79,7 @@ def add_train(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--init",
         metavar="DIR_OR_NAME",
-        help="start from this model's core, and its encoder and head if they fit; or from a pretrained model",
+        help="start from this model's core, and its encoder and head if they fit; or from a pretrained model; or auto",
     )
     parser.add_argument("--freeze", action="store_true", help="leave that core, and a pretrained encoder, as they are")
 

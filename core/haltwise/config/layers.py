@@ -30,14 +30,14 @@ ALONE = ""
 @final
 @dataclass(frozen=True)
 class Layers:
-    """Lowest first. A layer's `by_modality` section applies once the modality is known."""
+    """Lowest first. A layer's `by_modality` applies once the modality is known, and its `auto` under `--init auto`."""
 
     layers: tuple[_Settings, ...]
 
     def resolve(self, modality: str | None = None) -> Config:
         merged: _Settings = {}
         for layer in self.layers:
-            for upper in (_without(layer, ("by_modality",)), layer.get("by_modality", {}).get(modality, {})):
+            for upper in (_without(layer, ("by_modality", "auto")), layer.get("by_modality", {}).get(modality, {})):
                 merged = _merge(_for_objective_of(upper, merged), upper)
         if "probe" in merged:
             raise HaltwiseError("this config is a probe, which makes its own data. Run it with `haltwise probe`.")
@@ -61,6 +61,13 @@ class Layers:
     def overrides(self) -> _Settings:
         """The topmost layer, which is the user's own."""
         return self.layers[-1]
+
+    def with_auto(self, modality: str, init: str) -> "Layers":
+        """With each layer's `auto` section for this modality just above it."""
+        layers = [
+            each for layer in self.layers for each in (layer, layer.get("auto", {}).get(modality)) if each is not None
+        ]
+        return Layers((*layers[:-1], {**layers[-1], "init": init}))
 
     def over(self, *lower: _Settings) -> "Layers":
         return Layers((*lower, *self.layers))
@@ -183,9 +190,9 @@ def _nest(settings: Mapping[Any, Any]) -> _Settings:
             value = [value] if key == "requires" else value.split(",")
         if key in ("streams", "parts"):
             value = _sections(key, value)
-        if key == "by_modality":
+        if key in ("by_modality", "auto"):
             if not (isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values())):
-                raise HaltwiseError("by_modality must hold a section of settings for each modality.")
+                raise HaltwiseError(f"{key} must hold a section of settings for each modality.")
             value = {name: _nest(section) for name, section in value.items()}
         nested = _merge(nested, {key: value})
     return nested

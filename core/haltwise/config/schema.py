@@ -48,6 +48,7 @@ class Halting(Options):
     gates: Literal["both", "segment", "input"] = "both"
     threshold: float | None = Field(default=None, ge=0, le=1)
     max_drop: float = Field(default=0.005, ge=0, le=1)
+    choose_cap: bool = False
 
 
 class Data(Options):

@@ -148,10 +148,12 @@ def _readers(
         for name, cls in classes.items()
         if not any(field.is_required() for field in cls.Options.model_fields.values())
     }
-    readers = {name: each for name, each in everyone.items() if each.target_kind in (None, request.target_kind)}
+    readers = {
+        name: each for name, each in everyone.items() if request.target_kind in each._kinds() or not each._kinds()
+    }
     if (
         request.needs_targets
-        and request.target_kind == "boxes"
+        and request.target_kind in ("boxes", "mask")
         and not (request.target_columns or request.target_column)
     ):
         readers.pop("table", None)  # It would take any tool's annotations for a table, and ask for their columns.
@@ -162,8 +164,9 @@ def _hint_at_other_task(path: Path, others: Mapping[str, Reader], request: ReadR
     for name, other in others.items():
         if request.is_training and other.finds_splits and other.recognises(path, request):
             notice(
-                f"this looks like {name} data, whose targets are of the kind {other.target_kind!r}, but the config "
-                f"wants {request.target_kind!r}. The presets include classify, multilabel, tag, transcribe and detect."
+                f"this looks like {name} data, whose targets are of the kind {other._kinds()[0]!r}, but the config "
+                f"wants {request.target_kind!r}. The presets include classify, multilabel, tag, transcribe, detect "
+                "and segment."
             )
 
 

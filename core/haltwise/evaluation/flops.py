@@ -124,7 +124,8 @@ class CoreFlops:
         if last == trimmed and not options.pools_mean:
             updated[-1], renewed[-1] = options.leading_tokens, renewed[-1] + running[-1]
         total = updated @ (self._own + self._per_key * seen) + self._keys * renewed.sum() + self._drift * drifted
-        exits = int(last < options.max_steps) if options.exits == "pooled" else halting[: options.max_steps - 1].sum()
+        count = options.max_steps - (not options.last_exit)
+        exits = int(last <= count) if options.exits == "pooled" else halting[:count].sum()
         if store == "merge":
             total += 2 * options.dim * ((halting[:-1] + 1) * (halting[:-1] > 0)) @ running[:-1]
         if rule is not None:

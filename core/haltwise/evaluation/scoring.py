@@ -15,6 +15,7 @@ from haltwise.inference.datasets import by_stream, split_store
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model
 from haltwise.interfaces.task import Task
+from haltwise.outputs import check_output, write_outputs
 from haltwise.progress import tracked
 from haltwise.registry.registry import Plugins
 from haltwise_runtime.policy import HaltingPolicy, Outcome
@@ -34,24 +35,32 @@ def evaluate(
     threshold: float | None = None,
     steps: int | None = None,
     batch_size: int = BATCH_SIZE,
+    report: str | os.PathLike[str] | None = None,
     device: str | None = None,
     plugins: Plugins = (),
 ) -> dict[str, Any]:
-    """What `haltwise eval --json` prints: on the test split, or on all of data that is new and has no splits."""
-    work = partial(_evaluate, split=split, threshold=threshold, steps=steps, batch_size=batch_size)
-    return by_stream(open_model(model, stream, device, plugins), data, work)
+    """What `haltwise eval --json` prints: on the test split, or on all of data that is new and has no splits.
 
+    `report` names an HTML file to write, which shows where the model goes wrong.
+    """
+    path, sections = None if report is None else check_output(report, ".html", unlike=data), []
+    if path:
+        from haltwise.report import errors
 
-def _evaluate(
-    model: Model, data: DataSource, *, split: str | None, threshold: float | None, steps: int | None, batch_size: int
-) -> dict[str, Any]:
-    loaded = model._loaded
-    policy = loaded.policy_for(threshold, steps)
-    store = split_store(model, data, split)
-    outcomes = run_depth(loaded, store, policy, batch_size, "Evaluating")
-    scored = score(loaded.task, outcomes, store.targets)
-    given = {"examples": len(store), "max_steps": policy.max_steps, "threshold": policy.threshold}
-    return {**given, **scored, **savings(outcomes, policy.max_steps)}
+    def measure(model: Model, data: DataSource) -> dict[str, Any]:
+        loaded = model._loaded
+        policy = loaded.policy_for(threshold, steps)
+        store = split_store(model, data, split)
+        outcomes = run_depth(loaded, store, policy, batch_size, "Evaluating")
+        if path:
+            sections.append(errors.section(loaded, store, outcomes, policy.most_steps))
+        given = {"examples": len(store), "max_steps": policy.max_steps, "threshold": policy.threshold}
+        return {**given, **score(loaded.task, outcomes, store.targets), **savings(outcomes, policy.max_steps)}
+
+    found = by_stream(open_model(model, stream, device, plugins), data, measure)
+    if path:
+        write_outputs({path: errors.page(found.get("streams", {"": found}), sections)})
+    return found
 
 
 def run_depth(

@@ -6,6 +6,7 @@ from haltwise.registry.hooks import Register, hookimpl
 @hookimpl
 def register_objectives(register: Register) -> None:
     register("supervised", "haltwise.halting.supervised:Supervised")
+    register("cascade", "haltwise.halting.cascade:Cascade")
     register("act", "haltwise.halting.act:Act")
     register("ponder", "haltwise.halting.ponder:Ponder")
     register("reinforce", "haltwise.halting.reinforce:Reinforce")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, final
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -25,6 +26,29 @@ def unroll(network: Network, tokens: Tokens, rule: Scorer | None, thresholds: Te
     return readouts
 
 
+def exits_loss(network: Network, readouts: Sequence[Readout], targets: Sequence[Any], growth: float) -> Tensor:
+    """The mean over the exits, each weighted by its step to the power of `growth`.
+
+    An input that has halted repeats its answer, so its exit takes the weight of the steps that it skipped.
+    """
+    core, head = network.core.options, network.head
+    exits = [head.loss(head(readout), targets).mean() for readout in readouts[core.min_steps - 1 :]]
+    exits += exits[-1:] * (core.max_steps - len(readouts))
+    weights = exits[0].new_tensor(range(core.min_steps, core.max_steps + 1)) ** growth
+    return (torch.stack(exits) * weights).sum() / weights.sum()
+
+
+def split_cross_entropy(logits: Tensor, adequate: Tensor, weights: Tensor) -> Float[Tensor, " 2"]:
+    """The price of stopping too early, and of going on when the answer was adequate.
+
+    The first joins the task loss and the second is the termination loss. At a weight of 1 they sum to binary
+    cross-entropy, and the gate is a probability; a weight w multiplies the gate's odds of halting by w.
+    """
+    too_early = -(1 - adequate) * F.logsigmoid(-logits)
+    too_late = -adequate * F.logsigmoid(logits)
+    return torch.stack([(weights * too_early).sum(), (weights * too_late).sum()])
+
+
 def draw_thresholds(tokens: Tokens, lowest: float, highest: float, full_share: float) -> Float[Tensor, " batch"]:
     """About `full_share` of the inputs get 1, and so run to the cap."""
     drawn = torch.empty(len(tokens.values)).uniform_(lowest, highest)
@@ -41,12 +65,14 @@ def mean_over(values: Float[Tensor, " batch"], chosen: Bool[Tensor, " batch"]) -
 
 
 def both_logits(
-    network: Network, readout: Readout, step: int
+    network: Network, readout: Readout, step: int, *, teaches_core: bool = False
 ) -> tuple[Float[Tensor, "batch segment"], Float[Tensor, " batch"]]:
-    """The logits of the segment gate and the input gate. Their gradient stays in the gate."""
+    """The logits of the segment gate and the input gate. Their gradient stays in the gate, unless it `teaches_core`."""
     (batch, count), head = readout.sizes.shape, network.head
+    with torch.set_grad_enabled(teaches_core and torch.is_grad_enabled()):
+        means = readout.segment_means().flatten(0, 1)
     with torch.no_grad():
-        means, pooled = readout.segment_means().flatten(0, 1), readout.pooled()
+        pooled = readout.pooled()
         doubts = readout.segment_sums(head.doubts(readout.values)) / readout.sizes.clamp(min=1)[..., None]
         signals, inputs = head.signals(pooled), torch.arange(batch, device=means.device).repeat_interleave(count)
     own, of_inputs = network.gate(means, inputs, pooled, step, signals, doubts.flatten(0, 1))

@@ -9,7 +9,16 @@ from jaxtyping import Bool, Float
 from pydantic import Field
 from torch import Tensor
 
-from haltwise.halting.rollouts import both_logits, draw_thresholds, mean_over, segment_losses, token_shares, unroll
+from haltwise.halting.rollouts import (
+    both_logits,
+    draw_thresholds,
+    exits_loss,
+    mean_over,
+    segment_losses,
+    split_cross_entropy,
+    token_shares,
+    unroll,
+)
 from haltwise.interfaces.head import Adequacy, Head
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.objective import Losses, Objective
@@ -43,11 +52,7 @@ class Supervised(Objective):
         thresholds = draw_thresholds(tokens, options.lowest_threshold, 1, options.full_share if is_warm else 1)
         readouts, ran_to_cap = unroll(network, tokens, network.rule if is_warm else None, thresholds), thresholds >= 1
 
-        # An input that has halted repeats its answer, so its exit takes the weight of the steps that it skipped.
-        exits = [head.loss(head(readout), targets).mean() for readout in readouts[core.min_steps - 1 :]]
-        exits += exits[-1:] * (core.max_steps - len(readouts))
-        weights = thresholds.new_tensor(range(core.min_steps, core.max_steps + 1)) ** options.exit_growth
-        task = (torch.stack(exits) * weights).sum() / weights.sum()
+        task = exits_loss(network, readouts, targets, options.exit_growth)
 
         halves, earlier = task.new_zeros(2), range(core.min_steps, len(readouts))
         labels, shares = self._labels(head, readouts, targets), token_shares(readouts[-1])
@@ -91,14 +96,3 @@ def divergence(head: Head, early: Readout, final: Readout) -> Float[Tensor, " ba
     else:
         nats = F.kl_div(now.clamp(min=1e-9).log(), last.detach(), reduction="none").sum(dim=(-1, -2))
     return nats if head.is_pooled else (nats * ~final.is_padding).sum(dim=1) / final.sizes.sum(dim=1)
-
-
-def split_cross_entropy(logits: Tensor, adequate: Tensor, weights: Tensor) -> Float[Tensor, " 2"]:
-    """The price of stopping too early, and of going on when the answer was adequate.
-
-    The first joins the task loss and the second is the termination loss. At a weight of 1 they sum to binary
-    cross-entropy, and the gate is a probability; a weight w multiplies the gate's odds of halting by w.
-    """
-    too_early = -(1 - adequate) * F.logsigmoid(-logits)
-    too_late = -adequate * F.logsigmoid(logits)
-    return torch.stack([(weights * too_early).sum(), (weights * too_late).sum()])

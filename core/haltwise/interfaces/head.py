@@ -44,6 +44,12 @@ class Head(nn.Module, ABC):
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         """Compare the read-out after some step with the one after the last."""
 
+    def foreground(self, readout: Readout, targets: Sequence[Any]) -> Bool[Tensor, "batch token"]:
+        """The tokens that lie on something that the targets mark. The objective `cascade` halts the others."""
+        raise HaltwiseError(
+            f"{type(self).__name__} has no `foreground` for the objective 'cascade' to learn. Use 'supervised'."
+        )
+
     def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:
         """What goes into the core where there is a loss to take. A head that writes appends its targets."""
         return tokens

@@ -48,8 +48,8 @@ class ReadRequest:
 class Reader(ABC):
     Options: ClassVar[type[base.Options]] = base.Options
     """Set under `data.options`, when `data.reader` names this reader."""
-    target_kind: ClassVar[str | None] = None
-    """It serves only tasks with this `target_kind`; `None` serves all."""
+    target_kind: ClassVar[str | tuple[str, ...] | None] = None
+    """It serves only tasks with this `target_kind`, or one of these; `None` serves all."""
     priority: ClassVar[int] = 0
     """Where several readers recognise a path, the highest reads it."""
     finds_splits: ClassVar[bool] = False
@@ -57,6 +57,10 @@ class Reader(ABC):
 
     def __init__(self, options: Any = None) -> None:
         self.options = self.Options() if options is None else options
+
+    @classmethod
+    def _kinds(cls) -> tuple[str, ...]:
+        return (cls.target_kind,) if isinstance(cls.target_kind, str) else cls.target_kind or ()
 
     @abstractmethod
     def recognises(self, path: Path, request: ReadRequest) -> bool: ...

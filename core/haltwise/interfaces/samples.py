@@ -58,6 +58,8 @@ class Sample(base.Sample):
     """In training, regions as `x0, y0, x1, y1` in places, which augmentation must move with the values."""
     parts: tuple["Sample", ...] = ()
     """Of a fused input, whose own values only count the places."""
+    mask: Int[Tensor, "*place"] | None = None
+    """In training, each place's class from 1, which augmentation must move with the values. 0 is for none."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.values, Tensor) and isinstance(self.segments, Segments)):

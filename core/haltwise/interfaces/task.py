@@ -27,7 +27,7 @@ class _Targets(ABC):
     """How a task takes its targets from the data."""
 
     target_kind: ClassVar[str] = "label"
-    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes" or a kind of your own."""
+    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes", "mask" or a kind of your own."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds the target."""
     allows_empty_targets: ClassVar[bool] = False
@@ -70,7 +70,7 @@ class _Targets(ABC):
         return None
 
     def attach(self, target: Any, sample: Sample) -> Sample:
-        """Before augmentation, give the sample the `boxes` that must move with it."""
+        """Before augmentation, give the sample the `boxes` or the `mask` that must move with it."""
         return sample
 
     @abstractmethod
@@ -144,6 +144,18 @@ class _Scoring(_Showing, ABC):
         """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
         return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
 
+    def confusions(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[tuple[str, str], int]:
+        """For `eval --report`: how often each class got each answer."""
+        return {}
+
+    def precision_curves(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[str, Sequence[float]]:
+        """For `eval --report`: each class's precision at recalls that run evenly from 0 to 1."""
+        return {}
+
+    def tune(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[str, Any]:
+        """The best values on validation for options that do not bear on `metric`. Those not set by hand are saved."""
+        return {}
+
     def diagnose(self, metrics: Mapping[str, float]) -> str | None:
         """Name a collapse that the validation metrics show after training, and its remedy."""
         return None
@@ -176,6 +188,7 @@ class Task(_Targets, _Scoring, ABC):
     """The one modality that it works with, if it is tied to one."""
     _is_one_pass: ClassVar[bool] = True  # Whether an answer is read from one pass over its input, after any step.
     _transcribes: ClassVar[bool] = False  # Whether its answers have `text` and timed `words`.
+    _has_masks: ClassVar[bool] = False  # Whether its answers have a `mask` of indices in `labels`.
     _only_grows: ClassVar[bool] = False  # Whether a further window only adds to the end of what `join` gives.
     _gates: ClassVar[Gates | None] = None  # The only gates that it may use.
 

@@ -52,7 +52,8 @@ class Core(nn.Module):
         self.read_out = nn.LayerNorm(options.dim, options.norm_eps) if has_last_norm else nn.Identity()
         self._has_token_exits = options.exits in ("token", "auto")
         width = options.dim if self._has_token_exits else options.pooled_dim
-        self.exits = Exits(0 if options.exits == "none" else options.max_steps - 1, width, options.exit_ratio)
+        count = 0 if options.exits == "none" else options.max_steps - (not options.last_exit)
+        self.exits = Exits(count, width, options.exit_ratio)
         self.drift = Exits(max(options.max_steps - 2, 0) * options.drift, options.dim, options.exit_ratio)
         self.salience = nn.Buffer(torch.zeros(options.max_steps - 1, options.dim)) if options.salience else None
         for index, letter in enumerate(options.schedule or "") if options.own_norms else ():

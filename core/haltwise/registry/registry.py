@@ -20,7 +20,8 @@ SWITCH_OFF = "no:"
 # Built-ins that came after users could give their own plugins these names.
 _YIELDING = {("stop_rule", "margin"), ("stop_rule", "redundancy"), ("family", "distilbert"), ("family", "mpnet")}
 _YIELDING |= {("task", "whisper"), ("family", "whisper"), ("encoder", "audio_whisper")}
-_YIELDING |= {("stop_rule", "idle"), ("stop_rule", "blank")}
+_YIELDING |= {("stop_rule", "idle"), ("stop_rule", "blank"), ("objective", "cascade")}
+_YIELDING |= {("task", "segmentation"), ("reader", "masks")}
 
 _registered: dict[tuple[Kind, str], Entry] = {}
 

@@ -152,6 +152,19 @@ def _picture(
     if task and answer:
         task.draw(encodable(answer), axes)
         axes.set_title("")  # The page gives the answer as text.
+    return _as_jpeg(figure)
+
+
+def label_panel(loaded: LoadedModel, example: Example, label: Mapping[str, Any]) -> Panel:
+    """An image with its label drawn on it, and no depths."""
+    axes = (figure := Figure(figsize=(4.4, 3.3), dpi=130, layout="constrained")).subplots()
+    with diverted_notices():
+        loaded.modality.draw(source_of(example), axes)
+    loaded.task.draw(encodable(label), axes)
+    return Panel(part="with its label", jpeg=_as_jpeg(figure))
+
+
+def _as_jpeg(figure: Figure) -> str:
     jpeg = as_image(figure, "jpeg", bbox_inches="tight", pad_inches=0.03, pil_kwargs={"quality": 88})
     return base64.b64encode(jpeg).decode()
 

@@ -157,7 +157,7 @@ def examples(entry: Entry, fixtures: Fixtures) -> None:
 
 def _reader(entry: Entry, fixtures: Fixtures) -> tuple[Reader, ReadRequest]:
     cls, registry, options = entry.load(), fixtures.registry, fixtures.layers.resolve().data
-    given, kind = options.options if options.reader in (None, entry.name) else {}, cls.target_kind or "label"
+    given, kind = options.options if options.reader in (None, entry.name) else {}, (*cls._kinds(), "label")[0]
     reader = cls(parse_options(cls.Options, given, "data.options"))
     task = next((each for each in registry.load_all("task").values() if each.target_kind == kind), Task)
     return reader, read_request(options, task, registry.load_all("modality").values())

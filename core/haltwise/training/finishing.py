@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from haltwise.config.schema import Config
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
@@ -12,10 +13,12 @@ from haltwise.inference.loaded import LoadedModel
 from haltwise.outputs import write_outputs
 from haltwise.report.style import depth_histogram
 from haltwise.tracking.tracker import Tracker
+from haltwise.training.capping import cut_to, with_best_cap
 from haltwise.training.preparation import Prepared
 from haltwise.training.reporting import flat_scores, under
 from haltwise_runtime.calibration import Calibration
 from haltwise_runtime.errors import HaltwiseError, describe, optional
+from haltwise_runtime.options import Component
 
 _TRACES = f"{Path(TRACE).stem}.*"
 
@@ -23,8 +26,7 @@ _TRACES = f"{Path(TRACE).stem}.*"
 def choose_and_write(folder: Path, streams: Mapping[str, Prepared], mark: str) -> dict[str, LoadedModel]:
     """If choosing fails, the model is still written: at full depth, and unmarked, so that `--resume` tries again."""
 
-    def write(calibrations: Mapping[str, Calibration], mark: str | None) -> dict[str, LoadedModel]:
-        models = {name: replace(each.loaded, calibration=calibrations[name]) for name, each in streams.items()}
+    def write(models: dict[str, LoadedModel], mark: str | None) -> dict[str, LoadedModel]:
         write_folder(folder, models, {name: each.record for name, each in streams.items()}, checkpoint=mark)
         for earlier in folder.glob(_TRACES):
             earlier.unlink()
@@ -63,17 +65,32 @@ def report(
         tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])
 
 
-def _at_full_depth(stream: Prepared) -> Calibration:
+def _at_full_depth(stream: Prepared) -> LoadedModel:
     config, threshold = stream.loaded.config, 1.0 if stream.halts else None
     validation = {"max_drop": config.halting.max_drop, "fixed_steps": config.core.max_steps}
-    return Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
+    calibration = Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
+    return replace(stream.loaded, calibration=calibration)
 
 
-def _choose(stream: Prepared) -> Calibration:
+def _choose(stream: Prepared) -> LoadedModel:
     sweep, halting = Sweep(stream.loaded, stream.validation), stream.loaded.config.halting
+    if halting.choose_cap and (capped := with_best_cap(sweep)) is not sweep.loaded:
+        sweep = Sweep(capped, stream.validation)
     threshold = halting.threshold
     if threshold is None and halting.target_steps is not None:
         threshold = threshold_for_steps(sweep, halting.target_steps)
     validation = choose_depths(sweep, halting.max_drop, halts=stream.halts, threshold=threshold)
     threshold = validation["chosen"].get("threshold")
-    return Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
+    calibration = Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
+    answers = [each.answer for each in sweep.at(1.0 if threshold is None else threshold)]
+    tuned = sweep.loaded.task.tune(answers, stream.validation.targets)
+    changes = {name: each for name, each in tuned.items() if name not in stream.given_task_options}
+    task = Component(**sweep.loaded.config.task.model_dump() | changes)
+    return as_chosen(sweep.loaded, sweep.loaded.config.model_copy(update={"task": task}), calibration)
+
+
+def as_chosen(loaded: LoadedModel, config: Config, calibration: Calibration) -> LoadedModel:
+    """The trained model, with what validation chose: its cap, its task's options and its threshold."""
+    loaded = loaded if config.core == loaded.core else cut_to(loaded, config.core.max_steps)
+    loaded = loaded if config.task == loaded.config.task else loaded._with_task_options(config.task.options)
+    return replace(loaded, config=config, calibration=calibration)

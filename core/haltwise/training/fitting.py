@@ -23,6 +23,7 @@ from haltwise.training.checkpoint import Checkpoint, write_checkpoint
 from haltwise.training.module import HaltingModule
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.reporting import Reporter
+from haltwise.training.summary import warn_if_unconverged
 from haltwise_runtime.errors import HaltwiseError, describe, notice, optional, suggest
 
 _OURS: dict[str, Any] = {
@@ -112,6 +113,8 @@ def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder:
             f"trainer.max_time ended training in epoch {position.epoch + (position.batch > 0)} of {limits.max_epochs}. "
             "The schedule was fitted to that time; raise it to train for longer."
         )
+    for name, stream in zip(module.names, module.streams, strict=True):
+        warn_if_unconverged(name, stream, reporter.qualities[name], is_out_of_time=trainer.should_stop)
 
 
 def _run(trainer: Trainer, module: HaltingModule) -> None:

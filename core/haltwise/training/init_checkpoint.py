@@ -106,6 +106,7 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
     if layers.overrides.get("block", {}).get("name") not in (None, block["name"]):
         raise HaltwiseError(f"the core of {init.name} has the block {block['name']!r}. Leave `block` out.")
     core |= {"salience": False, "drift": False}  # They were fitted to weights that are about to change.
+    core["last_exit"] &= steps in (None, theirs["core"]["max_steps"])
     if core["exits"] != "none":
         core["exits"] = "token" if layers.given("streams") else "auto"
     fixed = {key: core[key] for key in SHAPE} | {"locality": 0.0}

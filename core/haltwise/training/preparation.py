@@ -23,6 +23,7 @@ from haltwise.interfaces.samples import Batch, Sample
 from haltwise.interfaces.task import Task
 from haltwise.model.tokens import Tokens
 from haltwise.registry.registry import Registry
+from haltwise.training.automatic import with_automatic_init
 from haltwise.training.checkpoint import RunFingerprint, digest_of, settings_of
 from haltwise.training.folding import Folding
 from haltwise.training.init_checkpoint import InitCheckpoint, as_known_to, init_checkpoints, with_core_of, with_task_of
@@ -47,6 +48,8 @@ class Prepared:
     fingerprint: RunFingerprint
     inherited: tuple[str, ...] = ()  # The parts whose weights came from another model.
     folding: Folding | None = None
+    given_task_options: Collection[str] = ()  # By the config, so that validation does not choose them.
+    pretrained_hint: str | None = None  # What `--init auto` would have started from.
 
     @property
     def pretrained(self) -> set[torch.Tensor]:
@@ -80,9 +83,11 @@ def prepare(
     """With `like`, the data and the settings must be the ones that it was made from."""
     own = next((each for each in inits if each.stream == stream), inits[0] if inits else None)
     with reporting():
-        return _prepare(
+        found = _prepare(
             layers if own is None else with_task_of(own, layers, registry), data, registry, inits, stream, like
         )
+    hint = None if inits or stream else layers.given("auto", found.loaded.config.modality.name or "", "init")
+    return replace(found, given_task_options=tuple(layers.given("task") or ()), pretrained_hint=hint)
 
 
 def _prepare(
@@ -203,6 +208,9 @@ def prepare_streams(
         raise HaltwiseError(f"the run began with other streams: {', '.join(like) or 'a single one'}.")
     if ALONE not in sources and layers.given("fold", "blocks"):
         raise HaltwiseError("a joint model cannot be folded. Fold a model of one stream, and start from that.")
+    if ALONE not in sources and any(each.given("halting", "choose_cap") for each in layers.streams().values()):
+        raise HaltwiseError("the streams of a joint model share one cap, so leave halting.choose_cap out.")
+    layers = with_automatic_init(layers, data, registry)
     with init_checkpoints(layers.given("init"), registry) as inits:
         streams = (with_core_of(inits[0], layers) if inits else layers).streams()
         for name, its_layers in streams.items():  # A mistake in the last should not wait for the data of the first.

@@ -53,13 +53,16 @@ class Reporter(Callback):
         self.next_line = self.next_figure = 0.0
         self.batches = 0
         self.shares: dict[str, dict[int, list[float]]] = defaultdict(dict)  # Of each depth, by stream and update.
+        self.qualities: dict[str, list[list[float]]] = defaultdict(list)  # By stream: progress and the metric.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": dict(self.recent), "batches": self.batches, "shares": json.dumps(self.shares)}
+        histories = {"shares": json.dumps(self.shares), "qualities": dict(self.qualities)}
+        return {"recent": dict(self.recent), "batches": self.batches, **histories}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.batches = state_dict["batches"]
         self.recent.update(state_dict["recent"])
+        self.qualities.update(state_dict.get("qualities", {}))
         for name, history in json.loads(state_dict["shares"]).items():
             self.shares[name] = {int(update): shares for update, shares in history.items()}
 
@@ -103,6 +106,7 @@ class Reporter(Callback):
             flat = flat_scores(scores, under(name, "validation"), loaded.config.core.max_steps)
             self.tracker.log_metrics({**flat, under(name, "validation/examples"): len(outcomes)}, updates)
             self.shares[name][updates] = scores["depth_shares"]
+            self.qualities[name].append([module.progress, float(scores["metrics"][metric])])
             if has_line:
                 self._log_samples(name, store, outcomes, epoch)
             loss = "" if metric == "loss" else f"loss {scores['metrics'].get('loss', math.nan):.3f}, "

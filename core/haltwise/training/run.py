@@ -46,8 +46,8 @@ def train(
     """Train the preset or YAML file `config` on `data`, choose its threshold on validation, and save it in `out`.
 
     `data` is a path, arrays as `(x, y)`, a Dataset of (input, target) pairs, or a dict of those by split or by stream.
-    `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model to start from: ours, or a pretrained one.
-    `resume` continues from the checkpoint in `out`.
+    `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model to start from: ours, a pretrained one,
+    or "auto". `resume` continues from the checkpoint in `out`.
     """
     if resume and overwrite:
         raise HaltwiseError("give either resume or overwrite, not both.")
@@ -78,6 +78,7 @@ class TrainingRun:
         streams, checkpoint = self._prepare(group)
 
         # Lightning, MLflow and the rest take seconds to import, which a mistake above should not have to wait for.
+        from haltwise.training.finishing import as_chosen
         from haltwise.training.fitting import exiting_on_sigterm, fit, make_trainer
         from haltwise.training.module import HaltingModule
 
@@ -87,8 +88,8 @@ class TrainingRun:
             tracker = group.on_rank_zero(lambda: self._open(streams, checkpoint, stack))
             fit(trainer, module, checkpoint, self.folder, tracker)
             saved = group.on_rank_zero(lambda: tracker and self._finish(streams, checkpoint, tracker))
-        chosen = group.broadcast({name: each.calibration for name, each in (saved or {}).items()})
-        models = saved or {name: replace(each.loaded, calibration=chosen[name]) for name, each in streams.items()}
+        chosen = group.broadcast({name: (each.config, each.calibration) for name, each in (saved or {}).items()})
+        models = saved or {name: as_chosen(each.loaded, *chosen[name]) for name, each in streams.items()}
         for name, loaded in models.items():
             with optional("the summary"):
                 warn_about_choice(name, loaded)

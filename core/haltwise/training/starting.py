@@ -149,7 +149,9 @@ def _parts_to_take(loaded: LoadedModel, init: InitCheckpoint, *, has_encoder: bo
     takes = {
         "encoder": has_encoder,
         "core": True,
-        "exits": has_exits and is_pooled_alike and ours.max_steps <= theirs.max_steps,
+        "exits": has_exits
+        and is_pooled_alike
+        and ours.max_steps + ours.last_exit <= theirs.max_steps + theirs.last_exit,
         "gate": is_pooled_alike and (init.has_gate or init.source is None),
         "head": has_head,
     }

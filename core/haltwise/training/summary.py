@@ -1,6 +1,6 @@
 """What a run tells its user at the start and at the end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.halting.depth import depth_collapse
@@ -8,6 +8,9 @@ from haltwise.inference.folder import plugins_needed
 from haltwise.inference.loaded import LoadedModel
 from haltwise.training.preparation import Prepared
 from haltwise_runtime.errors import notice
+
+_FEW_TO_TRAIN_ON = 2500
+_LATE, _TELLING_GAIN = 0.6, 0.05  # Any run gains a little as its rate falls to zero.
 
 
 def opening(streams: Mapping[str, Prepared]) -> str:
@@ -28,6 +31,8 @@ def opening(streams: Mapping[str, Prepared]) -> str:
         if each.inherited:
             parts = (part + " (frozen)" * (part in each.loaded.config.freeze) for part in each.inherited)
             lines.append(f"Taken from --init: {', '.join(parts)}.")
+        if each.pretrained_hint and len(each.train) < _FEW_TO_TRAIN_ON:
+            lines.append(f"With so few, --init auto will probably do far better. It fetches {each.pretrained_hint}.")
         if each.folding is not None:
             lines.append(f"Folding its layers into {config.core.schedule}.")
     return "\n".join(lines)
@@ -42,6 +47,25 @@ def closing(stream: str, loaded: LoadedModel) -> str:
         reached = f"{chosen['metrics'][metric]:.4f} at {chosen['mean_steps']:.2f} steps"
         lines.append(f"{lead}Halting at threshold {loaded.calibration.threshold:g}: {reached}.")
     return "\n".join(lines)
+
+
+def warn_if_unconverged(
+    name: str, stream: Prepared, history: Sequence[Sequence[float]], *, is_out_of_time: bool
+) -> None:
+    """`history` holds the progress and the metric at each validation."""
+    task, limits = stream.loaded.task, stream.loaded.config.trainer
+    if len(history) < 2:
+        return
+    (since, before), (_, after) = min(history[:-1], key=lambda each: abs(each[0] - _LATE)), history[-1]
+    if (after - before if task.higher_is_better else before - after) > _TELLING_GAIN:
+        given = [each for each in ("max_epochs", "max_steps", "max_time") if getattr(limits, each)]
+        raised = " and ".join(f"trainer.{each}" for each in (["max_time"] if is_out_of_time else given))
+        notice(
+            f"training ended before it had converged: in its last {1 - since:.0%}, validation {task.metric} still went "
+            f"from {before:.3f} to {after:.3f}. Train again with a higher {raised}"
+            f"{', or with --init auto' * bool(stream.pretrained_hint)}.",
+            where=name or None,
+        )
 
 
 def warn_about_choice(stream: str, loaded: LoadedModel) -> None:

@@ -63,6 +63,8 @@ class Architecture:
     """Give each step before the cap a small network of its own, on the pooled read-out or on every token's."""
     exit_ratio: float = 0.5
     """That network's width, as a share of its input's."""
+    last_exit: bool = False
+    """The cap has such a network too, as it does once later steps have been cut off."""
     drift: bool = False
     """Give each step a network that predicts how a halted state would have moved on, for the keys that it projects."""
     salience: bool = False

@@ -55,7 +55,7 @@ def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help="text for a text model; else a path")
     parser.add_argument("--from", dest="lines", metavar="FILE", help="a file or a pipe with an input on each line")
     parser.add_argument("--skip-errors", action="store_true", help="give a bad input a line of its own, and go on")
-    parser.add_argument("--format", metavar="NAME", help="for speech: srt, vtt or txt")
+    parser.add_argument("--format", metavar="NAME", help="srt, vtt or txt for speech, and png for masks")
     add_speech(parser)
     add_depth(parser)
 
@@ -64,16 +64,16 @@ def _predict(arguments: Namespace) -> None:
     """Answer for each input, with the steps that each of its segments took."""
     if bool(arguments.inputs) == bool(arguments.lines):
         raise HaltwiseError("give either inputs or --from FILE.")
+    from haltwise_runtime.answerfiles import AnswerFiles
     from haltwise_runtime.predicting import answers_by_chunk, input_examples
-    from haltwise_runtime.transcripts import Transcripts
 
     export, errors, count = _load(arguments).asking(**asked_of(arguments)), list[str](), 0
-    transcripts = Transcripts(export, arguments) if arguments.format else None
+    files = AnswerFiles(export, arguments) if arguments.format else None
 
     def watch(progress: "Progress") -> None:
-        if transcripts:
-            transcripts.watch(progress)
-        if progress.share is not None and sys.stderr.isatty() and not (transcripts and sys.stdout.isatty()):
+        if files:
+            files.watch(progress)
+        if progress.share is not None and sys.stderr.isatty() and not (files and sys.stdout.isatty()):
             print(f"{progress.share:4.0%}" if progress.share < 1 else "    ", end="\r", file=sys.stderr, flush=True)
 
     typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
@@ -83,12 +83,12 @@ def _predict(arguments: Namespace) -> None:
     for _, prediction, outcome in chain.from_iterable(chunks):
         answer, count = vars(prediction), count + 1
         errors += [] if outcome else [answer["error"]]
-        if transcripts:
-            transcripts.add(answer)
-        if not (transcripts and outcome):
+        if files:
+            files.add(answer)
+        if not (files and outcome):
             summary = outcome and export.task.summarise(answer)
             line = json.dumps(answer) if arguments.json else answer_line(answer, summary, outcome)
-            print(line, file=sys.stderr if transcripts else sys.stdout, flush=True)
+            print(line, file=sys.stderr if files else sys.stdout, flush=True)
     if not count:
         raise HaltwiseError(f"{arguments.lines}: holds no inputs that this model reads.")
     check_all_answered(errors, count)

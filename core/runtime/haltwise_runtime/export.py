@@ -37,6 +37,7 @@ _BUILT_IN = {
     ("task", "transcription"): "decoding.ctc:CtcDecoder",
     ("task", "whisper"): "decoding.whisper:WhisperDecoder",
     ("task", "detection"): "decoding.boxes:BoxDecoder",
+    ("task", "segmentation"): "decoding.masks:MaskDecoder",
 }
 _STEP_WEIGHTS = "core.step_embedding.project.weight"
 

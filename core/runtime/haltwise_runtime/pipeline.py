@@ -35,6 +35,7 @@ class Answering(Protocol):
 
     adjustable: ClassVar[tuple[str, ...]]
     _transcribes: ClassVar[bool]
+    _has_masks: ClassVar[bool]
     _only_grows: ClassVar[bool]
     options: Any
 

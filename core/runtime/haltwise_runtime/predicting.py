@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, final
 from haltwise_runtime.decoding.speech.subtitles import timed_segments
 from haltwise_runtime.errors import HaltwiseError, as_known, describe
 from haltwise_runtime.examples import Example, located
+from haltwise_runtime.masks import Mask
 from haltwise_runtime.pipeline import Answer, Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome
 from haltwise_runtime.running import Progress, Watch, chunk_size, infer
@@ -185,6 +186,7 @@ def _infer_sound(run: Callable[[Any], list[Outcome]], items: Sequence[_Read]) ->
 
 def prediction_of(name: Any, outcome: Outcome) -> Prediction:
     answer = {key: value for key, value in outcome.answer.items() if not key.startswith("_")}
+    answer = {key: value.tolist() if isinstance(value, Mask) else value for key, value in answer.items()}
     return Prediction(input=name, **answer, steps=[each for each in outcome.shown_depths if each])
 
 

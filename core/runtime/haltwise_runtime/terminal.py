@@ -69,7 +69,7 @@ def add_depth(parser: ArgumentParser) -> None:
 
 def add_speech(parser: ArgumentParser) -> None:
     """With `--format`, which each command line describes in its own way."""
-    parser.add_argument("--out", metavar="DIR", help="with --format srt, vtt or txt: save a file for each input")
+    parser.add_argument("--out", metavar="DIR", help="with --format srt, vtt, txt or png: save a file for each input")
     parser.add_argument("--language", metavar="CODE", help="Whisper: the language that is spoken; default: detected")
     parser.add_argument("--translate", action="store_true", default=None, help="Whisper: write English")
     parser.add_argument("--prompt", metavar="TEXT", help="Whisper: names and terms, as they are to be spelt")
@@ -77,7 +77,7 @@ def add_speech(parser: ArgumentParser) -> None:
 
 def asked_of(arguments: Namespace) -> dict[str, Any]:
     if arguments.out and not arguments.format:
-        raise HaltwiseError("--out goes with --format srt, vtt or txt.")
+        raise HaltwiseError("--out goes with --format srt, vtt, txt or png.")
     return {name: getattr(arguments, name) for name in ("language", "translate", "prompt")}
 
 

@@ -6,8 +6,8 @@ import torch
 
 import haltwise
 import toys
-from haltwise.halting.rollouts import Fixed
-from haltwise.halting.supervised import Supervised, split_cross_entropy
+from haltwise.halting.rollouts import Fixed, split_cross_entropy
+from haltwise.halting.supervised import Supervised
 from haltwise_classification.head import ClassHead
 from networks import TARGETS, loss_at, make_network, make_tokens
 

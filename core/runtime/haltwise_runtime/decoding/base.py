@@ -38,6 +38,7 @@ class BaseDecoder(ABC):
     """Those of its task's options that bear on decoding."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     _transcribes: ClassVar[bool] = False
+    _has_masks: ClassVar[bool] = False
     _only_grows: ClassVar[bool] = False
 
     def __init__(self, options: Any, state: Mapping[str, Any]) -> None:

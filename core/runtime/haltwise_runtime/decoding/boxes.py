@@ -30,7 +30,7 @@ class BoxDecoder(Decoder):
         max_boxes: int = Field(default=100, ge=1)
         """For each image."""
         shown_score: float = Field(default=0.4, ge=0, le=1)
-        """Boxes that score less are not drawn, nor counted in `predict`'s plain output or in a guarantee."""
+        """Boxes that score less are not drawn, or counted in plain output or a guarantee. Training chooses it."""
 
     options: Options
 

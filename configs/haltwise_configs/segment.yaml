@@ -1,0 +1,20 @@
+# Gives each pixel of a user's own images a class. The format and the classes are inferred.
+task: segmentation
+modality:
+  {name: image, size_limits: [64, 256], keep_aspect: true, segment_px: 16, flip: true, shift: 0.1, zoom: 0.3, colour: 0.2}
+encoder: {name: image_conv, strides: [2, 2, 2, 2], width: 16, positions: false}
+core: {dim: 96, locality: 1.0}
+halting: {gates: segment, max_drop: 0.01, options: {exit_growth: 2.0}}
+data: {batch_size: 8}
+optimizer: {matrix_lr: 8.0e-3}
+trainer: {max_epochs: 100, max_time: 15m}
+auto:
+  image:
+    init: facebook/dinov2-small
+    modality: {size: 280, segment_px: 28}
+    core: {max_steps: 6, exit_ratio: 0.25}
+    halting: {choose_cap: true, options: {full_share: 0.3, warmup: 0.1}}
+    data: {batch_size: 4}
+    optimizer: {lr: 1.0e-3, pretrained_lr: 5.0e-5}
+    trainer: {check_val_every_n_epoch: 2}
+    trace: {curves: false}

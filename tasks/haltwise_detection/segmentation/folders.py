@@ -1,0 +1,113 @@
+"""Reads images that each have a mask in a file of its own."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import final
+
+import haltwise
+from haltwise_detection.layout import (
+    IMAGE_FOLDERS,
+    Finder,
+    anchored,
+    clean,
+    folded,
+    folder_split,
+    glance,
+    is_image,
+    listed_lines,
+    report,
+    walk,
+)
+from haltwise_detection.pairs import Pair, split_by_folders
+from haltwise_detection.segmentation.targets import MaskFile, value_of
+from haltwise_detection.unused import Unused
+
+_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")
+_MASK_FOLDER = re.compile(r"(.*[ _-])?(masks?|labels?|annot|annotations?|ann_dir|gt|trimaps|segmentation(class|s)?)")
+_IMAGE_FOLDER = re.compile(rf"(.*[ _-])?({'|'.join(IMAGE_FOLDERS)}|image|img_dir)")
+_MARK = re.compile(r"[ _.-](mask|label|gt|seg|segmentation|l)$")
+_NAME_LISTS = ("labelmap.txt", "classes.txt", "labels.txt", "class_names.txt", "_classes.csv", "class_dict.csv")
+_COLOUR_ROW = re.compile(r"(.+?)\s*[:,;\t]\s*(\d{1,3})\s*[,; ]\s*(\d{1,3})\s*[,; ]\s*(\d{1,3})(:.*|[,;]*)")
+_VALUE_ROW = re.compile(r"(\d{1,5})\s*[:,;\t ]\s*(.+?)[,;]*")
+
+
+@final
+class MaskFolders(haltwise.Reader):
+    """Images with PNG masks of the same name, in a folder such as masks/, or beside them as NAME_mask.png."""
+
+    target_kind = "mask"
+    priority = 30
+    finds_splits = True
+
+    def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
+        top = anchored(path)
+        return request.target_kind == "mask" and top.is_dir() and any(_is_mask(e, top) for e in glance(top, _SUFFIXES))
+
+    def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
+        top, finder, unused = anchored(path), Finder(), Unused()
+        files = [file for file in walk(top) if is_image(file, request)]
+        masks: dict[tuple[str, ...], Path] = {}
+        for file in (file for file in files if _is_mask(file, top)):
+            if masks.setdefault(_key(file, top, is_mask=True), file) != file:
+                report(str(file), f"{masks[_key(file, top, is_mask=True)]} is for the same image. Move one away.")
+        images = [file for file in files if not _is_mask(file, top) and "segmentationobject" not in _key(file, top)]
+        pairs = _in_splits([Pair(each, masks.get(_key(each, top))) for each in images], top, finder, unused)
+        if request.needs_targets:
+            if not any(pair.annotation for pair in pairs):
+                raise haltwise.HaltwiseError(f"{path}: no mask has the name of an image. Name each after its image.")
+            for pair in (pair for pair in pairs if pair.annotation is None):
+                unused.pass_over(pair.image, "an image with no mask was passed over.")
+            for lone in sorted({*masks.values()} - {masks.get(_key(each, top)) for each in images}):
+                unused.pass_over(lone, "a mask with no image was passed over.")
+        lists = {folder: _name_list(folder, top, finder) for folder in {each.parent for each in masks.values()}}
+        names = {file: _names(file) for file in set(lists.values())}
+        for pair in pairs:
+            if (mask := pair.annotation) or not request.needs_targets:
+                target = MaskFile(mask, *names[lists[mask.parent]]) if mask else None
+                yield haltwise.Example(pair.image, target, str(pair.image), pair.split)
+
+
+def _is_mask(file: Path, top: Path) -> bool:
+    is_marked = _MARK.search(folded(file.stem)) is not None
+    in_folder = any(_MASK_FOLDER.fullmatch(folded(each)) for each in file.parent.relative_to(top).parts)
+    return in_folder or (is_marked and (file.suffix.lower() in _SUFFIXES or folded(file.stem).endswith("mask")))
+
+
+def _key(file: Path, top: Path, *, is_mask: bool = False) -> tuple[str, ...]:
+    """What an image and its mask have in common: `train_images/a.jpg` and `masks/train/a_mask.png` give train, a."""
+    kept = []
+    for name in map(folded, file.parent.relative_to(top).parts):
+        kind = _MASK_FOLDER.fullmatch(name) or _IMAGE_FOLDER.fullmatch(name)
+        kept += [folder_split((kind[1] or "") if kind else name) or ("" if kind else name)]
+    stem = _MARK.sub("", folded(file.stem)) if is_mask else folded(file.stem)
+    return *filter(None, kept), Path(stem).stem if stem.endswith((".jpg", ".jpeg", ".png")) else stem
+
+
+def _in_splits(pairs: list[Pair], top: Path, finder: Finder, unused: Unused) -> list[Pair]:
+    """By their folders, or by Pascal VOC's lists."""
+    lists = finder.find(top, "ImageSets", "Segmentation")
+    named = {file: split for file in (finder.files(lists) if lists else ()) if (split := folder_split(file.stem))}
+    if "train" not in named.values():
+        return split_by_folders(pairs, top, unused)
+    splits = {folded(line): split for file, split in named.items() for _, line in listed_lines(file)}
+    return [Pair(e.image, e.annotation, splits[stem]) for e in pairs if (stem := folded(e.image.stem)) in splits]
+
+
+def _name_list(folder: Path, top: Path, finder: Finder) -> Path | None:
+    """The nearest one above the masks."""
+    folders = (each for each in (folder, *folder.parents) if each.is_relative_to(top))
+    return next((file for each in folders for name in _NAME_LISTS if (file := finder.find(each, name))), None)
+
+
+def _names(file: Path | None) -> tuple[dict[int, str], bool]:
+    """By value, and whether those are colours. A row is a name and a colour, a value and a name, or only a name."""
+    lines = [line.replace('"', "") for _, line in (listed_lines(file) if file else ())]
+    for pattern in (_COLOUR_ROW, _VALUE_ROW):
+        rows = [pattern.fullmatch(each) for each in lines]
+        if (found := [each for each in rows if each]) and all(rows[1:]) and (rows[0] or str(file).endswith(".csv")):
+            if pattern is _VALUE_ROW:
+                return {int(row[1]): clean(row[2]) for row in found}, False
+            return {int(value_of(*map(int, row.groups()[1:4]))): clean(row[1]) for row in found}, True
+    named = (each for each in lines if each != "__ignore__")  # Labelme lists it first, and numbers it -1.
+    return dict(enumerate(map(clean, named))), False

@@ -1,0 +1,236 @@
+"""Classes, masks in the source's pixels, and mIoU."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+import haltwise
+from haltwise_detection.segmentation.head import Cells, MaskHead
+from haltwise_detection.segmentation.targets import BACKGROUND, MOST_CLASSES, VOID, Truth, classes_of, regions_of
+from haltwise_detection.targets import Objects
+from haltwise_runtime.decoding.base import Output
+from haltwise_runtime.decoding.masks import MaskDecoder, palette
+from haltwise_runtime.masks import Mask, at_shape
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_Answers = Sequence[Mapping[str, Any]]
+_SCORED_PIXELS = 2**20  # A larger mask is scored on an even sample of so many.
+_ASPECT_SLACK = 0.02
+_DRAWN_PX = 600
+
+
+@final
+class Segmentation(haltwise.Task):
+    """A class for every pixel, from a dense head on every token."""
+
+    metric = "miou"
+    default_agreement = 0.95
+    target_kind = "mask"
+    only_modality = "image"
+    axes = 2
+    risk_meaning = "1 less the mean IoU of the classes in its two masks"
+    _has_masks = True
+
+    class Options(haltwise.Options):
+        cells: int = Field(default=4, ge=1, le=16)
+        """Each token answers for this many cells across, and as many down. Scores between them are interpolated."""
+        ignore: int | Literal["auto"] | None = "auto"
+        """The value of pixels that do not count. By default 255, unless it has a name or the masks have two values."""
+
+    options: Options
+
+    def toy_target(self, index: int, sample: haltwise.Sample) -> NDArray[Any]:
+        width, height = map(round, sample.segments.bounds[1])
+        return np.tri(height, width, index, np.uint8)
+
+    def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
+        declared, found, colours = dict[str, None](), set[str | None](), dict[str | None, int]()
+        for example in examples:
+            if isinstance(objects := example.target, Objects):
+                found |= {BACKGROUND, *(box.label for box in objects.boxes if box.outline)}
+                continue
+            with haltwise.checking(example.where):
+                regions = regions_of(example.target, (0, 0))
+                declared, found = declared | dict.fromkeys(regions.declared), found | {*regions.names}
+                if any(colours.setdefault(name, each) != each for name, each in regions.colours.items()):
+                    raise haltwise.HaltwiseError(
+                        "its mask's palette has other colours than an earlier one's, so its numbers may mean other "
+                        "classes. Name the colours in a labelmap.txt, or export the masks with one palette."
+                    )
+        others = sorted((each for each in found if each is not None and each not in declared), key=_order)
+        ignored = self.options.ignore
+        ignored = (VOID if len(found - {None}) > 2 or declared else None) if ignored == "auto" else ignored
+        if declared and len(declared) == 2 and others == [str(VOID)] and list(declared)[1] not in found:
+            return {"labels": list(declared), "ignored": None, "aliases": {str(VOID): list(declared)[1]}}
+        labels = [*declared, *(each for each in others if each != str(ignored))]
+        _check_labels(labels, others if declared else [])
+        return {"labels": labels, "ignored": ignored, "aliases": {}}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._labels: list[str] = state["labels"]
+        self._indices: dict[str | None, int] = {label: index for index, label in enumerate(self._labels)}
+        self._indices |= {alias: self._indices[label] for alias, label in state["aliases"].items()}
+        self._indices |= {None: VOID} | ({} if state["ignored"] is None else {str(state["ignored"]): VOID})
+        self._decoder = MaskDecoder(self.options, state)
+
+    def head(self, dim: int) -> MaskHead:
+        return MaskHead(dim, len(self._labels), cells=self.options.cells)
+
+    def check(self, target: Any, sample: haltwise.Sample) -> Truth:
+        if any(sample.segments.bounds[0]):
+            raise haltwise.HaltwiseError("segmentation needs the whole image. Set modality.crop=null.")
+        width, height = map(round, sample.segments.bounds[1])
+        regions = regions_of(target, (height, width))
+        rows, columns = target["mask"].shape if _is_answer(target) else regions.pixels.shape
+        if abs(math.log(rows * width / (columns * height))) > _ASPECT_SLACK + 1 / min(rows, columns):
+            why = "before its EXIF rotation" if (rows, columns) == (width, height) else "for another image"
+            raise haltwise.HaltwiseError(
+                f"the image is {width}x{height}, but its mask is {columns}x{rows}, perhaps drawn {why}. "
+                "Export it again."
+            )
+        if (rows, columns) != (height, width):
+            haltwise.notice("a mask of another size than its image was scaled to it.")
+        for name in (name for name in regions.names if name not in self._indices):
+            haltwise.notice(f"no training mask has the class {name!r}, so its pixels do not count.")
+        share = min(1, math.sqrt(_SCORED_PIXELS / (width * height)))
+        shape = math.ceil(height * share), math.ceil(width * share)
+        return Truth.of(classes_of(regions, self._indices, shape), (height, width))
+
+    def as_target(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+        return {"mask": answer["mask"], "labels": answer["labels"]}
+
+    def attach(self, target: Truth, sample: haltwise.Sample) -> haltwise.Sample:
+        counted_from_one = at_shape(target.classes, sample.segments.ids.shape) + np.uint8(1)  # VOID wraps round to 0.
+        return replace(sample, mask=torch.from_numpy(counted_from_one))
+
+    def encode(self, target: Truth, sample: haltwise.Sample) -> Tensor:
+        moved = (self.attach(target, sample) if sample.mask is None else sample).mask
+        assert moved is not None
+        return moved.short() - 1
+
+    def decode(self, output: Cells, batch: haltwise.Batch) -> list[dict[str, Any]]:
+        return self._decoder.decode(Output.of([output.logits, output.positions, output.is_real], batch, output.stride))
+
+    def _tables(self, answers: _Answers, targets: Sequence[Truth]) -> Iterator[NDArray[np.int64]]:
+        """For each image, its pixels by their true class and their answer."""
+        for answer, target in zip(answers, targets, strict=True):
+            yield _table(target.classes, at_shape(answer["mask"], target.shape), len(self._labels))
+
+    def metrics(self, answers: _Answers, targets: Sequence[Truth]) -> dict[str, float]:
+        table = sum(self._tables(answers, targets), np.zeros((len(self._labels),) * 2, np.int64))
+        shared, either = overlaps = _overlaps(table)
+        return {
+            "miou": _mean_iou(overlaps),
+            "pixel_accuracy": float(shared.sum() / max(table.sum(), 1)),
+            **{f"iou/{self._labels[index]}": float(shared[index] / either[index]) for index in either.nonzero()[0]},
+        }
+
+    def resampler(self, answers: _Answers, targets: Sequence[Truth]) -> Callable[[Sequence[int]], float]:
+        overlaps = np.array(list(map(_overlaps, self._tables(answers, targets))))
+        return lambda drawn: _mean_iou(overlaps[np.asarray(drawn)].sum(axis=0))
+
+    def confusions(self, answers: _Answers, targets: Sequence[Truth]) -> Counter[tuple[str, str]]:
+        table, labels = sum(self._tables(answers, targets), np.zeros(1, np.int64)), self._labels
+        return Counter({(labels[row], labels[column]): int(table[row, column]) for row, column in np.argwhere(table)})
+
+    def diagnose(self, metrics: Mapping[str, float]) -> str | None:
+        if sum(value > 0 for name, value in metrics.items() if name.startswith("iou/")) < 2:
+            return (
+                "only one class is ever found. See with `haltwise data check` that the masks lie on their images; "
+                "then train for longer, or from --init auto."
+            )
+        return None
+
+    def count(self, target: Truth) -> dict[str, int]:
+        """Images, and not pixels."""
+        return {self._labels[index]: 1 for index in np.unique(target.classes).tolist() if index != VOID}
+
+    def as_answer(self, target: Truth) -> dict[str, Any]:
+        shares = np.bincount((classes := target.classes).ravel(), minlength=VOID)[: len(self._labels)] / classes.size
+        return {"mask": Mask(classes, target.source_shape), "labels": self._labels, "shares": shares.tolist()}
+
+    def caption(self, answer: Mapping[str, Any]) -> str:
+        return self._decoder.caption(answer)
+
+    def summarise(self, answer: Mapping[str, Any]) -> list[str]:
+        return self._decoder.summarise(answer)
+
+    def is_correct(self, answer: Mapping[str, Any], target: Truth) -> None:
+        return None
+
+    def risk(self, answer: Mapping[str, Any], full: Mapping[str, Any]) -> float:
+        theirs = full["mask"].classes
+        return 1 - _mean_iou(_overlaps(_table(theirs, at_shape(answer["mask"], theirs.shape), len(self._labels))))
+
+    def segment_labels(self, answer: Mapping[str, Any], target: Truth, segments: haltwise.Segments) -> list[str]:
+        """The class that fills each, or else "boundary"."""
+        ids, classes = segments.ids.numpy(), at_shape(target.classes, segments.ids.shape)
+        counts = _table(classes, ids, max(len(segments.places), len(self._labels))).T[: len(segments.places)]
+        held = (each.nonzero()[0] for each in counts)
+        return [self._labels[each[0]] if len(each) == 1 else "boundary" if len(each) else "unknown" for each in held]
+
+    def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
+        from matplotlib.patches import Patch
+
+        mask, colours = answer["mask"], np.zeros((VOID + 1, 4))
+        height, width = mask.shape if isinstance(mask, Mask) else (len(mask), len(mask[0]))
+        colours[1 : len(self._labels)] = np.c_[palette(len(self._labels)) / 255, [0.55] * len(self._labels)][1:]
+        classes = at_shape(mask, (min(height, _DRAWN_PX), min(width, _DRAWN_PX)))
+        axes.imshow(colours[classes], extent=(0, width, height, 0), interpolation="nearest", zorder=2)
+        if shown := [index for index in np.unique(classes).tolist() if index not in (0, VOID)][:10]:
+            names = [self._labels[index][:30].replace("$", r"\$").lstrip("_") for index in shown]
+            axes.legend(
+                [Patch(color=tuple(colours[index, :3])) for index in shown], names, fontsize=7, loc="upper right"
+            )
+
+
+def _is_answer(target: Any) -> bool:
+    return isinstance(target, Mapping) and isinstance(target.get("mask"), Mask)
+
+
+def _order(label: str) -> tuple[bool, float, str]:
+    """The background first, and numbers by their value."""
+    return label != BACKGROUND, int(label) if re.fullmatch("[0-9]{1,9}", label) else math.inf, label
+
+
+def _check_labels(labels: Sequence[str], unnamed: Sequence[str]) -> None:
+    if len(labels) < 2:
+        raise haltwise.HaltwiseError(
+            "the training masks hold one class, and two are needed. If the objects have only boxes, use the preset "
+            "detect."
+        )
+    if len(labels) > MOST_CLASSES:
+        raise haltwise.HaltwiseError(
+            f"the masks have {len(labels):,} values between them, and there can be {MOST_CLASSES} classes. If their "
+            "edges were smoothed, or each object has a value of its own, export them with one value for each class."
+        )
+    if odd := [each for each in unnamed if each in labels]:
+        haltwise.notice(f"{len(odd)} value(s) in the masks, such as {odd[0]}, are not in the list of classes.")
+
+
+def _table(truth: NDArray[Any], given: NDArray[Any], count: int) -> NDArray[np.int64]:
+    is_known = truth != VOID
+    pairs = truth[is_known].astype(np.int64) * count + given[is_known]
+    return np.bincount(pairs, minlength=count**2).reshape(count, count)
+
+
+def _overlaps(table: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The intersection and the union of each class."""
+    return np.stack([table.diagonal(), table.sum(axis=0) + table.sum(axis=1) - table.diagonal()])
+
+
+def _mean_iou(overlaps: NDArray[np.int64]) -> float:
+    """Over the classes that are on either side."""
+    shared, either = overlaps[:, overlaps[1] > 0]
+    return float((shared / either).mean()) if len(either) else 0.0
