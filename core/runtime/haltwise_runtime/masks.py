@@ -20,9 +20,9 @@ class Mask:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(at_shape(self, self.shape), dtype)
 
-    def tolist(self) -> list[tuple[int, ...]]:
-        """Rows that repeat are one tuple, so that a large photo's mask takes about a byte a pixel."""
-        rows = list(map(tuple, at_shape(self, (len(self.classes), self.shape[1])).tolist()))
+    def tolist(self) -> list[list[int]]:
+        """Rows that repeat are one list, so that a large photo's mask takes about a byte a pixel."""
+        rows = at_shape(self, (len(self.classes), self.shape[1])).tolist()
         return [rows[each] for each in _nearest(len(rows), self.shape[0]).tolist()]
 
 
