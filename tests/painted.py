@@ -21,6 +21,6 @@ def write_paintings(folder, count, as_image=PIL.Image.fromarray, pattern="masks/
         pixels, mask = painting(index)
         PIL.Image.fromarray(pixels).save(folder / f"images/{index}.png")
         if as_image:
-            (path := folder / pattern.format(index)).parent.mkdir(exist_ok=True)
+            (path := folder / pattern.format(index)).parent.mkdir(parents=True, exist_ok=True)
             as_image(mask).save(path)
     return folder

@@ -124,7 +124,7 @@ class Tagging(haltwise.Task):
 
     def metrics(self, answers: _Answers, targets: Sequence[list[str]]) -> dict[str, float]:
         """With tags such as B-, I- and O, F1 counts whole spans. Otherwise it is the mean over the classes."""
-        pairs = self.confusions(answers, targets)
+        pairs = self.confusion_counts(answers, targets)
         names, tallies = self._tallies(answers, targets)
         total = tallies.sum(axis=0)
         return {
@@ -133,7 +133,7 @@ class Tagging(haltwise.Task):
             **{f"f1/{name}": self._f1(total[[index]]) for index, name in enumerate(names) if name},
         }
 
-    def confusions(self, answers: _Answers, targets: Sequence[list[str]]) -> Counter[tuple[str, str]]:
+    def confusion_counts(self, answers: _Answers, targets: Sequence[list[str]]) -> Counter[tuple[str, str]]:
         rows = zip(targets, (answer["labels"] for answer in answers), strict=True)
         return Counter(pair for row in rows for pair in zip(*row, strict=True))
 

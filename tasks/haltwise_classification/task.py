@@ -85,7 +85,7 @@ class Classification(haltwise.Task):
     def resampler(self, answers: _Answers, targets: Sequence[Any]) -> Callable[[Sequence[int]], float]:
         return _scorer(self.metric, answers, targets)
 
-    def confusions(self, answers: _Answers, targets: Sequence[Any]) -> Counter[tuple[str, str]]:
+    def confusion_counts(self, answers: _Answers, targets: Sequence[Any]) -> Counter[tuple[str, str]]:
         return Counter((_label(target), answer["label"]) for answer, target in zip(answers, targets, strict=True))
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:

@@ -28,7 +28,7 @@ _FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "1": True, "1
 class CocoFiles(haltwise.Reader):
     """A COCO JSON file, or a folder with one for each split, with the images nearby."""
 
-    target_kind = ("boxes", "mask")
+    target_kind = ("boxes", "pixel_classes")
     priority = 50
     finds_splits = True
 
@@ -77,7 +77,7 @@ class CocoFiles(haltwise.Reader):
 
 
 def _needs_outlines(request: haltwise.ReadRequest) -> bool:
-    return request.needs_targets and request.target_kind == "mask"
+    return request.needs_targets and request.target_kind == "pixel_classes"
 
 
 def _annotation_files(path: Path, finder: Finder) -> Iterator[tuple[Path, str | None]]:

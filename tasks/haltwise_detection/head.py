@@ -50,7 +50,7 @@ class DenseHead(haltwise.Head):
     def loss(self, output: Proposals, targets: Sequence[Truth]) -> Float[Tensor, " batch"]:
         return detection_loss(output, targets)
 
-    def foreground(self, readout: haltwise.Readout, targets: Sequence[Truth]) -> Bool[Tensor, "batch token"]:
+    def marked_tokens(self, readout: haltwise.Readout, targets: Sequence[Truth]) -> Bool[Tensor, "batch token"]:
         """Those that a box touches, or comes within half a cell of."""
         middles, reach = (readout.positions.flip(2) + 0.5) * readout.stride, (1 + 1 / self.cells) * readout.stride / 2
         boxes = pad_sequence([each.boxes for each in targets], True, -math.inf).to(middles.device)[:, None]

@@ -37,6 +37,13 @@ class Runs:
     def corners(self) -> tuple[float, float, float, float]:
         return 0, 0, self.shape[1], self.shape[0]
 
+    @property
+    def area(self) -> int:
+        return int(self.lengths[1::2].sum())
+
+    def filled(self) -> NDArray[np.bool_]:
+        return np.resize([False, True], len(self.lengths)).repeat(self.lengths).reshape(self.shape, order="F")
+
 
 Outline = Polygons | Runs
 
@@ -76,20 +83,15 @@ def _unpacked(text: str) -> list[int]:
     return lengths
 
 
-def filled(outline: Outline, shape: tuple[int, int]) -> NDArray[np.bool_]:
+def as_runs(outline: Outline, shape: tuple[int, int]) -> Runs:
     if isinstance(outline, Runs):
         if outline.shape != shape:
+            sizes = (*outline.shape[::-1], *shape[::-1])
             raise haltwise.HaltwiseError(
-                "its 'segmentation' is for {}x{} pixels, but the image has {}x{}. Export it again.".format(
-                    *outline.shape[::-1], *shape[::-1]
-                )
+                "its 'segmentation' is for {}x{} pixels, but the image has {}x{}. Export it again.".format(*sizes)
             )
-        return _from_runs(outline.lengths, shape)
+        return outline
     sides = np.array(shape[::-1])
     scaled = (each * sides if outline.is_relative else each for each in outline.points)
     near = [each.clip(-_FURTHEST * sides, _FURTHEST * sides).ravel().tolist() for each in scaled]
-    return _from_runs(_unpacked(coco_mask.merge(coco_mask.frPyObjects(near, *shape))["counts"].decode()), shape)
-
-
-def _from_runs(lengths: Any, shape: tuple[int, int]) -> NDArray[np.bool_]:
-    return np.resize([False, True], len(lengths)).repeat(lengths).reshape(shape, order="F")
+    return Runs(np.array(_unpacked(coco_mask.merge(coco_mask.frPyObjects(near, *shape))["counts"].decode())), shape)

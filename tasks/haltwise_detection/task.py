@@ -163,7 +163,7 @@ class Detection(haltwise.Task):
         matches, once = match(answers, targets, self._labels, [0.5]), np.ones(len(targets), np.int64)
         return {label: found[0].tolist() for label, each in matches.items() if (found := each.curves(once)) is not None}
 
-    def tune(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, float]:
+    def options_from_validation(self, answers: _Answers, targets: Sequence[Objects]) -> dict[str, float]:
         cut = best_cut(match(answers, targets, self._labels, [0.5]).values())
         return {} if cut is None else {"shown_score": round(cut, 3)}
 

@@ -41,7 +41,9 @@ class Unused:
             return
         if self.fields:
             learned = (
-                "segmentation learns outlines" if request.target_kind == "mask" else "detection learns upright boxes"
+                "segmentation learns outlines"
+                if request.target_kind == "pixel_classes"
+                else "detection learns upright boxes"
             )
             cause = f"{learned}, and no setting uses the rest: {_counted(self.fields)}."
             haltwise.notice(cause, where=str(path))

@@ -35,7 +35,7 @@ _PART_FOLDERS = (*IMAGE_FOLDERS, "labels", "data", "obj")
 class YoloFolder(haltwise.Reader):
     """YOLO: a .txt file of boxes or polygons for each image, with names in data.yaml, classes.txt or obj.names."""
 
-    target_kind = ("boxes", "mask")
+    target_kind = ("boxes", "pixel_classes")
     priority = 40
     finds_splits = True
 
@@ -73,8 +73,8 @@ class YoloFolder(haltwise.Reader):
                 rows[file] = list(read_rows(file))
         given: Shape | None = self.options.rows or ("box" if description.has_keypoints else None)
         every = [row for each in rows.values() for row in each]
-        is_mask = request.target_kind == "mask"
-        shape = given or ("polygon" if is_mask else guess_shape(every))
+        is_mask = request.target_kind == "pixel_classes"
+        shape = given or guess_shape(every)
         for pair in kept:
             file = pair.annotation or pair.image
             names = next(filter(None, map(own_names.get, file.parents)), description.names)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from PIL import ImageFilter
 from pycocotools import mask as coco_mask
 from sklearn.metrics import jaccard_score
 
@@ -14,7 +15,7 @@ import haltwise
 import haltwise_runtime
 import toys
 from haltwise.cli import main
-from haltwise_detection.outlines import coco_outline, filled
+from haltwise_detection.outlines import coco_outline
 from haltwise_detection.segmentation.head import MaskHead
 from haltwise_runtime.cli import main as runtime_main
 from haltwise_runtime.masks import Mask, at_shape
@@ -74,10 +75,55 @@ def test_255_is_a_class_of_two_and_else_does_not_count(tmp_path):
     labels, masks = read(tmp_path / "two")
     assert labels == ["road", "hole"]
     assert all((mask == (painting(index)[1] > 0)).all() for index, mask in masks.items())
-    write_paintings(tmp_path / "void", 12, lambda mask: PIL.Image.fromarray(np.where(np.eye(*mask.shape), 255, mask)))
+    write_paintings(
+        tmp_path / "void", 12, lambda mask: PIL.Image.fromarray(np.where(np.tri(*mask.shape, -20), 255, mask))
+    )
     labels, masks = read(tmp_path / "void")
-    assert (labels, {int(each[3, 3]) for each in masks.values()}) == (["0", "1", "2"], {255})
+    assert (labels, {int(each[-1, 0]) for each in masks.values()}) == (["0", "1", "2"], {255})
     assert read(tmp_path / "void", **{"task.ignore": None})[0] == ["0", "1", "2", "255"]
+
+
+def smoothed(mask):
+    return PIL.Image.fromarray(255 * np.uint8(mask > 0)).filter(ImageFilter.BoxBlur(0.3))
+
+
+def in_alpha(mask):
+    return PIL.Image.fromarray(np.dstack([0 * mask] * 3 + [255 * np.uint8(mask > 0)]))
+
+
+@pytest.mark.parametrize(
+    ("as_image", "wanted"),
+    [
+        (lambda mask: PIL.Image.fromarray(np.uint8([0, 128, 255])[mask]), ["0", "128", "255"]),
+        (lambda mask: PIL.Image.fromarray(np.uint8([[0] * 3, [255, 0, 0], [255] * 3])[mask]), ["0", "255", "#ff0000"]),
+        (lambda mask: PIL.Image.fromarray(np.uint8(mask > 0) * np.uint8([1, 255])[mask.sum() % 2]), ["0", "1"]),
+        (
+            lambda mask: with_palette(mask % (2 + int(mask.sum()) % 2), np.uint8([0] * 3 + [255] * 4 + [0] * 2)),
+            list("012"),
+        ),
+        (smoothed, ["0", "255"]),
+        (in_alpha, ["0", "255"]),
+    ],
+)
+def test_white_is_no_void_and_blur_is_no_class(tmp_path, as_image, wanted):
+    labels, masks = read(write_paintings(tmp_path, 12, as_image))
+    assert (labels, any(255 in each for each in masks.values())) == (wanted, as_image is smoothed)
+
+
+def test_a_list_of_classes_must_fit_and_any_of_them_can_be_ignored(tmp_path):
+    (write_paintings(tmp_path, 12) / "classes.txt").write_text("red\ngreen")
+    with pytest.raises(
+        haltwise.HaltwiseError, match=r"value 2, which the list of classes lacks\. By that list, 0 is 'red'"
+    ):
+        read(tmp_path)
+    (tmp_path / "classes.txt").write_text("unlabelled\nred\ngreen")
+    assert [read(tmp_path, **{"task.ignore": each})[0] for each in (0, "unlabelled")] == [["red", "green"]] * 2
+
+
+@pytest.mark.parametrize("pattern", ["ground_truth/mask_{}.png", "a/b/gt/{}_L.png", "images/{}.png_mask.png"])
+def test_a_mask_finds_its_image_in_a_folder_named_after_masks(tmp_path, pattern):
+    write_paintings(tmp_path / "face_mask", 12, pattern=pattern)
+    assert all((mask == painting(index)[1]).all() for index, mask in read(tmp_path)[1].items())
 
 
 def corners(mask, label):
@@ -111,7 +157,7 @@ def test_outlines_give_the_masks_that_they_were_made_from(tmp_path, outline):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(arrays(bool, st.tuples(st.integers(1, 70), st.integers(1, 70))))
 def test_run_lengths_are_read_as_pycocotools_writes_them(mask):
-    assert (filled(coco_outline(as_runs(mask, True)), mask.shape) == mask).all()
+    assert (coco_outline(as_runs(mask, True)).filled() == mask).all()
 
 
 @pytest.mark.parametrize(
@@ -143,7 +189,7 @@ def test_splits_come_from_folders_and_an_image_without_a_mask_is_left_out(tmp_pa
     for split, pattern in (("train", "../train_labels/{}.png"), ("val", "../val_masks/{}.png")):
         write_paintings(tmp_path / split, 6, pattern=pattern)
     (tmp_path / "val_masks/2.png").unlink()
-    with pytest.warns(haltwise.Notice, match="no mask was passed over"):
+    with pytest.warns(haltwise.Notice, match="with no mask"):
         prepared = toys.prepare(tmp_path, TINY | {"data.test_share": 0}, "segment")
     assert [{e.source.parts[-3] for e in each.examples} for each in (prepared.train, prepared.validation)] == [
         {"train"},
@@ -176,7 +222,7 @@ def test_miou_is_scikit_learns(prepared):
     wanted, metrics = jaccard_score(true, given, average=None), task.metrics(answers, targets)
     assert [metrics["miou"], metrics["iou/2"]] == pytest.approx([wanted.mean(), wanted[2]])
     assert task.resampler(answers, targets)(range(len(targets))) == pytest.approx(wanted.mean())
-    assert task.confusions(answers, targets)["1", "0"] == np.count_nonzero((true == 1) & (given == 0))
+    assert task.confusion_counts(answers, targets)["1", "0"] == np.count_nonzero((true == 1) & (given == 0))
 
 
 def test_a_cell_learns_the_pixel_in_its_middle_and_class_tokens_learn_nothing():
@@ -187,7 +233,7 @@ def test_a_cell_learns_the_pixel_in_its_middle_and_class_tokens_learn_nothing():
     readout = haltwise.Core(haltwise.CoreOptions(dim=4, heads=1))(tokens)
     (mask := torch.zeros(4, 6, dtype=torch.short))[3, 5] = 2
     assert head._wanted(head(readout), [mask]).flatten(2).tolist() == [[[-1] * 4, [0] * 4, [0, -1, 2, -1]]]
-    assert head.foreground(readout, [mask]).tolist() == [[False, False, True]]
+    assert head.marked_tokens(readout, [mask]).tolist() == [[False, False, True]]
 
 
 def test_a_mask_is_scaled_as_pillow_scales_it():

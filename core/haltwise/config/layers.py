@@ -63,11 +63,9 @@ class Layers:
         return self.layers[-1]
 
     def with_auto(self, modality: str, init: str) -> "Layers":
-        """With each layer's `auto` section for this modality just above it."""
-        layers = [
-            each for layer in self.layers for each in (layer, layer.get("auto", {}).get(modality)) if each is not None
-        ]
-        return Layers((*layers[:-1], {**layers[-1], "init": init}))
+        """With each layer's `auto` section for this modality just above it. The user's own stays the topmost."""
+        *lower, (top, its_auto) = ((layer, layer.get("auto", {}).get(modality, {})) for layer in self.layers)
+        return Layers((*(each for pair in lower for each in pair), {**_merge(top, its_auto), "init": init}))
 
     def over(self, *lower: _Settings) -> "Layers":
         return Layers((*lower, *self.layers))

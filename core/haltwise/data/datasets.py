@@ -60,7 +60,7 @@ def dataset_examples(dataset: Any, request: ReadRequest) -> list[Example]:
     for index in tracked(range(len(dataset)), "Listing the dataset"):
         item = _Item(dataset, index)
         _, target, group = item.parts()
-        if request.target_kind == "mask":  # As a list, it would take eight bytes a pixel.
+        if request.target_kind == "pixel_classes":  # As a list, it would take eight bytes a pixel.
             target = {"mask": target, "labels": classes}
         target, group = (each.tolist() if hasattr(each, "tolist") else each for each in (target, group))
         group = None if group is None or request.group_column == "none" else str(group)

@@ -153,7 +153,7 @@ def _readers(
     }
     if (
         request.needs_targets
-        and request.target_kind in ("boxes", "mask")
+        and request.target_kind in ("boxes", "pixel_classes")
         and not (request.target_columns or request.target_column)
     ):
         readers.pop("table", None)  # It would take any tool's annotations for a table, and ask for their columns.

@@ -11,6 +11,8 @@ from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.tokens import Tokens
 from haltwise_runtime import options as base
 
+_HIGHEST_THRESHOLD = 0.9
+
 
 @final
 class Cascade(Objective):
@@ -24,10 +26,8 @@ class Cascade(Objective):
         """The share of training during which nothing halts."""
         full_share: float = Field(default=0.2, ge=0, le=1)
         """After that, the share of inputs that still run whole to the cap, so that fixed depths are trained too."""
-        lowest_threshold: float = Field(default=0.4, ge=0, le=1)
-        """The others each draw a threshold between this and `highest_threshold`."""
-        highest_threshold: float = Field(default=0.9, ge=0, le=1)
-        """See above."""
+        lowest_threshold: float = Field(default=0.4, ge=0, le=_HIGHEST_THRESHOLD)
+        """The others each draw a threshold between this and 0.9."""
         exit_growth: float = Field(default=2.0, ge=0, le=8)
         """Each exit's loss is weighted by its step to this power."""
 
@@ -35,15 +35,17 @@ class Cascade(Objective):
 
     def losses(self, network: Network, tokens: Tokens, targets: Sequence[Any], progress: float) -> Losses:
         options, is_warm = self.options, progress >= self.options.warmup
-        bounds = options.lowest_threshold, options.highest_threshold
-        thresholds = draw_thresholds(tokens, *bounds, options.full_share if is_warm else 1)
+        full_share = options.full_share if is_warm else 1
+        thresholds = draw_thresholds(tokens, options.lowest_threshold, _HIGHEST_THRESHOLD, full_share)
         readouts = unroll(network, tokens, network.rule if is_warm else None, thresholds)
         last, task = readouts[-1], exits_loss(network, readouts, targets, options.exit_growth)
 
-        is_empty = last.segment_sums(network.head.foreground(last, targets)[..., None].float())[..., 0] == 0
+        is_empty = last.segment_sums(network.head.marked_tokens(last, targets)[..., None].float())[..., 0] == 0
         halves, earlier = task.new_zeros(2), range(network.core.options.min_steps, network.core.options.max_steps)
         scale = 1 / (~is_empty).sum().clamp(min=len(targets)) / max(len(earlier), 1)
         for step, readout in zip(earlier, readouts[earlier.start - 1 :], strict=False):
-            own, _ = both_logits(network, readout, step, teaches_core=True)
+            own, of_inputs = both_logits(network, readout, step, teaches_core=True)
             halves = halves + split_cross_entropy(own, is_empty.float(), scale * (last.depths >= step))
+            if network.gates != "segment":
+                halves = halves + split_cross_entropy(of_inputs, is_empty.all(dim=1).float(), scale)
         return Losses(task + halves[0], halves[1], last)

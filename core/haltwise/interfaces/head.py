@@ -44,10 +44,10 @@ class Head(nn.Module, ABC):
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         """Compare the read-out after some step with the one after the last."""
 
-    def foreground(self, readout: Readout, targets: Sequence[Any]) -> Bool[Tensor, "batch token"]:
+    def marked_tokens(self, readout: Readout, targets: Sequence[Any]) -> Bool[Tensor, "batch token"]:
         """The tokens that lie on something that the targets mark. The objective `cascade` halts the others."""
         raise HaltwiseError(
-            f"{type(self).__name__} has no `foreground` for the objective 'cascade' to learn. Use 'supervised'."
+            f"{type(self).__name__} has no `marked_tokens` for the objective 'cascade' to learn. Use 'supervised'."
         )
 
     def extend(self, tokens: Tokens, targets: Sequence[Any]) -> Tokens:

@@ -27,7 +27,7 @@ class _Targets(ABC):
     """How a task takes its targets from the data."""
 
     target_kind: ClassVar[str] = "label"
-    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes", "mask" or a kind of your own."""
+    """Chooses the readers: "label", "labels", "tags", "transcript", "boxes" or a kind of your own."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds the target."""
     allows_empty_targets: ClassVar[bool] = False
@@ -144,7 +144,7 @@ class _Scoring(_Showing, ABC):
         """`metric` on any draw of the examples, by index. It is called hundreds of times, for an interval."""
         return lambda drawn: self.metrics([answers[i] for i in drawn], [targets[i] for i in drawn])[self.metric]
 
-    def confusions(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[tuple[str, str], int]:
+    def confusion_counts(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[tuple[str, str], int]:
         """For `eval --report`: how often each class got each answer."""
         return {}
 
@@ -152,7 +152,7 @@ class _Scoring(_Showing, ABC):
         """For `eval --report`: each class's precision at recalls that run evenly from 0 to 1."""
         return {}
 
-    def tune(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[str, Any]:
+    def options_from_validation(self, answers: Sequence[Answer], targets: Sequence[Any]) -> Mapping[str, Any]:
         """The best values on validation for options that do not bear on `metric`. Those not set by hand are saved."""
         return {}
 

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 
 from haltwise.data.store import SampleStore
 from haltwise.inference.loaded import LoadedModel
-from haltwise.report.exhibits import exhibit, label_panel
+from haltwise.report.exhibits import exhibit, label_panels
 from haltwise.report.style import BLUE, as_image, new_chart, render, shortened
 from haltwise.report.tracefile import Exhibit
+from haltwise_runtime.errors import optional
 from haltwise_runtime.policy import Outcome
 
 _WORST = 12
@@ -24,7 +25,7 @@ _Confusions = Mapping[tuple[str, str], int]
 def section(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome], cap: int) -> dict[str, Any]:
     """What the page shows of one model, or of one of its streams."""
     task, answers = loaded.task, [each.answer for each in outcomes]
-    confusions, counts = task.confusions(answers, store.targets), Counter[str]()
+    confusions, counts = task.confusion_counts(answers, store.targets), Counter[str]()
     for target in store.targets:
         counts.update(task.count(target))
     by_class = _rates(confusions)
@@ -37,6 +38,8 @@ def section(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome]
     curves = task.precision_curves(answers, store.targets)
     mistaken = sorted(((count, *pair) for pair, count in confusions.items() if pair[0] != pair[1]), reverse=True)
     return {
+        "counted": "Labelled" if task.counted == "classes" else task.counted.capitalize(),
+        "unit": "Pixels" if task._has_masks else "Times",
         "columns": columns,
         "classes": [(label, counts.get(label), by_class[label]) for label in labels],
         "matrix": as_image(_matrix(confusions, labels)) if confusions else None,
@@ -98,16 +101,15 @@ def _curve(label: str, precisions: Sequence[float]) -> Figure:
 
 
 def _worst(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome], cap: int) -> list[Exhibit]:
-    """Of those that are not right: by the task's metric on each alone, and then by loss."""
-    task, answers = loaded.task, [each.answer for each in outcomes]
-    verdicts, alone = list(map(task.is_correct, answers, store.targets)), task.resampler(answers, store.targets)
-    sign = 1 if task.higher_is_better else -1
+    """Of those that are not right, those with the highest loss."""
+    task, exhibits = loaded.task, []
+    verdicts = list(map(task.is_correct, (each.answer for each in outcomes), store.targets))
     wrong = [index for index, verdict in enumerate(verdicts) if not verdict]
-    exhibits = []
-    for index in sorted(wrong, key=lambda index: (sign * alone([index]), -(outcomes[index].loss or 0)))[:_WORST]:
+    for index in sorted(wrong, key=lambda index: -(outcomes[index].loss or 0))[:_WORST]:
         example, wanted = store.examples[index], task.as_answer(store.targets[index])
         fields = {"kind": "given", "label": task.caption(wanted)[:_LONGEST_LABEL], "correct": verdicts[index]}
         shown = exhibit(loaded, example, store[index], outcomes[index], cap, **fields)
-        drawn = [label_panel(loaded, example, wanted)] if task.axes == 2 else []
-        exhibits.append(shown.model_copy(update={"panels": [*shown.panels, *drawn]}))
+        with optional("the picture of a label"):
+            shown = shown.model_copy(update={"panels": [*shown.panels, *label_panels(loaded, example, wanted)]})
+        exhibits.append(shown)
     return exhibits

@@ -155,13 +155,15 @@ def _picture(
     return _as_jpeg(figure)
 
 
-def label_panel(loaded: LoadedModel, example: Example, label: Mapping[str, Any]) -> Panel:
-    """An image with its label drawn on it, and no depths."""
+def label_panels(loaded: LoadedModel, example: Example, label: Mapping[str, Any]) -> list[Panel]:
+    """An image with its label drawn on it, where labels have places in images."""
+    if loaded.task.axes != 2:
+        return []
     axes = (figure := Figure(figsize=(4.4, 3.3), dpi=130, layout="constrained")).subplots()
     with diverted_notices():
         loaded.modality.draw(source_of(example), axes)
     loaded.task.draw(encodable(label), axes)
-    return Panel(part="with its label", jpeg=_as_jpeg(figure))
+    return [Panel(part="with its label", jpeg=_as_jpeg(figure))]
 
 
 def _as_jpeg(figure: Figure) -> str:

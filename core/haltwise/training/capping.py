@@ -6,19 +6,15 @@ from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.assembly import assemble
 from haltwise.inference.loaded import LoadedModel
-from haltwise.progress import say
 
 
-def with_best_cap(sweep: Sweep) -> LoadedModel:
-    """Without the steps past the best fixed depth, if they lose more than `halting.max_drop`."""
+def best_cap(sweep: Sweep) -> int:
+    """The best fixed depth, if the steps past it lose more than `halting.max_drop`."""
     loaded, core = sweep.loaded, sweep.loaded.core
     metrics = {each: sweep.scores(sweep.fixed(each))["metrics"] for each in sweep.depths if each >= core.min_steps}
-    losses = {steps: drop(loaded.task, metrics[core.max_steps], each) for steps, each in metrics.items()}
-    cap = max(losses, key=losses.__getitem__)
-    if losses[cap] <= loaded.config.halting.max_drop:
-        return loaded
-    say(f"Validation {loaded.task.metric} is {losses[cap]:.3f} better at step {cap} than at the last: that is the cap.")
-    return cut_to(loaded, cap)
+    gains = {steps: drop(loaded.task, metrics[core.max_steps], each) for steps, each in metrics.items()}
+    best = max(gains, key=gains.__getitem__)
+    return best if gains[best] > loaded.config.halting.max_drop else core.max_steps
 
 
 def cut_to(loaded: LoadedModel, cap: int) -> LoadedModel:

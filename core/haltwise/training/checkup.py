@@ -21,6 +21,7 @@ from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.registry.registry import Plugins, Registry
 from haltwise.report.pictures import save_picture
+from haltwise.training.automatic import with_automatic_init
 from haltwise.training.init_checkpoint import InitCheckpoint, init_checkpoints, with_core_of
 from haltwise.training.preparation import Prepared, prepare
 from haltwise_runtime.errors import HaltwiseError, as_known, describe, diverted_notices
@@ -45,7 +46,7 @@ def check_data(
     path = None if picture is None else Path(picture).expanduser()
     if path is not None and path.suffix.lower() != ".png":
         raise HaltwiseError(f"the picture is a PNG, so {path} must end in .png.")
-    layers, registry = read_layers(config, overrides), Registry(plugins)
+    layers = with_automatic_init(read_layers(config, overrides), data, registry := Registry(plugins))
     with init_checkpoints(layers.given("init"), registry) as inits:
         streams = (with_core_of(inits[0], layers) if inits else layers).streams()
         return _check_streams(streams, stream, data, partial(_check, registry=registry, inits=inits), path)

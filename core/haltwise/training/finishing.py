@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from haltwise.config.schema import Config
+from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
 from haltwise.inference.folder import FILES, TRACE, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.outputs import write_outputs
+from haltwise.progress import say
 from haltwise.report.style import depth_histogram
 from haltwise.tracking.tracker import Tracker
-from haltwise.training.capping import cut_to, with_best_cap
+from haltwise.training.capping import best_cap, cut_to
 from haltwise.training.preparation import Prepared
 from haltwise.training.reporting import flat_scores, under
 from haltwise_runtime.calibration import Calibration
@@ -73,9 +75,20 @@ def _at_full_depth(stream: Prepared) -> LoadedModel:
 
 
 def _choose(stream: Prepared) -> LoadedModel:
-    sweep, halting = Sweep(stream.loaded, stream.validation), stream.loaded.config.halting
-    if halting.choose_cap and (capped := with_best_cap(sweep)) is not sweep.loaded:
-        sweep = Sweep(capped, stream.validation)
+    """A model is cut short only if it is then better as it would ship, which may be with halting."""
+    sweep = Sweep(stream.loaded, stream.validation)
+    whole = _calibrated(stream, sweep)
+    if not stream.loaded.config.halting.choose_cap or (cap := best_cap(sweep)) == sweep.cap:
+        return whole
+    cut = _calibrated(stream, Sweep(cut_to(stream.loaded, cap), stream.validation))
+    if (gain := drop(whole.task, *(each.calibration.validation["chosen"]["metrics"] for each in (whole, cut)))) <= 0:
+        return whole
+    say(f"Validation {whole.task.metric} is {gain:.3f} better with a cap of {cap} steps, so the rest are left out.")
+    return cut
+
+
+def _calibrated(stream: Prepared, sweep: Sweep) -> LoadedModel:
+    halting = stream.loaded.config.halting
     threshold = halting.threshold
     if threshold is None and halting.target_steps is not None:
         threshold = threshold_for_steps(sweep, halting.target_steps)
@@ -83,7 +96,7 @@ def _choose(stream: Prepared) -> LoadedModel:
     threshold = validation["chosen"].get("threshold")
     calibration = Calibration(threshold=threshold, has_gate=stream.objective.trains_gate, validation=validation)
     answers = [each.answer for each in sweep.at(1.0 if threshold is None else threshold)]
-    tuned = sweep.loaded.task.tune(answers, stream.validation.targets)
+    tuned = sweep.loaded.task.options_from_validation(answers, stream.validation.targets)
     changes = {name: each for name, each in tuned.items() if name not in stream.given_task_options}
     task = Component(**sweep.loaded.config.task.model_dump() | changes)
     return as_chosen(sweep.loaded, sweep.loaded.config.model_copy(update={"task": task}), calibration)

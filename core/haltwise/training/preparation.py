@@ -86,8 +86,10 @@ def prepare(
         found = _prepare(
             layers if own is None else with_task_of(own, layers, registry), data, registry, inits, stream, like
         )
-    hint = None if inits or stream else layers.given("auto", found.loaded.config.modality.name or "", "init")
-    return replace(found, given_task_options=tuple(layers.given("task") or ()), pretrained_hint=hint)
+    modality = found.loaded.config.modality.name or ""
+    hint = None if inits or stream else layers.given("auto", modality, "init")
+    given = {**(layers.given("task") or {}), **(layers.given("by_modality", modality, "task") or {})}
+    return replace(found, given_task_options=tuple(given), pretrained_hint=hint)
 
 
 def _prepare(

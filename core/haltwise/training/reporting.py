@@ -53,7 +53,7 @@ class Reporter(Callback):
         self.next_line = self.next_figure = 0.0
         self.batches = 0
         self.shares: dict[str, dict[int, list[float]]] = defaultdict(dict)  # Of each depth, by stream and update.
-        self.qualities: dict[str, list[list[float]]] = defaultdict(list)  # By stream: progress and the metric.
+        self.qualities: dict[str, list[list[float]]] = defaultdict(list)  # By stream: the updates and the metric.
 
     def state_dict(self) -> dict[str, Any]:
         histories = {"shares": json.dumps(self.shares), "qualities": dict(self.qualities)}
@@ -106,7 +106,7 @@ class Reporter(Callback):
             flat = flat_scores(scores, under(name, "validation"), loaded.config.core.max_steps)
             self.tracker.log_metrics({**flat, under(name, "validation/examples"): len(outcomes)}, updates)
             self.shares[name][updates] = scores["depth_shares"]
-            self.qualities[name].append([module.progress, float(scores["metrics"][metric])])
+            self.qualities[name].append([updates, float(scores["metrics"][metric])])
             if has_line:
                 self._log_samples(name, store, outcomes, epoch)
             loss = "" if metric == "loss" else f"loss {scores['metrics'].get('loss', math.nan):.3f}, "

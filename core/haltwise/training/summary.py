@@ -52,17 +52,18 @@ def closing(stream: str, loaded: LoadedModel) -> str:
 def warn_if_unconverged(
     name: str, stream: Prepared, history: Sequence[Sequence[float]], *, is_out_of_time: bool
 ) -> None:
-    """`history` holds the progress and the metric at each validation."""
+    """`history` holds the updates and the metric at each validation."""
     task, limits = stream.loaded.task, stream.loaded.config.trainer
     if len(history) < 2:
         return
-    (since, before), (_, after) = min(history[:-1], key=lambda each: abs(each[0] - _LATE)), history[-1]
-    if (after - before if task.higher_is_better else before - after) > _TELLING_GAIN:
+    total, after = history[-1]
+    since, before = min(history[:-1], key=lambda each: abs(each[0] - _LATE * total))
+    if (after - before if task.higher_is_better else before - after) > _TELLING_GAIN * max(1, abs(before)):
         given = [each for each in ("max_epochs", "max_steps", "max_time") if getattr(limits, each)]
         raised = " and ".join(f"trainer.{each}" for each in (["max_time"] if is_out_of_time else given))
         notice(
-            f"training ended before it had converged: in its last {1 - since:.0%}, validation {task.metric} still went "
-            f"from {before:.3f} to {after:.3f}. Train again with a higher {raised}"
+            f"training ended before it had converged: in its last {1 - since / total:.0%}, validation {task.metric} "
+            f"still went from {before:.3f} to {after:.3f}. Train again with a higher {raised}"
             f"{', or with --init auto' * bool(stream.pretrained_hint)}.",
             where=name or None,
         )

@@ -1,7 +1,9 @@
 """Reads images that each have a mask in a file of its own."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product, starmap
 from pathlib import Path
 from typing import final
 
@@ -16,17 +18,19 @@ from haltwise_detection.layout import (
     glance,
     is_image,
     listed_lines,
-    report,
     walk,
 )
 from haltwise_detection.pairs import Pair, split_by_folders
 from haltwise_detection.segmentation.targets import MaskFile, value_of
 from haltwise_detection.unused import Unused
 
-_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")
-_MASK_FOLDER = re.compile(r"(.*[ _-])?(masks?|labels?|annot|annotations?|ann_dir|gt|trimaps|segmentation(class|s)?)")
-_IMAGE_FOLDER = re.compile(rf"(.*[ _-])?({'|'.join(IMAGE_FOLDERS)}|image|img_dir)")
-_MARK = re.compile(r"[ _.-](mask|label|gt|seg|segmentation|l)$")
+_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif", ".jpg", ".jpeg")  # A JPEG is found, to be refused with its cause.
+_MASK_FOLDER = re.compile(
+    r"(.*[ _-])?(masks?|labels?|annot|annotations?|ann_dir|gt|ground[ _-]?truths?|trimaps|segmentation(class|s)?)"
+)
+_IMAGE_FOLDER = re.compile(rf"(.*[ _-])?({'|'.join(IMAGE_FOLDERS)}|image|img_dir|originals?|inputs?)")
+_MARK = re.compile(r"[ _.-](mask|label|gt|seg|segmentation)$|^(mask|label|gt)[ _-]")
+_AFFIX = re.compile(rf"{_MARK.pattern}|[ _.-](l|sat|img|image|jpe?g|png)$|^(img|image)[ _-]")
 _NAME_LISTS = ("labelmap.txt", "classes.txt", "labels.txt", "class_names.txt", "_classes.csv", "class_dict.csv")
 _COLOUR_ROW = re.compile(r"(.+?)\s*[:,;\t]\s*(\d{1,3})\s*[,; ]\s*(\d{1,3})\s*[,; ]\s*(\d{1,3})(:.*|[,;]*)")
 _VALUE_ROW = re.compile(r"(\d{1,5})\s*[:,;\t ]\s*(.+?)[,;]*")
@@ -36,31 +40,36 @@ _VALUE_ROW = re.compile(r"(\d{1,5})\s*[:,;\t ]\s*(.+?)[,;]*")
 class MaskFolders(haltwise.Reader):
     """Images with PNG masks of the same name, in a folder such as masks/, or beside them as NAME_mask.png."""
 
-    target_kind = "mask"
-    priority = 30
+    target_kind = "pixel_classes"
+    priority = 60  # Boxes often lie beside the masks.
     finds_splits = True
 
     def recognises(self, path: Path, request: haltwise.ReadRequest) -> bool:
         top = anchored(path)
-        return request.target_kind == "mask" and top.is_dir() and any(_is_mask(e, top) for e in glance(top, _SUFFIXES))
+        return (
+            request.target_kind == "pixel_classes"
+            and top.is_dir()
+            and any(_is_mask(e, top) for e in glance(top, _SUFFIXES))
+        )
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
         top, finder, unused = anchored(path), Finder(), Unused()
         files = [file for file in walk(top) if is_image(file, request)]
-        masks: dict[tuple[str, ...], Path] = {}
-        for file in (file for file in files if _is_mask(file, top)):
-            if masks.setdefault(_key(file, top, is_mask=True), file) != file:
-                report(str(file), f"{masks[_key(file, top, is_mask=True)]} is for the same image. Move one away.")
-        images = [file for file in files if not _is_mask(file, top) and "segmentationobject" not in _key(file, top)]
-        pairs = _in_splits([Pair(each, masks.get(_key(each, top))) for each in images], top, finder, unused)
+        masks = [file for file in files if _is_mask(file, top)]
+        images = [
+            file for file in files if not _is_mask(file, top) and folded(file.parent.name) != "segmentationobject"
+        ]
+        found = _paired(images, masks, top)
+        pairs = _in_splits([Pair(each, found.get(each)) for each in images], top, finder, unused)
         if request.needs_targets:
-            if not any(pair.annotation for pair in pairs):
-                raise haltwise.HaltwiseError(f"{path}: no mask has the name of an image. Name each after its image.")
+            if not found:
+                seen = " and ".join(str(each[0].relative_to(top)) for each in (images, masks) if each)
+                raise haltwise.HaltwiseError(f"{path}: no mask has the name of an image; see {seen}. Name them alike.")
             for pair in (pair for pair in pairs if pair.annotation is None):
-                unused.pass_over(pair.image, "an image with no mask was passed over.")
-            for lone in sorted({*masks.values()} - {masks.get(_key(each, top)) for each in images}):
-                unused.pass_over(lone, "a mask with no image was passed over.")
-        lists = {folder: _name_list(folder, top, finder) for folder in {each.parent for each in masks.values()}}
+                unused.pass_over(pair.image, "an image with no mask, or with several, was passed over.")
+            for lone in sorted({*masks} - {*found.values()}):
+                unused.pass_over(lone, "a mask with no image of its own was passed over.")
+        lists = {folder: _name_list(folder, top, finder) for folder in {each.parent for each in masks}}
         names = {file: _names(file) for file in set(lists.values())}
         for pair in pairs:
             if (mask := pair.annotation) or not request.needs_targets:
@@ -69,19 +78,36 @@ class MaskFolders(haltwise.Reader):
 
 
 def _is_mask(file: Path, top: Path) -> bool:
-    is_marked = _MARK.search(folded(file.stem)) is not None
-    in_folder = any(_MASK_FOLDER.fullmatch(folded(each)) for each in file.parent.relative_to(top).parts)
-    return in_folder or (is_marked and (file.suffix.lower() in _SUFFIXES or folded(file.stem).endswith("mask")))
+    """By its own name, or by the innermost folder that says what it holds."""
+    is_lossless = file.suffix.lower() not in (".jpg", ".jpeg")
+    for name in map(folded, reversed(file.parent.relative_to(top).parts)):
+        if _IMAGE_FOLDER.fullmatch(name):
+            break
+        if name in ("mask", "masks") or (is_lossless and _MASK_FOLDER.fullmatch(name)):
+            return True
+    return _MARK.search(folded(file.stem)) is not None and is_lossless
 
 
-def _key(file: Path, top: Path, *, is_mask: bool = False) -> tuple[str, ...]:
-    """What an image and its mask have in common: `train_images/a.jpg` and `masks/train/a_mask.png` give train, a."""
-    kept = []
+def _paired(images: list[Path], masks: list[Path], top: Path) -> dict[Path, Path]:
+    """Those that are alone in having their name, by whichever way of naming pairs the most."""
+
+    def pairs(has_folders: bool, has_affix: bool) -> dict[Path, Path]:
+        groups = defaultdict[tuple[str, ...], tuple[list[Path], ...]](lambda: ([], []))
+        for side, files in enumerate((images, masks)):
+            for file in files:
+                stem = folded(file.stem) if has_affix else _AFFIX.sub("", _AFFIX.sub("", folded(file.stem)))
+                groups[*(_place(file, top) if has_folders else ()), stem][side].append(file)
+        return {ours[0]: theirs[0] for ours, theirs in groups.values() if len(ours) == len(theirs) == 1}
+
+    return max(starmap(pairs, product((True, False), repeat=2)), key=len)
+
+
+def _place(file: Path, top: Path) -> Iterator[str]:
+    """The folders that an image and its mask have in common: `train_images` and `masks/train` both give `train`."""
     for name in map(folded, file.parent.relative_to(top).parts):
         kind = _MASK_FOLDER.fullmatch(name) or _IMAGE_FOLDER.fullmatch(name)
-        kept += [folder_split((kind[1] or "") if kind else name) or ("" if kind else name)]
-    stem = _MARK.sub("", folded(file.stem)) if is_mask else folded(file.stem)
-    return *filter(None, kept), Path(stem).stem if stem.endswith((".jpg", ".jpeg", ".png")) else stem
+        if kept := folder_split(kind[1] or "") if kind else folder_split(name) or name:
+            yield kept
 
 
 def _in_splits(pairs: list[Pair], top: Path, finder: Finder, unused: Unused) -> list[Pair]:

@@ -27,9 +27,9 @@ class Cells:
 class MaskHead(haltwise.Head):
     doubt_count = 1
 
-    def __init__(self, dim: int, classes: int, *, cells: int) -> None:
+    def __init__(self, dim: int, classes: int, *, cells: int, background: int = 0) -> None:
         super().__init__()
-        self.cells, self.classes = cells, classes
+        self.cells, self.classes, self.background = cells, classes, background
         self.project = nn.Linear(dim, cells**2 * classes)
 
     def forward(self, readout: haltwise.Readout) -> Cells:
@@ -58,10 +58,11 @@ class MaskHead(haltwise.Head):
             found.append(edged[rows.clamp(max=mask.shape[0])[:, :, None], columns.clamp(max=mask.shape[1])[:, None]])
         return torch.stack(found).long().masked_fill(~output.is_real[..., None, None], UNKNOWN)
 
-    def foreground(self, readout: haltwise.Readout, targets: Sequence[Tensor]) -> Bool[Tensor, "batch token"]:
-        """Those with a cell of any class but the first."""
+    def marked_tokens(self, readout: haltwise.Readout, targets: Sequence[Tensor]) -> Bool[Tensor, "batch token"]:
+        """Those with a cell of any class but the background."""
         with torch.no_grad():
-            return (self._wanted(self.forward(readout), targets) > 0).flatten(2).any(dim=2)
+            wanted = self._wanted(self.forward(readout), targets).flatten(2)
+        return ((wanted != UNKNOWN) & (wanted != self.background)).any(dim=2)
 
     def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
         """The chance that the least sure cell is wrong."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ImageOps
 
 import haltwise
-from haltwise_detection.outlines import filled
+from haltwise_detection.outlines import Polygons, Runs, as_runs
 from haltwise_detection.targets import Objects, in_pixels
 from haltwise_runtime.masks import Classes, Mask, at_shape
 
@@ -37,7 +37,7 @@ class Regions(NamedTuple):
 
     pixels: NDArray[Any]
     names: Sequence[str | None]
-    declared: Sequence[str] = ()  # The data set's own list of its classes, in its order.
+    declared: Mapping[str, str] = {}  # The data set's own names for its values, in its order.
     colours: Mapping[str | None, int] = {}  # Of a palette's indices.
 
 
@@ -74,12 +74,12 @@ def regions_of(target: Any, shape: tuple[int, int]) -> Regions:
     if isinstance(given, PIL.Image.Image):
         return _of_image(given, dict(enumerate(map(str, names))))
     values = np.asarray(given.classes if isinstance(given, Mask) else given).squeeze()
-    if values.ndim != 2 or values.dtype.kind not in "biuf" or (values % 1).any():
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
         raise haltwise.HaltwiseError(
-            f"segmentation needs a mask, but a target is {str(target)[:40]!r}. Give PNG masks, COCO or YOLO polygons, "
-            "or in Python a whole number for each pixel, shaped (height, width)."
+            f"segmentation needs a mask, but a target is {str(given)[:40]!r}. Give a folder with PNG masks, COCO or "
+            "YOLO polygons, or in Python a whole number for each pixel, shaped (height, width)."
         )
-    return _named(values.astype(np.int64), dict(enumerate(map(str, names))))
+    return _named(values, dict(enumerate(map(str, names))))
 
 
 def _read(file: MaskFile) -> Regions:
@@ -94,48 +94,49 @@ def _read(file: MaskFile) -> Regions:
 
 def _of_image(image: PIL.Image.Image, names: Mapping[int, str], *, by_colour: bool = False) -> Regions:
     if image.mode == "L" or image.mode.startswith(("I", "F")):
-        return _named(np.asarray(image, np.int64), names)
+        return _named(np.asarray(image), names)
     *channels, alpha = np.asarray(image.convert("RGBA")).astype(np.int32).transpose(2, 0, 1)
     colours = np.where(alpha > 0, value_of(*channels), 0)  # A painted layer is clear where nothing was marked.
+    if not colours.any() and not alpha.all():  # It was painted in black.
+        return _named(alpha, names)
     if image.mode != "P" or by_colour:
         return _named(colours, names)
-    indices, firsts = np.unique(np.asarray(image), return_index=True)
-    shades = colours.flat[firsts].tolist()
-    if max(shades) < _COLOURED and len(set(shades)) == len(shades):  # As an optimiser leaves a grey mask.
+    shades = colours.flat[np.unique(np.asarray(image), return_index=True)[1]].tolist()
+    palette = value_of(*np.reshape(image.getpalette() or [], (-1, 3)).T)
+    if 0 < palette.max() < _COLOURED and (not names or {*shades} <= {*names, VOID}):  # As optimisers leave grey masks.
         return _named(colours, names)
     regions = _named(np.asarray(image), names)
-    return regions._replace(colours=dict(zip(regions.names, shades, strict=False)) if len(indices) > 1 else {})
+    return regions._replace(colours=dict(zip(regions.names, shades, strict=True)) if len(shades) > 1 else {})
 
 
 def _named(values: NDArray[Any], names: Mapping[int, str]) -> Regions:
     distinct = np.unique(values)
-    if len(distinct) > MOST_CLASSES:
+    if len(distinct) > MOST_CLASSES + 1 or (distinct % 1).any():
         raise haltwise.HaltwiseError(
-            f"its mask has {len(distinct):,} values, and there can be {MOST_CLASSES} classes. If its edges were "
-            "smoothed or it was scaled, export it again with one value for each class."
+            f"its mask has {len(distinct):,} values, and must have a whole number or a colour for each of at most "
+            f"{MOST_CLASSES} classes. If its edges were smoothed or it was scaled, export it again without that."
         )
-    unnamed = (f"#{each - _COLOURED:06x}" if each >= _COLOURED else str(each) for each in distinct.tolist())
-    found = [
-        None if each < 0 else names.get(each, plain) for each, plain in zip(distinct.tolist(), unnamed, strict=True)
-    ]
-    return Regions(distinct.searchsorted(values).astype(np.uint8), found, list(names.values()))
+    found = [None if each < 0 else names.get(each, _plain(each)) for each in map(int, distinct)]
+    return Regions(distinct.searchsorted(values).astype(np.uint8), found, {_plain(n): names[n] for n in names})
+
+
+def _plain(value: int) -> str:
+    return f"#{value - _COLOURED:06x}" if value >= _COLOURED else str(value)
 
 
 def _drawn(objects: Objects, shape: tuple[int, int]) -> Regions:
     """Smaller objects lie on top."""
-    pixels, names = np.zeros(shape, np.uint16), list[str | None]([BACKGROUND])
-    for box in sorted(
-        objects.boxes, key=lambda box: (box.corners[0] - box.corners[2]) * (box.corners[3] - box.corners[1])
-    ):
+    pixels, drawn = np.zeros(shape, np.uint16), list[tuple[Runs, str | None]]()
+    for box in objects.boxes:
         if box.outline is None:
             haltwise.notice("an object has a box but no outline, so its pixels do not count.", where=box.where)
-            x0, y0, x1, y1 = map(round, box.corners)
-            pixels[y0:y1, x0:x1] = len(names)
-        else:
-            with haltwise.checking(box.where or ""):
-                pixels[filled(box.outline, shape)] = len(names)
-        names.append(None if box.outline is None else box.label)
-    return Regions(pixels, names)
+        with haltwise.checking(box.where or ""):
+            outline = box.outline or Polygons((np.array(box.corners)[[[0, 1], [2, 1], [2, 3], [0, 3]]],))
+            drawn.append((as_runs(outline, shape), box.label if box.outline else None))
+    drawn.sort(key=lambda each: -each[0].area)
+    for number, (runs, _) in enumerate(drawn, start=1):
+        pixels[runs.filled()] = number
+    return Regions(pixels, [BACKGROUND, *(label for _, label in drawn)])
 
 
 def classes_of(regions: Regions, indices: Mapping[str | None, int], shape: tuple[int, ...]) -> Classes:

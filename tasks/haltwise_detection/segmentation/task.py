@@ -1,11 +1,10 @@
 """Classes, masks in the source's pixels, and mIoU."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 import torch
@@ -14,8 +13,9 @@ from pydantic import Field
 from torch import Tensor
 
 import haltwise
+from haltwise_detection.segmentation.classes import Census
 from haltwise_detection.segmentation.head import Cells, MaskHead
-from haltwise_detection.segmentation.targets import BACKGROUND, MOST_CLASSES, VOID, Truth, classes_of, regions_of
+from haltwise_detection.segmentation.targets import VOID, Truth, classes_of, regions_of
 from haltwise_detection.targets import Objects
 from haltwise_runtime.decoding.base import Output
 from haltwise_runtime.decoding.masks import MaskDecoder, palette
@@ -36,17 +36,18 @@ class Segmentation(haltwise.Task):
 
     metric = "miou"
     default_agreement = 0.95
-    target_kind = "mask"
+    target_kind = "pixel_classes"
     only_modality = "image"
     axes = 2
+    counted = "images with each class"
     risk_meaning = "1 less the mean IoU of the classes in its two masks"
     _has_masks = True
 
     class Options(haltwise.Options):
         cells: int = Field(default=4, ge=1, le=16)
         """Each token answers for this many cells across, and as many down. Scores between them are interpolated."""
-        ignore: int | Literal["auto"] | None = "auto"
-        """The value of pixels that do not count. By default 255, unless it has a name or the masks have two values."""
+        ignore: int | str | None = "auto"
+        """The value, colour or name of pixels that do not count. By default 255, among three or more class numbers."""
 
     options: Options
 
@@ -55,37 +56,26 @@ class Segmentation(haltwise.Task):
         return np.tri(height, width, index, np.uint8)
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
-        declared, found, colours = dict[str, None](), set[str | None](), dict[str | None, int]()
+        census = Census()
         for example in examples:
-            if isinstance(objects := example.target, Objects):
-                found |= {BACKGROUND, *(box.label for box in objects.boxes if box.outline)}
-                continue
             with haltwise.checking(example.where):
-                regions = regions_of(example.target, (0, 0))
-                declared, found = declared | dict.fromkeys(regions.declared), found | {*regions.names}
-                if any(colours.setdefault(name, each) != each for name, each in regions.colours.items()):
-                    raise haltwise.HaltwiseError(
-                        "its mask's palette has other colours than an earlier one's, so its numbers may mean other "
-                        "classes. Name the colours in a labelmap.txt, or export the masks with one palette."
-                    )
-        others = sorted((each for each in found if each is not None and each not in declared), key=_order)
-        ignored = self.options.ignore
-        ignored = (VOID if len(found - {None}) > 2 or declared else None) if ignored == "auto" else ignored
-        if declared and len(declared) == 2 and others == [str(VOID)] and list(declared)[1] not in found:
-            return {"labels": list(declared), "ignored": None, "aliases": {str(VOID): list(declared)[1]}}
-        labels = [*declared, *(each for each in others if each != str(ignored))]
-        _check_labels(labels, others if declared else [])
-        return {"labels": labels, "ignored": ignored, "aliases": {}}
+                if isinstance(example.target, Objects):
+                    census.add_outlined({box.label for box in example.target.boxes if box.outline})
+                else:
+                    census.add(regions_of(example.target, (0, 0)))
+        if not census.pixels:
+            raise haltwise.HaltwiseError("no training mask can be used.")
+        return census.state(self.options.ignore)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._labels: list[str] = state["labels"]
         self._indices: dict[str | None, int] = {label: index for index, label in enumerate(self._labels)}
-        self._indices |= {alias: self._indices[label] for alias, label in state["aliases"].items()}
-        self._indices |= {None: VOID} | ({} if state["ignored"] is None else {str(state["ignored"]): VOID})
-        self._decoder = MaskDecoder(self.options, state)
+        self._indices |= {alias: self._indices.get(label, VOID) for alias, label in state["aliases"].items()}
+        self._indices |= dict.fromkeys((None, *state["ignored"]), VOID)
+        self._background, self._decoder = state["background"], MaskDecoder(self.options, state)
 
     def head(self, dim: int) -> MaskHead:
-        return MaskHead(dim, len(self._labels), cells=self.options.cells)
+        return MaskHead(dim, len(self._labels), cells=self.options.cells, background=self._background)
 
     def check(self, target: Any, sample: haltwise.Sample) -> Truth:
         if any(sample.segments.bounds[0]):
@@ -101,8 +91,8 @@ class Segmentation(haltwise.Task):
             )
         if (rows, columns) != (height, width):
             haltwise.notice("a mask of another size than its image was scaled to it.")
-        for name in (name for name in regions.names if name not in self._indices):
-            haltwise.notice(f"no training mask has the class {name!r}, so its pixels do not count.")
+        if new := [name for name in regions.names if name not in self._indices]:
+            haltwise.notice(f"no training mask has the class {new[0]!r}, so its pixels do not count.")
         share = min(1, math.sqrt(_SCORED_PIXELS / (width * height)))
         shape = math.ceil(height * share), math.ceil(width * share)
         return Truth.of(classes_of(regions, self._indices, shape), (height, width))
@@ -140,7 +130,7 @@ class Segmentation(haltwise.Task):
         overlaps = np.array(list(map(_overlaps, self._tables(answers, targets))))
         return lambda drawn: _mean_iou(overlaps[np.asarray(drawn)].sum(axis=0))
 
-    def confusions(self, answers: _Answers, targets: Sequence[Truth]) -> Counter[tuple[str, str]]:
+    def confusion_counts(self, answers: _Answers, targets: Sequence[Truth]) -> Counter[tuple[str, str]]:
         table, labels = sum(self._tables(answers, targets), np.zeros(1, np.int64)), self._labels
         return Counter({(labels[row], labels[column]): int(table[row, column]) for row, column in np.argwhere(table)})
 
@@ -185,10 +175,11 @@ class Segmentation(haltwise.Task):
 
         mask, colours = answer["mask"], np.zeros((VOID + 1, 4))
         height, width = mask.shape if isinstance(mask, Mask) else (len(mask), len(mask[0]))
-        colours[1 : len(self._labels)] = np.c_[palette(len(self._labels)) / 255, [0.55] * len(self._labels)][1:]
+        colours[: len(self._labels)] = np.c_[palette(len(self._labels) + 1)[1:] / 255, [0.55] * len(self._labels)]
+        colours[self._background] = 0
         classes = at_shape(mask, (min(height, _DRAWN_PX), min(width, _DRAWN_PX)))
         axes.imshow(colours[classes], extent=(0, width, height, 0), interpolation="nearest", zorder=2)
-        if shown := [index for index in np.unique(classes).tolist() if index not in (0, VOID)][:10]:
+        if shown := [index for index in np.unique(classes).tolist() if colours[index, 3]][:10]:
             names = [self._labels[index][:30].replace("$", r"\$").lstrip("_") for index in shown]
             axes.legend(
                 [Patch(color=tuple(colours[index, :3])) for index in shown], names, fontsize=7, loc="upper right"
@@ -197,26 +188,6 @@ class Segmentation(haltwise.Task):
 
 def _is_answer(target: Any) -> bool:
     return isinstance(target, Mapping) and isinstance(target.get("mask"), Mask)
-
-
-def _order(label: str) -> tuple[bool, float, str]:
-    """The background first, and numbers by their value."""
-    return label != BACKGROUND, int(label) if re.fullmatch("[0-9]{1,9}", label) else math.inf, label
-
-
-def _check_labels(labels: Sequence[str], unnamed: Sequence[str]) -> None:
-    if len(labels) < 2:
-        raise haltwise.HaltwiseError(
-            "the training masks hold one class, and two are needed. If the objects have only boxes, use the preset "
-            "detect."
-        )
-    if len(labels) > MOST_CLASSES:
-        raise haltwise.HaltwiseError(
-            f"the masks have {len(labels):,} values between them, and there can be {MOST_CLASSES} classes. If their "
-            "edges were smoothed, or each object has a value of its own, export them with one value for each class."
-        )
-    if odd := [each for each in unnamed if each in labels]:
-        haltwise.notice(f"{len(odd)} value(s) in the masks, such as {odd[0]}, are not in the list of classes.")
 
 
 def _table(truth: NDArray[Any], given: NDArray[Any], count: int) -> NDArray[np.int64]:

@@ -27,8 +27,8 @@ def scene():
 
 def test_the_foreground_is_what_boxes_touch():
     network, tokens, targets = scene()
-    assert network.head.foreground(network.core(tokens), targets).nonzero().tolist() == [[0, 5], [0, 6]]
-    assert not network.head.foreground(network.core(tokens), [truth(), truth()]).any()
+    assert network.head.marked_tokens(network.core(tokens), targets).nonzero().tolist() == [[0, 5], [0, 6]]
+    assert not network.head.marked_tokens(network.core(tokens), [truth(), truth()]).any()
 
 
 def test_the_losses_by_hand_with_a_constant_gate():
@@ -45,11 +45,11 @@ def test_a_segment_that_has_halted_teaches_the_gate_no_more():
     network, tokens, targets = scene()
     for weight in network.gate.parameters():
         torch.nn.init.zeros_(weight)
-    options = Cascade.Options(full_share=0, lowest_threshold=0.2, highest_threshold=0.3)
-    losses = Cascade(options).losses(network, tokens, targets, 1.0)
-    assert (losses.readout.depths.max(), losses.termination.item()) == (1, pytest.approx(22 / 4 * math.log(2)))
+    torch.nn.init.constant_(network.gate.segment_out.bias, math.log(19))
+    losses = Cascade(Cascade.Options(full_share=0)).losses(network, tokens, targets, 1.0)
+    assert (losses.readout.depths.max(), losses.termination.item()) == (1, pytest.approx(22 / 4 * math.log(20 / 19)))
 
 
 def test_a_head_with_no_foreground_is_refused():
-    with pytest.raises(haltwise.HaltwiseError, match="ClassHead has no `foreground`"):
+    with pytest.raises(haltwise.HaltwiseError, match="ClassHead has no `marked_tokens`"):
         Cascade(Cascade.Options()).losses(make_network(), make_tokens(), TARGETS, 0.0)

@@ -19,7 +19,7 @@ def rows(table):
 
 def test_rates_are_scikit_learns():
     true, given = np.random.default_rng(0).choice(list("abc"), (2, 50)).tolist()
-    found = _rates(toys.prepare(toys.texts()).loaded.task.confusions([{"label": each} for each in given], true))
+    found = _rates(toys.prepare(toys.texts()).loaded.task.confusion_counts([{"label": each} for each in given], true))
     wanted = np.transpose(precision_recall_fscore_support(true, given)[:3])
     assert np.array([list(found[each].values()) for each in "abc"]) == pytest.approx(wanted)
 

@@ -11,7 +11,7 @@ from haltwise.config.layers import presets, read_layers
 from haltwise.evaluation.sweep import Sweep
 from haltwise.inference.folder import write_folder
 from haltwise.registry.registry import Registry
-from haltwise.training.capping import with_best_cap
+from haltwise.training.capping import best_cap, cut_to
 from haltwise.training.preparation import prepare_streams
 from haltwise.training.summary import opening, warn_if_unconverged
 from haltwise_detection.scoring import best_cut, match
@@ -30,6 +30,9 @@ def test_init_auto_takes_the_presets_model_and_settings_under_the_users_own(conv
     assert (config.init, config.modality.options["flip"], config.optimizer.lr) == (given["auto.image.init"], True, 0.5)
     assert f"starting from {config.init}" in "".join(capsys.readouterr())
     assert "--init auto" not in opening({"": stream})
+    assert haltwise.check_data("classify", tmp_path / "data", overrides=given)["is_usable"]
+    with pytest.raises(haltwise.HaltwiseError, match=r"core\.dim is 64"):
+        prepared("classify", tmp_path / "data", given | {"core.dim": 64})
 
 
 def test_without_it_nothing_is_fetched_and_few_examples_get_the_advice():
@@ -56,9 +59,9 @@ def test_steps_past_a_better_one_are_cut_off(converted, tmp_path, is_stack):
         torch.nn.init.normal_(weight, std=0.3)
     sweep, scores = Sweep(loaded, stream.validation), {1: 0.5, 2: 0.8, 3: 0.795}
     sweep.scores = lambda outcomes: {"metrics": {"miou": scores[max(outcomes[0].depths)]}}
-    assert with_best_cap(sweep) is loaded
+    assert best_cap(sweep) == 3
     scores[3] = 0.7
-    write_folder(tmp_path, {"": with_best_cap(sweep)}, {"": stream.record})
+    write_folder(tmp_path, {"": cut_to(loaded, best_cap(sweep))}, {"": stream.record})
     cut, whole = haltwise.load(tmp_path), haltwise.Model({"": loaded}, tmp_path)
     assert (cut.max_steps, cut.predict(images)[0].mask) == (2, whole.predict(images, steps=2)[0].mask)
     assert cut.predict(images)[0].mask != whole.predict(images)[0].mask
