@@ -11,10 +11,11 @@ trainer: {max_epochs: 100, max_time: 15m}
 auto:
   image:
     init: facebook/dinov2-small
-    modality: {size: 392, segment_px: 28}
-    core: {max_steps: 7, store: hide, exit_ratio: 0.25}
-    halting: {objective: cascade, choose_cap: true}
+    freeze: [encoder]  # With `backprop_steps`, so are the first four layers. Training those too wrecked the features.
+    modality: {size: 336, segment_px: 28}
+    core: {min_steps: 2, max_steps: 9, backprop_steps: 5, store: hide, exit_ratio: 0.25, last_exit: true}
+    halting: {objective: cascade, choose_cap: true, options: {warmup: 0.02, full_share: 0.15}}
     data: {batch_size: 4}
-    optimizer: {lr: 1.0e-3, pretrained_lr: 1.0e-4}
+    optimizer: {pretrained_lr: 4.0e-5}
     trainer: {check_val_every_n_epoch: 4}
     trace: {curves: false}

@@ -11,10 +11,11 @@ trainer: {max_epochs: 100, max_time: 15m}
 auto:
   image:
     init: facebook/dinov2-small
+    freeze: [encoder]
     modality: {size: 280, segment_px: 28}
-    core: {max_steps: 6, exit_ratio: 0.25}
+    core: {min_steps: 2, max_steps: 8, backprop_steps: 4, exit_ratio: 0.25, last_exit: true}
     halting: {choose_cap: true, options: {full_share: 0.3, warmup: 0.1}}
     data: {batch_size: 4}
-    optimizer: {lr: 1.0e-3, pretrained_lr: 5.0e-5}
+    optimizer: {pretrained_lr: 4.0e-5}
     trainer: {check_val_every_n_epoch: 2}
     trace: {curves: false}

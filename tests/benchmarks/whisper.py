@@ -173,7 +173,7 @@ def int8_rows(sides, peer, **options):
 
 
 def on_librispeech(sides, data, every):
-    tried = decoded(librispeech(data / "librispeech/train-clean-5"), 32)
+    tried = decoded(librispeech(data / "librispeech/train-clean-5"), max(32 // every, 2))
     runs, rivals = int8_rows(
         sides,
         best(sides.faster_whisper, [e for e in peer_settings(8, 32) if not e["vad_filter"]], tried, weighs_wer=True),
@@ -242,7 +242,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", nargs="+", default=["base"])
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth test clip")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth clip")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     for size in arguments.size:
