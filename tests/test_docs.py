@@ -156,7 +156,9 @@ def test_every_link_leads_to_a_page_and_a_heading():
 def test_the_comparison_pages_commands_run(run, trained):
     for name, modality in (("reviews", "text"), ("cells", "objects")):
         shutil.copytree(trained(modality).folder, f"runs/{name}")
-    traced, compared, _ = map(run, commands("docs/comparing.md"))
+    shutil.copytree(trained("objects").data, "cells")
+    traced, compared, *_ = map(run, commands("docs/comparing.md"))
+    assert "<html" in Path("errors.html").read_text()
     assert traced.startswith(f"Wrote {len(pd.read_csv('reviews-trace.csv'))} segments")
     assert re.findall(r"^(\S+):$", compared, re.M) == ["reviews-trace", "cells"]
     assert "spy" in Path("why.html").read_text()

@@ -2,10 +2,13 @@
 
 import json
 import os
+import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -17,6 +20,7 @@ from torchvision.ops import box_area, clip_boxes_to_image
 import haltwise
 from haltwise_detection.head import DenseHead
 from haltwise_detection.losses import Proposals, Truth
+from haltwise_detection.pasting import Scene, pasted
 from haltwise_detection.scoring import OVERLAPS, as_xywh, best_cut, disagreement, match
 from haltwise_detection.targets import Box, Objects, Unlabelled, as_objects, in_pixels, tile_contents
 from haltwise_runtime.decoding.base import Output
@@ -51,6 +55,8 @@ class Detection(haltwise.Task):
     class Options(BoxDecoder.Options):
         cells: int = Field(default=2, ge=1, le=8)
         """Each token proposes this many boxes across, and as many down."""
+        paste: int = Field(default=0, ge=0, le=32)
+        """In training, paste up to this many objects from other images into each, of rare classes as of common ones."""
 
     options: Options
 
@@ -125,6 +131,10 @@ class Detection(haltwise.Task):
     def attach(self, target: Objects, sample: haltwise.Sample) -> haltwise.Sample:
         corners = torch.tensor([box.corners for box in target.boxes]).view(-1, 4)
         return replace(sample, boxes=corners / torch.tensor(sample.segments.scale * 2))
+
+    def mix(self, target: Objects, sample: haltwise.Sample, others: Iterator[Scene]) -> Scene:
+        count = random.randint(0, self.options.paste) if self.options.paste else 0
+        return reduce(pasted, islice(others, count), (target, sample))
 
     def encode(self, target: Objects, sample: haltwise.Sample) -> Truth:
         moved = (self.attach(target, sample) if sample.boxes is None else sample).boxes

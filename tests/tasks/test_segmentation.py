@@ -1,4 +1,5 @@
 import json
+import random
 
 import numpy as np
 import PIL.Image
@@ -200,11 +201,15 @@ def test_splits_come_from_folders_and_an_image_without_a_mask_is_left_out(tmp_pa
 
 @pytest.fixture(scope="module")
 def prepared():
-    return toys.prepare([painting(each) for each in range(20)], TINY | {"modality.colour": 0}, "segment")
+    items = [
+        dict(zip(("image", "mask"), painting(each), strict=True)) if each % 2 else painting(each) for each in range(20)
+    ]
+    return toys.prepare(items, TINY | {"modality.colour": 0}, "segment")
 
 
 def test_augmentation_moves_a_mask_with_its_image(prepared):
     task, store, unknown = prepared.loaded.task, prepared.train, 0
+    random.seed(0)
     for index, target in enumerate(store.targets):
         sample = prepared.loaded.modality.augment(task.attach(target, store[index]))
         wanted, (red, green, _) = task.encode(target, sample), sample.values.int().permute(2, 0, 1)

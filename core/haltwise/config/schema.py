@@ -87,7 +87,7 @@ class Trainer(Options):
     max_epochs: int | None = Field(default=None, ge=1)
     max_steps: int | None = Field(default=None, ge=1)
     max_time: Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_seconds)] = None
-    precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"] = "32-true"
+    precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed", "auto"] = "32-true"
     accelerator: str = "auto"
     devices: Annotated[int, Field(ge=1)] | Annotated[list[int], Field(min_length=1)] | Literal["auto", -1] = 1
     num_nodes: int = Field(default=1, ge=1)

@@ -100,6 +100,8 @@ def _parts(item: object, index: int) -> tuple[Any, Any, Any]:
     if isinstance(item, Mapping):
         inputs = {name: value for name, value in item.items() if name not in (*TARGET_KEYS, "group")}
         targets = [item[name] for name in TARGET_KEYS if name in item]
+        if not targets and "mask" in inputs:  # Beside a label, it is a part of the input.
+            targets = [inputs.pop("mask")]
         if inputs and len(targets) == 1:  # Several inputs are the parts of a fused one.
             return inputs if len(inputs) > 1 else next(iter(inputs.values())), targets[0], item.get("group")
     if isinstance(item, tuple | list) and len(item) == 2:

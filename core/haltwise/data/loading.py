@@ -15,7 +15,7 @@ from haltwise.config.schema import Data
 from haltwise.data.cache import pickled
 from haltwise.data.seeding import borrowed_generators, derive_seed, reseed
 from haltwise.data.store import SampleStore
-from haltwise.interfaces.samples import Batch
+from haltwise.interfaces.samples import Batch, Sample
 
 _LENGTH_JITTER = 0.15
 _FEWEST_BATCHES = 8
@@ -124,11 +124,19 @@ class _RankBatches(_Copied, Dataset[RankBatch]):
         with borrowed_generators():
             for index in indices:
                 reseed(self.seed, its_pass, index)
-                target = store.targets[index]
-                sample = store.task.attach(target, store.whole(index))
+                target, sample = store.task.mix(*_attached(store, index), _others(store))
                 samples.append(store.modality.augment(sample) if augments else sample)
                 targets.append(store.task.encode(target, samples[-1]))
         return RankBatch(stream, indices, Batch.of(samples), targets, len(own) * self.ranks / len(everyones))
+
+
+def _attached(store: SampleStore, index: int) -> tuple[Any, Sample]:
+    return store.targets[index], store.task.attach(store.targets[index], store.whole(index))
+
+
+def _others(store: SampleStore) -> Iterator[tuple[Any, Sample]]:
+    while True:
+        yield _attached(store, random.choice(random.choice(store.strata)))
 
 
 @final

@@ -1,8 +1,10 @@
 """Reads examples into samples as they are needed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, final
 
 from haltwise.data.cache import CacheEntry, SampleCache
@@ -91,9 +93,18 @@ class SampleStore:
     def part(self, indices: Sequence[int]) -> "SampleStore":
         """Some of the examples, with nothing read again."""
         part = copy(self)
+        vars(part).pop("strata", None)
         for name in ("_checked", "examples", "targets", "lengths", "extents"):
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
+
+    @cached_property
+    def strata(self) -> list[list[int]]:
+        """The examples of each kind."""
+        found = defaultdict(list)
+        for index, kind in enumerate(self.task.strata(self.targets)):
+            found[kind].append(index)
+        return list(found.values())
 
     def whole(self, index: int) -> Sample:
         """In a store for training, no input is in windows."""

@@ -3,9 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, TypeVar
 
+from scipy.optimize import isotonic_regression
 from scipy.special import bdtr, rel_entr
 
 from haltwise.evaluation.scoring import drop, paired_interval
@@ -38,6 +39,9 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     if threshold is not None:
         by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
         max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
+    elif halts and (thresholds := _trained_thresholds(sweep)):
+        by_threshold = [{"threshold": each, **sweep.scores(sweep.at(each))} for each in (1.0, *thresholds)]
+        chosen = pick_by_trend(task, by_threshold, max_drop)
     elif halts:
         chosen, by_threshold = _by_quality(sweep, None, max_drop, by_steps[-1])
     rivals = None if rival is None else _by_quality(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
@@ -50,6 +54,13 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
         "by_steps": by_steps,
         "by_threshold": by_threshold,
     }
+
+
+def _trained_thresholds(sweep: Sweep) -> tuple[float, ...]:
+    loaded = sweep.loaded
+    objective = loaded.registry.load_all("objective").get(loaded.config.halting.objective)
+    is_its_rule = objective and loaded.config.stop_rule.name == objective.default_stop_rule
+    return objective._trained_thresholds if objective and is_its_rule else ()
 
 
 def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
@@ -100,7 +111,20 @@ def pick_threshold(
     passed = list(takewhile(lambda each: drop(task, each["metrics"], full["metrics"]) <= max_drop, cautious_first))
     while passed and worst_drop(len(passed) - 1) > max_drop + _TOLERATED_DOUBT:
         passed.pop()
-    passed = passed or [cautious_first[0]]
+    return _nearly_cheapest(passed or cautious_first[:1])
+
+
+def pick_by_trend(task: Task, full_first: Sequence[_Scores], max_drop: float) -> _Scores:
+    """Where halting mends about as many answers as it spoils, one failure is as much luck as one pass.
+
+    So the drops are first fitted with a curve that only rises as the threshold falls.
+    """
+    full, *others = full_first
+    trend = isotonic_regression([drop(task, each["metrics"], full["metrics"]) for each in others]).x
+    return _nearly_cheapest([full, *compress(others, trend <= max_drop)])
+
+
+def _nearly_cheapest(passed: Sequence[_Scores]) -> _Scores:
     cheapest = min(each["mean_steps"] for each in passed)
     return next(each for each in passed if each["mean_steps"] <= cheapest * (1 + _NEGLIGIBLE_STEPS))
 

@@ -11,7 +11,7 @@ from haltwise.interfaces.objective import Losses, Objective
 from haltwise.model.tokens import Tokens
 from haltwise_runtime import options as base
 
-_HIGHEST_THRESHOLD = 0.9
+_HIGHEST_THRESHOLD = 0.98
 
 
 @final
@@ -19,15 +19,15 @@ class Cascade(Objective):
     """For sparse targets, such as boxes: trains the answer after every step, and a gate that tells where none lies."""
 
     default_weight = 0.2
-    usual_threshold = 0.7
+    _trained_thresholds = (0.99, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7)
 
     class Options(base.Options):
-        warmup: float = Field(default=0.05, ge=0, le=1)
+        warmup: float = Field(default=0.02, ge=0, le=1)
         """The share of training during which nothing halts."""
-        full_share: float = Field(default=0.2, ge=0, le=1)
+        full_share: float = Field(default=0.1, ge=0, le=1)
         """After that, the share of inputs that still run whole to the cap, so that fixed depths are trained too."""
-        lowest_threshold: float = Field(default=0.4, ge=0, le=_HIGHEST_THRESHOLD)
-        """The others each draw a threshold between this and 0.9."""
+        lowest_threshold: float = Field(default=0.7, ge=0, le=_HIGHEST_THRESHOLD)
+        """The others each draw a threshold between this and 0.98."""
         exit_growth: float = Field(default=2.0, ge=0, le=8)
         """Each exit's loss is weighted by its step to this power."""
 

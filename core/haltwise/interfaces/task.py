@@ -1,7 +1,7 @@
 """A task knows the targets and the metrics, and takes inputs to results. Its head holds the weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -72,6 +72,10 @@ class _Targets(ABC):
     def attach(self, target: Any, sample: Sample) -> Sample:
         """Before augmentation, give the sample the `boxes` or the `mask` that must move with it."""
         return sample
+
+    def mix(self, target: Any, sample: Sample, others: Iterator[tuple[Any, Sample]]) -> tuple[Any, Sample]:
+        """In training, after `attach`, blend in some `others`. They are drawn at random, each of the `strata` alike."""
+        return target, sample
 
     @abstractmethod
     def encode(self, target: Any, sample: Sample) -> Any:

@@ -1,5 +1,6 @@
 """Attention over flat rows, with a back end for padded SDPA and one for ONNX."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,13 +34,13 @@ class KV(NamedTuple):
 
 
 def attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None = None) -> Float[Tensor, "row dim"]:
-    """`weigh` takes softmax's place. On a CPU, inference goes in groups that are padded only to their own longest."""
+    """`weigh` takes softmax's place. On a CPU, sequences go in groups that are padded only to their own longest."""
     is_plain = weigh is None and kv.turns is None and kv.rows.dim() == 2
     is_ragged = not (queries.index.is_even and kv.index.is_even)
-    if is_plain and is_ragged and queries.rows.is_cpu and not queries.rows.requires_grad:
+    if is_plain and is_ragged and queries.rows.is_cpu:
         groups = groups_of(queries.index.lengths, kv.index.lengths, queries.rows.shape[1])
         if len(groups) > 1:
-            return torch.cat([_padded_attention(*_group(queries, kv, each), heads, None) for each in groups])
+            return torch.cat([_padded_attention(*each, heads, None) for each in _split(queries, kv, groups)])
     return _padded_attention(queries, kv, heads, weigh)
 
 
@@ -48,7 +49,11 @@ def _padded_attention(queries: Queries, kv: KV, heads: int, weigh: Weigh | None)
     memory = kv.rows if kv.rows.shape[-1] == 2 * dim else kv.rows[..., : 2 * dim]
     keys, values = kv.index.pad(memory, 2, heads, dim // heads).permute(2, 0, 3, 1, 4).unbind()
     asked = queries.index.pad(queries.rows, heads, dim // heads).transpose(1, 2)
-    if weigh is None:
+    if weigh is None and asked.requires_grad and asked.is_cpu and asked.dtype == torch.bfloat16:
+        with torch.autocast("cpu", enabled=False):  # That kernel is compiled for each new length, and no faster.
+            given = (each if each is None else each.float() for each in (asked, keys, values, bias))
+            attended = F.scaled_dot_product_attention(*given).bfloat16()  # type: ignore[arg-type]
+    elif weigh is None:
         attended = F.scaled_dot_product_attention(asked, keys, values, bias)
     else:
         scores = asked @ keys.mT * (dim // heads) ** -0.5
@@ -100,10 +105,14 @@ def groups_of(queries: Indices, keys: Indices, dim: int) -> list[slice]:
     return [*groups, slice(start, len(seen))]
 
 
-def _group(queries: Queries, kv: KV, group: slice) -> tuple[Queries, KV]:
-    ours, theirs = (slice(*each.index.cu_seqlens[[group.start, group.stop]].tolist()) for each in (queries, kv))
-    log_weight = None if kv.log_weight is None else kv.log_weight[theirs]
-    return (
-        Queries(queries.rows[ours], PaddedIndex(queries.index.lengths[group])),
-        KV(kv.rows[theirs], PaddedIndex(kv.index.lengths[group]), log_weight),
-    )
+def _split(queries: Queries, kv: KV, groups: list[slice]) -> Iterator[tuple[Queries, KV]]:
+    """In one operation, since each slice's gradient would be as large as all of the rows."""
+    cuts = [each.start for each in groups] + [groups[-1].stop]
+    ours, theirs = (each.rows.split(np.diff(each.index.cu_seqlens[cuts]).tolist()) for each in (queries, kv))
+    for group, asking, seen in zip(groups, ours, theirs, strict=True):
+        start, stop = kv.index.cu_seqlens[[group.start, group.stop]]
+        log_weight = None if kv.log_weight is None else kv.log_weight[start:stop]
+        yield (
+            Queries(asking, PaddedIndex(queries.index.lengths[group])),
+            KV(seen, PaddedIndex(kv.index.lengths[group]), log_weight),
+        )

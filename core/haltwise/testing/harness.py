@@ -65,7 +65,7 @@ class Harness:
 def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     config, cls = _config(entry, fixtures), entry.load()
     modality = fixtures.registry.find("modality", config.modality.name or "").load()
-    if tied := modality.only_task or getattr(cls, "only_modality", None):
+    if tied := modality.only_task or (entry.kind == "task" and not cls._is_one_pass and cls.only_modality):
         raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
         layers = fixtures.layers.under({"task": {"name": entry.name}})
@@ -73,7 +73,7 @@ def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
         config = config.model_copy(update={"modality": found.modality, "encoder": found.encoder})
         chosen = some(examples, MOST_SOURCES)
         return _assemble(entry, fixtures, config, list(map(source_of, chosen)), [each.target for each in chosen])
-    if entry.kind not in ("modality", "encoder"):
+    if entry.kind not in ("modality", "encoder") and config.modality.name == stubs.NAME:
         return _assemble(entry, fixtures, config, stubs.noise(getattr(cls, "axes", None) or 1))
     modality = build(fixtures.registry, "modality", config.modality)
     if sources := known_sources(fixtures, modality, config):
@@ -113,6 +113,8 @@ def _config(entry: Entry, fixtures: Fixtures) -> Config:
     names |= {"block": None, "stop_rule": None, entry.kind: entry.name}
     if entry.kind == "encoder":
         names["modality"] = _modality_of(entry, fixtures, given)
+    if entry.kind == "task":
+        names["modality"] = entry.load().only_modality or stubs.NAME
     objective = names.pop("objective", "supervised") or ""
     given = fixtures.layers.resolve(names["modality"]) if given.modality.name in (None, names["modality"]) else given
 

@@ -60,6 +60,9 @@ class _TwoWayHead(Head):
     def beliefs(self, values: Tensor) -> Tensor:
         return torch.softmax(self.project(values), dim=-1)[..., None, :]
 
+    def marked_tokens(self, readout: Readout, targets: Sequence[int]) -> Tensor:
+        return (readout.segment == 0) & ~readout.is_padding
+
     def adequacy(self, early: Readout, final: Readout) -> Adequacy:
         agreement = 1 - (self.forward(early).softmax(dim=1) - self.forward(final).softmax(dim=1))[:, 0].abs()
         return Adequacy(agreement[:, None].expand_as(final.sizes), agreement)

@@ -17,6 +17,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
+from haltwise.inference.loaded import choose_device
 from haltwise.progress import say
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
@@ -63,6 +64,9 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
         max_time=None,
         limit_train_batches=None,
     )
+    if options.precision == "auto":
+        place = device or choose_device("cpu" if options.accelerator == "cpu" else None)
+        arguments["precision"] = "bf16-mixed" if _has_bfloat16(place) else "32-true"
     if device is not None:
         arguments["accelerator"] = device.type
         if device.type != "cpu" and device.index is not None and group.node_size == 1:
@@ -77,6 +81,13 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
         raise HaltwiseError(f"Lightning refuses the trainer settings: {error}") from error
     trainer.fit_loop.epoch_progress.increment_by(position.epoch)
     return trainer
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder: Path, tracker: Tracker | None) -> None:

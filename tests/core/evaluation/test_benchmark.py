@@ -14,7 +14,7 @@ import toys
 from components import built_in
 from haltwise.benchmark.bench import verdict
 from haltwise.evaluation.scoring import paired_interval, score
-from haltwise.evaluation.selection import pick_steps, pick_threshold
+from haltwise.evaluation.selection import pick_by_trend, pick_steps, pick_threshold
 from haltwise.evaluation.timing import LiveTensors, Times
 from haltwise.inference.datasets import split_store
 from haltwise_runtime.policy import Outcome, shuffle_depths
@@ -39,6 +39,17 @@ def test_depth_by_token_and_by_segment():
         "mean_segment_steps": 2.5,
         "depth_shares": [0.75, 0, 0, 0.25],
     }
+
+
+def test_a_trend_pools_a_failure_with_the_passes_below_it():
+    curve = [(1, 0.9, 4), (0.9, 0.88, 3), (0.8, 0.91, 2), (0.7, 0.85, 1.5), (0.6, 0.9, 1.1)]  # .005 twice, .025 twice.
+    curve = [scores(accuracy, threshold=threshold, mean_steps=steps) for threshold, accuracy, steps in curve]
+    assert [pick_by_trend(TASK, curve, each)["threshold"] for each in (0.004, 0.006, 0.024, 0.026)] == [
+        1,
+        0.8,
+        0.8,
+        0.6,
+    ]
 
 
 def test_the_threshold_stops_at_the_first_failure_and_spends_a_negligible_extra():

@@ -45,9 +45,9 @@ def test_a_segment_that_has_halted_teaches_the_gate_no_more():
     network, tokens, targets = scene()
     for weight in network.gate.parameters():
         torch.nn.init.zeros_(weight)
-    torch.nn.init.constant_(network.gate.segment_out.bias, math.log(19))
+    torch.nn.init.constant_(network.gate.segment_out.bias, math.log(99))
     losses = Cascade(Cascade.Options(full_share=0)).losses(network, tokens, targets, 1.0)
-    assert (losses.readout.depths.max(), losses.termination.item()) == (1, pytest.approx(22 / 4 * math.log(20 / 19)))
+    assert (losses.readout.depths.max(), losses.termination.item()) == (1, pytest.approx(22 / 4 * math.log(100 / 99)))
 
 
 def test_a_head_with_no_foreground_is_refused():

@@ -136,11 +136,12 @@ def test_a_rule_sees_the_pooled_read_out_that_the_head_would_get(exits, pinned, 
 
 @settings(max_examples=30)
 @given(batches(), st.sampled_from([0, 200]))
-@torch.no_grad()
 def test_attention_in_groups_of_like_length_equals_the_masked_path(tokens, call_flops):
     core, rule = make_core(schedule="AABB"), make_gate().rule()
     with mock.patch("haltwise.model.attention._CALL_FLOPS", call_flops):
-        torch.testing.assert_close(*(core(tokens, rule, execution=each).values for each in EXECUTIONS))
+        values = [core(tokens, rule, execution=each).values for each in EXECUTIONS]
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), core.block.parameters()) for each in values))
 
 
 def test_the_test_gate_really_halts_at_mixed_depths():
