@@ -30,5 +30,5 @@ auto:
     halting: {gates: input, max_drop: 0.01, options: {distillation: 1.0, full_share: 0.4, warmup: 0.1}}
     data: {batch_size: 16}
     optimizer: {lr: 1.0e-3, pretrained_lr: 4.0e-5}
-    trainer: {max_epochs: 10}
+    trainer: {max_epochs: 10, precision: auto}
     trace: {curves: false}

@@ -12,10 +12,11 @@ auto:
   image:
     init: facebook/dinov2-small
     freeze: [encoder]  # With `backprop_steps`, so are the first four layers. Training those too wrecked the features.
-    modality: {size: 336, segment_px: 28}
-    core: {min_steps: 2, max_steps: 9, backprop_steps: 5, store: hide, exit_ratio: 0.25, last_exit: true}
-    halting: {objective: cascade, choose_cap: true, options: {warmup: 0.02, full_share: 0.15}}
+    task: {paste: 4}
+    modality: {size: 336, segment_px: 28, colour: 0.4}
+    core: {max_steps: 9, backprop_steps: 5, store: hide, exit_ratio: 0.25, last_exit: true}
+    halting: {objective: cascade, choose_cap: true}
     data: {batch_size: 4}
     optimizer: {pretrained_lr: 4.0e-5}
-    trainer: {check_val_every_n_epoch: 4}
+    trainer: {precision: auto, check_val_every_n_epoch: 4}
     trace: {curves: false}

@@ -17,5 +17,5 @@ auto:
     halting: {choose_cap: true, options: {full_share: 0.3, warmup: 0.1}}
     data: {batch_size: 4}
     optimizer: {pretrained_lr: 4.0e-5}
-    trainer: {check_val_every_n_epoch: 2}
+    trainer: {precision: auto, check_val_every_n_epoch: 2}
     trace: {curves: false}

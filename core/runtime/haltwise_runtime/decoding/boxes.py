@@ -91,5 +91,5 @@ def _overlaps(some: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
     """The IoU of each pair."""
     (x0, y0, x1, y1), (u0, v0, u1, v1) = some.T[..., None], others.T.copy()
     width, height = np.minimum(x1, u1) - np.maximum(x0, u0), np.minimum(y1, v1) - np.maximum(y0, v0)
-    shared = width.clip(min=0) * height.clip(min=0)
+    shared = np.maximum(width, 0, out=width) * np.maximum(height, 0, out=height)
     return np.asarray(shared / ((x1 - x0) * (y1 - y0) + (u1 - u0) * (v1 - v0) - shared))
