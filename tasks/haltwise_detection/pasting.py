@@ -1,6 +1,7 @@
 """Copy-paste augmentation (Ghiasi et al. 2021), with boxes alone: an object comes with a margin of its surroundings."""
 
 import random
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -25,9 +26,13 @@ def pasted(scene: Scene, donor: Scene) -> Scene:
     (objects, sample), (their_objects, theirs) = scene, donor
     assert sample.boxes is not None
     assert theirs.boxes is not None
-    if not (choices := [index for index, box in enumerate(their_objects.boxes) if not box.is_optional]):
+    by_class = defaultdict(list)
+    for index, box in enumerate(their_objects.boxes):
+        if not box.is_optional:
+            by_class[box.label].append(index)
+    if not by_class:
         return scene
-    x0, y0, x1, y1 = _surroundings(theirs.boxes[random.choice(choices)], theirs.values)
+    x0, y0, x1, y1 = _surroundings(theirs.boxes[random.choice(random.choice([*by_class.values()]))], theirs.values)
     height, width = sample.values.shape[:2]
     zoom = min(_ZOOM ** random.uniform(-1, 1), _LARGEST_SHARE * min(width / (x1 - x0), height / (y1 - y0)))
     columns, rows = max(1, round((x1 - x0) * zoom)), max(1, round((y1 - y0) * zoom))

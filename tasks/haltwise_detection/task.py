@@ -56,7 +56,7 @@ class Detection(haltwise.Task):
         cells: int = Field(default=2, ge=1, le=8)
         """Each token proposes this many boxes across, and as many down."""
         paste: int = Field(default=0, ge=0, le=32)
-        """In training, paste up to this many objects from other images into each, of rare classes as of common ones."""
+        """In training, paste up to this many objects from other images into each. Rare classes are favoured."""
 
     options: Options
 
@@ -132,7 +132,7 @@ class Detection(haltwise.Task):
         corners = torch.tensor([box.corners for box in target.boxes]).view(-1, 4)
         return replace(sample, boxes=corners / torch.tensor(sample.segments.scale * 2))
 
-    def mix(self, target: Objects, sample: haltwise.Sample, others: Iterator[Scene]) -> Scene:
+    def mix_examples(self, target: Objects, sample: haltwise.Sample, others: Iterator[Scene]) -> Scene:
         count = random.randint(0, self.options.paste) if self.options.paste else 0
         return reduce(pasted, islice(others, count), (target, sample))
 

@@ -21,12 +21,13 @@ TARGET_KEYS = ("label", "target", "labels", "tags")
 class _Item:
     dataset: Any
     index: int
+    has_mask: bool
 
     def parts(self) -> tuple[Any, Any, Any]:
         # Seeded, so that a dataset with random transforms is the same data each time it is given.
         with borrowed_generators():
             reseed("item", self.index)
-            return _parts(self.dataset[self.index], self.index)
+            return _parts(self.dataset[self.index], self.index, has_mask=self.has_mask)
 
 
 def source_of(example: Example) -> Any:
@@ -58,9 +59,9 @@ def dataset_examples(dataset: Any, request: ReadRequest) -> list[Example]:
     classes = check_class_names(_classes(dataset))
     examples = []
     for index in tracked(range(len(dataset)), "Listing the dataset"):
-        item = _Item(dataset, index)
+        item = _Item(dataset, index, request.target_kind == "pixel_classes")
         _, target, group = item.parts()
-        if request.target_kind == "pixel_classes":  # As a list, it would take eight bytes a pixel.
+        if item.has_mask:  # As a list, it would take eight bytes a pixel.
             target = {"mask": target, "labels": classes}
         target, group = (each.tolist() if hasattr(each, "tolist") else each for each in (target, group))
         group = None if group is None or request.group_column == "none" else str(group)
@@ -95,12 +96,12 @@ def _classes(dataset: Any) -> list[Any]:
     return list(getattr(dataset, "classes", ()))
 
 
-def _parts(item: object, index: int) -> tuple[Any, Any, Any]:
+def _parts(item: object, index: int, *, has_mask: bool) -> tuple[Any, Any, Any]:
     """The input, the target and the group."""
     if isinstance(item, Mapping):
         inputs = {name: value for name, value in item.items() if name not in (*TARGET_KEYS, "group")}
         targets = [item[name] for name in TARGET_KEYS if name in item]
-        if not targets and "mask" in inputs:  # Beside a label, it is a part of the input.
+        if not targets and has_mask and "mask" in inputs:
             targets = [inputs.pop("mask")]
         if inputs and len(targets) == 1:  # Several inputs are the parts of a fused one.
             return inputs if len(inputs) > 1 else next(iter(inputs.values())), targets[0], item.get("group")

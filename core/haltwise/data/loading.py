@@ -124,7 +124,7 @@ class _RankBatches(_Copied, Dataset[RankBatch]):
         with borrowed_generators():
             for index in indices:
                 reseed(self.seed, its_pass, index)
-                target, sample = store.task.mix(*_attached(store, index), _others(store))
+                target, sample = store.task.mix_examples(*_attached(store, index), _others(store))
                 samples.append(store.modality.augment(sample) if augments else sample)
                 targets.append(store.task.encode(target, samples[-1]))
         return RankBatch(stream, indices, Batch.of(samples), targets, len(own) * self.ranks / len(everyones))

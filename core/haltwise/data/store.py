@@ -102,7 +102,7 @@ class SampleStore:
     def strata(self) -> list[list[int]]:
         """The examples of each kind."""
         found = defaultdict(list)
-        for index, kind in enumerate(self.task.strata(self.targets)):
+        for index, kind in enumerate(self.task.strata([each.target for each in self.examples])):
             found[kind].append(index)
         return list(found.values())
 

@@ -206,7 +206,7 @@ def _with_rule(loaded: LoadedModel, name: str | None) -> LoadedModel:
         raise HaltwiseError(f"this model has no gate. Train one with `haltwise train distil --init`, {way_out}.")
     if network.core.exits.are_untrained:
         notice("this model's exits are untrained, so halting will cost it much. Run `haltwise train distil --init`.")
-    objective = loaded.registry.load_all("objective").get(config.halting.objective) if name else None
+    objective = loaded.objective_class if name else None
     if objective and network.stop_rule.needs_gate and name != objective.default_stop_rule:
         notice(f"this gate was trained for the rule {objective.default_stop_rule!r}, and may do worse under {name!r}.")
     return loaded

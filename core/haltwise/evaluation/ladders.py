@@ -39,7 +39,7 @@ def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     rules = [Component(name="margin" if has_leads and _is_built_in(loaded, "margin") else "change")]
     if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
         rules.append(own)
-    elif gate and (objective := loaded.registry.load_all("objective").get(loaded.config.halting.objective)):
+    elif gate and (objective := loaded.objective_class):
         rules.append(Component(name=objective.default_stop_rule))  # An earlier search saved another in its place.
     return list({each.name: each for each in rules}.values())
 

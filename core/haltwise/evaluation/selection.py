@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, takewhile
 from typing import Any, TypeVar
 
+import numpy as np
 from scipy.optimize import isotonic_regression
 from scipy.special import bdtr, rel_entr
 
@@ -19,6 +20,8 @@ _THRESHOLDS = (
     1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,
     0.4, 0.3, 0.2, 0.1, 0.05, 0.02,
 )  # fmt: skip
+_TREND_THRESHOLDS = (1.0, 0.99, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7, 0.5, 0.3, 0.1)
+_CLEAR_FAILURE = 0.05
 _CURVE_STRIDE = 3
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
@@ -33,18 +36,16 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
 
     With a given `threshold`, the baselines may lose as much as that does, if it is more than `max_drop`.
     """
-    task = sweep.loaded.task
+    task, objective = sweep.loaded.task, sweep.loaded.objective_class
+    search = _by_trend if objective and objective._learns_halted else _by_quality
     by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in sweep.depths]
     chosen, by_threshold, rival = by_steps[-1], [], sweep.rival
     if threshold is not None:
         by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
         max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
-    elif halts and (thresholds := _trained_thresholds(sweep)):
-        by_threshold = [{"threshold": each, **sweep.scores(sweep.at(each))} for each in (1.0, *thresholds)]
-        chosen = pick_by_trend(task, by_threshold, max_drop)
     elif halts:
-        chosen, by_threshold = _by_quality(sweep, None, max_drop, by_steps[-1])
-    rivals = None if rival is None else _by_quality(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
+        chosen, by_threshold = search(sweep, None, max_drop, by_steps[-1])
+    rivals = None if rival is None else search(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
     return {
         "examples": len(sweep.store),
         "max_drop": max_drop,
@@ -56,11 +57,15 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     }
 
 
-def _trained_thresholds(sweep: Sweep) -> tuple[float, ...]:
-    loaded = sweep.loaded
-    objective = loaded.registry.load_all("objective").get(loaded.config.halting.objective)
-    is_its_rule = objective and loaded.config.stop_rule.name == objective.default_stop_rule
-    return objective._trained_thresholds if objective and is_its_rule else ()
+def _by_trend(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
+    """The choice, and all that were tried. Only a failure that no trend could make up for ends the search."""
+    task, tried = sweep.loaded.task, list[_Scores]()
+    for threshold in _THRESHOLDS[::2] if rule else _TREND_THRESHOLDS:
+        tried.append({"threshold": threshold, **sweep.scores(sweep.at(threshold, rule))})
+        is_hopeless = drop(task, tried[-1]["metrics"], full["metrics"]) > max_drop + _CLEAR_FAILURE
+        if is_hopeless or tried[-1]["mean_steps"] <= sweep.loaded.config.core._least_steps:
+            break
+    return pick_by_trend(task, tried, max_drop), tried
 
 
 def _by_quality(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
@@ -117,11 +122,12 @@ def pick_threshold(
 def pick_by_trend(task: Task, full_first: Sequence[_Scores], max_drop: float) -> _Scores:
     """Where halting mends about as many answers as it spoils, one failure is as much luck as one pass.
 
-    So the drops are first fitted with a curve that only rises as the threshold falls.
+    So the drops are first fitted with a curve that only rises as the threshold falls. The choice passes on both.
     """
     full, *others = full_first
-    trend = isotonic_regression([drop(task, each["metrics"], full["metrics"]) for each in others]).x
-    return _nearly_cheapest([full, *compress(others, trend <= max_drop)])
+    drops = [drop(task, each["metrics"], full["metrics"]) for each in others]
+    worst = np.maximum(isotonic_regression(drops).x, drops) if others else np.zeros(0)
+    return _nearly_cheapest([full, *compress(others, worst <= max_drop)])
 
 
 def _nearly_cheapest(passed: Sequence[_Scores]) -> _Scores:

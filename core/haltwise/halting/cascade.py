@@ -19,7 +19,7 @@ class Cascade(Objective):
     """For sparse targets, such as boxes: trains the answer after every step, and a gate that tells where none lies."""
 
     default_weight = 0.2
-    _trained_thresholds = (0.99, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7)
+    _learns_halted = True
 
     class Options(base.Options):
         warmup: float = Field(default=0.02, ge=0, le=1)

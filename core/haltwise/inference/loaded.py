@@ -1,6 +1,7 @@
 """A model in memory, and where and in what precision it runs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, final
@@ -14,6 +15,7 @@ from haltwise.inference.stepping import TorchStepper
 from haltwise.interfaces.fusion import Fused
 from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.network import Network, StopRule
+from haltwise.interfaces.objective import Objective
 from haltwise.interfaces.reader import ReadRequest
 from haltwise.interfaces.runner import Runner
 from haltwise.interfaces.task import Task
@@ -94,6 +96,14 @@ class LoadedModel(Pipeline):
     @torch.inference_mode()
     def outcomes(self, finished: Finished) -> list[Outcome]:
         return self.runner.outcomes(finished, self.task.decode)
+
+    @property
+    def objective_class(self) -> type[Objective] | None:
+        """That of its training, whose plugin need no longer be installed."""
+        with suppress(HaltwiseError):
+            found: type[Objective] = self.registry.find("objective", self.config.halting.objective).load()
+            return found
+        return None
 
     @property
     def read_request(self) -> ReadRequest:

@@ -32,8 +32,7 @@ class Objective(ABC):
     """`halting.weight`, unless the config sets it. A larger one must lower the depth."""
     usual_threshold: ClassVar[float] = 0.9
     """Where validation watches the depth during training, and where `halting.target_steps` holds it."""
-    # For a model that learns its task under halting, and so has answers of its own there: those that are worth a try.
-    _trained_thresholds: ClassVar[tuple[float, ...]] = ()
+    _learns_halted: ClassVar[bool] = False  # Whether halting gives other answers than full depth, and as good ones.
 
     def __init__(self, options: Any) -> None:
         self.options = options

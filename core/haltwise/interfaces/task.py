@@ -73,8 +73,11 @@ class _Targets(ABC):
         """Before augmentation, give the sample the `boxes` or the `mask` that must move with it."""
         return sample
 
-    def mix(self, target: Any, sample: Sample, others: Iterator[tuple[Any, Sample]]) -> tuple[Any, Sample]:
-        """In training, after `attach`, blend in some `others`. They are drawn at random, each of the `strata` alike."""
+    def mix_examples(self, target: Any, sample: Sample, others: Iterator[tuple[Any, Sample]]) -> tuple[Any, Sample]:
+        """In training, after `attach`, blend in some `others`. Samples are cached, so change only copies.
+
+        There is no end to the others. They are drawn at random from the training split, each of its `strata` alike.
+        """
         return target, sample
 
     @abstractmethod

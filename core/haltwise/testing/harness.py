@@ -65,7 +65,11 @@ class Harness:
 def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     config, cls = _config(entry, fixtures), entry.load()
     modality = fixtures.registry.find("modality", config.modality.name or "").load()
-    if tied := modality.only_task or (entry.kind == "task" and not cls._is_one_pass and cls.only_modality):
+    has_targets = fixtures.data is not None or "toy_target" in vars(cls)
+    if (
+        tied := (entry.kind == "task" and not (has_targets and cls._is_one_pass) and cls.only_modality)
+        or modality.only_task
+    ):
         raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
         layers = fixtures.layers.under({"task": {"name": entry.name}})

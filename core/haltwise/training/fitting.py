@@ -67,6 +67,7 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
     if options.precision == "auto":
         place = device or choose_device("cpu" if options.accelerator == "cpu" else None)
         arguments["precision"] = "bf16-mixed" if _has_bfloat16(place) else "32-true"
+        say(f"Training in {arguments['precision']}, which suits this {place.type}.")
     if device is not None:
         arguments["accelerator"] = device.type
         if device.type != "cpu" and device.index is not None and group.node_size == 1:
@@ -87,7 +88,7 @@ def _has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def fit(trainer: Trainer, module: HaltingModule, checkpoint: Checkpoint, folder: Path, tracker: Tracker | None) -> None:

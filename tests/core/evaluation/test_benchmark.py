@@ -52,6 +52,12 @@ def test_a_trend_pools_a_failure_with_the_passes_below_it():
     ]
 
 
+def test_a_trend_never_excuses_the_failure_itself():
+    curve = [(1, 0.9, 4), (0.9, 0.87, 1.55), (0.8, 0.92, 1.5)]
+    curve = [scores(accuracy, threshold=threshold, mean_steps=steps) for threshold, accuracy, steps in curve]
+    assert pick_by_trend(TASK, curve, 0.01)["threshold"] == 0.8
+
+
 def test_the_threshold_stops_at_the_first_failure_and_spends_a_negligible_extra():
     curve = [(1, 0.9, 4), (0.9, 0.9, 2.05), (0.8, 0.895, 2), (0.7, 0.88, 1.5), (0.6, 0.9, 1.1)]
     curve = [scores(accuracy, threshold=threshold, mean_steps=steps) for threshold, accuracy, steps in curve]
