@@ -20,7 +20,7 @@ _THRESHOLDS = (
     1.0, 0.9999, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.97, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.6, 0.5,
     0.4, 0.3, 0.2, 0.1, 0.05, 0.02,
 )  # fmt: skip
-_TREND_THRESHOLDS = (1.0, 0.99, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7, 0.5, 0.3, 0.1)
+_TREND_THRESHOLDS = (1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7, 0.5, 0.3, 0.1)
 _CLEAR_FAILURE = 0.05
 _CURVE_STRIDE = 3
 _NEGLIGIBLE_STEPS = 0.05
@@ -37,15 +37,17 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     With a given `threshold`, the baselines may lose as much as that does, if it is more than `max_drop`.
     """
     task, objective = sweep.loaded.task, sweep.loaded.objective_class
-    search = _by_trend if objective and objective._learns_halted else _by_quality
+    learns_halted = objective and objective._learns_halted  # Then no other rule is a fair rival to its own.
     by_steps = [{"steps": steps, **sweep.scores(sweep.fixed(steps))} for steps in sweep.depths]
-    chosen, by_threshold, rival = by_steps[-1], [], sweep.rival
+    chosen, by_threshold, rival = by_steps[-1], [], None if learns_halted else sweep.rival
     if threshold is not None:
         by_threshold = [chosen := {"threshold": threshold, **sweep.scores(sweep.at(threshold))}]
         max_drop = max(max_drop, drop(task, chosen["metrics"], by_steps[-1]["metrics"]))
+    elif halts and learns_halted:
+        chosen, by_threshold = _by_trend(sweep, max_drop, by_steps[-1])
     elif halts:
-        chosen, by_threshold = search(sweep, None, max_drop, by_steps[-1])
-    rivals = None if rival is None else search(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
+        chosen, by_threshold = _by_quality(sweep, None, max_drop, by_steps[-1])
+    rivals = None if rival is None else _by_quality(sweep, rival, max_drop, by_steps[-1])[0]["threshold"]
     return {
         "examples": len(sweep.store),
         "max_drop": max_drop,
@@ -57,11 +59,11 @@ def choose_depths(sweep: Sweep, max_drop: float, *, halts: bool, threshold: floa
     }
 
 
-def _by_trend(sweep: Sweep, rule: StopRule | None, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
+def _by_trend(sweep: Sweep, max_drop: float, full: _Scores) -> tuple[_Scores, list[_Scores]]:
     """The choice, and all that were tried. Only a failure that no trend could make up for ends the search."""
     task, tried = sweep.loaded.task, list[_Scores]()
-    for threshold in _THRESHOLDS[::2] if rule else _TREND_THRESHOLDS:
-        tried.append({"threshold": threshold, **sweep.scores(sweep.at(threshold, rule))})
+    for threshold in _TREND_THRESHOLDS:
+        tried.append({"threshold": threshold, **sweep.scores(sweep.at(threshold))})
         is_hopeless = drop(task, tried[-1]["metrics"], full["metrics"]) > max_drop + _CLEAR_FAILURE
         if is_hopeless or tried[-1]["mean_steps"] <= sweep.loaded.config.core._least_steps:
             break
