@@ -164,6 +164,40 @@ def test_the_comparison_pages_commands_run(run, trained):
     assert "spy" in Path("why.html").read_text()
 
 
+@pytest.mark.slow
+def test_the_dna_tutorial_runs(run, monkeypatch):
+    quick = [f"{key}={value}" for key, value in (toys.QUICK | {"trainer.max_epochs": 1}).items()]
+    monkeypatch.setattr(haltwise, "train", with_overrides(haltwise.train, quick))
+    Path("dna.py").write_text(toys.blocks("docs/tutorial-dna.md", "python")[0])
+    genes = ["".join(np.random.default_rng(n).choice(list("ACGT"), 30)) for n in range(60)]
+    Path("genes.fa").write_text("".join(f">gene{n} kind{n % 2}\n{e[:20]}\n{e[20:]}\n" for n, e in enumerate(genes)))
+    Path("motifs.csv").write_text(
+        "input,region,start,end\n" + "".join(f"genes.fa:gene{n},box,12,18\n" for n in range(60))
+    )
+    check, train, predict, compare = commands("docs/tutorial-dna.md")
+    run(check)
+    run([each for each in train if each != "3"])
+    assert "label=kind" in run(predict)
+    assert re.search(r"dna \(test, 2 seeds\):.*On “box” it takes", run(compare), re.S)
+
+    Path("dna.py").write_text(Path("dna.py").read_text().replace('"ACGTN"', '"TGCAN"'))
+    with pytest.warns(haltwise.Notice, match="the file dna.py has changed since"):
+        haltwise.load("runs/dna/seed-1", plugins=["dna.py"])
+
+
+def test_the_gate_learns_in_ones_own_loop(trained):
+    shutil.copytree(trained("text").folder, "runs/reviews")
+    names = dict(zip(("texts", "labels"), zip(*toys.texts(2), strict=True), strict=True))
+    for block in toys.blocks("docs/own-loop.md", "python"):
+        exec(block, names)
+    assert (names["accuracy"] > 0.95, names["steps"] < 2) == (True, True)
+    before, tuned, saved = (
+        each.predict(["a spy"])[0].score
+        for each in (trained("text").model, names["tuned"], haltwise.load("runs/tuned"))
+    )
+    assert before != tuned == saved
+
+
 def test_the_budget_pages_commands_run(run, trained):
     def validated(**depth):
         return haltwise.evaluate("runs/reviews", "reviews.csv", split="validation", **depth)

@@ -3,6 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from haltwise.report.profiles import profiles
+from haltwise.report.tracefile import Details, checked
+
 
 def planted(examples=200, segments=10, *, seed=0, shift=0.0, slope=0.0, by_class=0.0, by_error=0.0, modality="text"):
     """Each example has a level of its own, so its segments are far from independent."""
@@ -28,3 +31,8 @@ def planted(examples=200, segments=10, *, seed=0, shift=0.0, slope=0.0, by_class
             "threshold": 0.9,
         }
     )
+
+
+def profile(name="a", frame=None, **options):
+    (only,) = profiles(name, checked(planted(**options) if frame is None else frame, name), Details(), is_only=False)
+    return only

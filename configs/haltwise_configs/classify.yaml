@@ -14,6 +14,10 @@ by_modality:
   array:
     core: {dim: 64, dropout: 0.1}
     data: {batch_size: 32}
+  video:
+    core: {dim: 64}
+    halting: {gates: segment}
+    data: {batch_size: 16}
 auto:
   text:
     init: sentence-transformers/all-MiniLM-L6-v2

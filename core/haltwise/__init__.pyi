@@ -5,9 +5,11 @@ from .benchmark.bench import bench
 from .data.problems import checking
 from .errors import HaltwiseError, Notice, notice
 from .evaluation.calibration import calibrate
+from .evaluation.comparing import compare
 from .evaluation.scoring import evaluate
 from .evaluation.tracing import trace
 from .exporting.run import export
+from .halting.making import make_objective
 from .inference.predictor import Model, load
 from .interfaces.decoding import DecoderTask
 from .interfaces.head import Adequacy, Head
@@ -16,7 +18,7 @@ from .interfaces.network import Network, StopRule
 from .interfaces.objective import Losses, Objective
 from .interfaces.problem import Case, Problem
 from .interfaces.reader import Reader, ReadRequest
-from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, windows
+from .interfaces.samples import Batch, Sample, Segments, stretches, tiles, tubes, windows
 from .interfaces.task import Task, WritingTask
 from .lab.running import probe
 from .model.block import Block, Context, TransformerBlock
@@ -30,7 +32,6 @@ from .pretrained.family import Conversion, Family, Outputs
 from .pretrained.hub import Pretrained
 from .registry.hooks import Register, hookimpl
 from .registry.registry import register
-from .report.comparison import compare
 from .shared import (
     CoreOptions,
     Example,
@@ -49,11 +50,74 @@ from .training.checkup import check_data
 from .training.run import train
 
 __all__ = [
-    "Adequacy", "Batch", "Block", "Case", "Context", "Continuation", "Conversion", "Core", "CoreOptions", "DecoderTask",
-    "Encoder", "Example", "Excerpt", "Family", "Gate", "HaltwiseError", "Head", "Losses", "Modality", "Model",
-    "Network", "Notice", "NumpyModality", "Objective", "Options", "Outputs", "Pieces", "Prediction", "Pretrained",
-    "Problem", "ReadRequest", "Reader", "Readout", "Register", "Running", "Sample", "Scores", "Segments", "StopRule",
-    "Task", "Tokens", "TransformerBlock", "Wording", "WritingTask", "accelerate", "bench", "calibrate", "check_data",
-    "check_plugin", "checking", "compare", "convert", "evaluate", "export", "hookimpl", "load", "log_model", "notice",
-    "probe", "read_array", "read_list", "read_text", "register", "stretches", "tiles", "trace", "train", "windows",
+    "Adequacy",
+    "Batch",
+    "Block",
+    "Case",
+    "Context",
+    "Continuation",
+    "Conversion",
+    "Core",
+    "CoreOptions",
+    "DecoderTask",
+    "Encoder",
+    "Example",
+    "Excerpt",
+    "Family",
+    "Gate",
+    "HaltwiseError",
+    "Head",
+    "Losses",
+    "Modality",
+    "Model",
+    "Network",
+    "Notice",
+    "NumpyModality",
+    "Objective",
+    "Options",
+    "Outputs",
+    "Pieces",
+    "Prediction",
+    "Pretrained",
+    "Problem",
+    "ReadRequest",
+    "Reader",
+    "Readout",
+    "Register",
+    "Running",
+    "Sample",
+    "Scores",
+    "Segments",
+    "StopRule",
+    "Task",
+    "Tokens",
+    "TransformerBlock",
+    "Wording",
+    "WritingTask",
+    "accelerate",
+    "bench",
+    "calibrate",
+    "check_data",
+    "check_plugin",
+    "checking",
+    "compare",
+    "convert",
+    "evaluate",
+    "export",
+    "hookimpl",
+    "load",
+    "log_model",
+    "make_objective",
+    "notice",
+    "probe",
+    "read_array",
+    "read_list",
+    "read_text",
+    "register",
+    "stretches",
+    "tiles",
+    "trace",
+    "train",
+    "tubes",
+    "windows",
 ]  # fmt: skip

@@ -72,6 +72,13 @@ class SpeechTask(haltwise.Task):
         has_word = ((words[:, 0] < ends - 1e-3) & (words[:, 1] > starts + 1e-3)).any(axis=1)
         return ["a word emitted" if each else "nothing emitted" for each in has_word]
 
+    def find_regions(
+        self, answer: Mapping[str, Any], target: str | None, segments: haltwise.Segments
+    ) -> list[tuple[str, Sequence[float]]]:
+        """Where the model hears words."""
+        words = answer.get("words", ()) if segments.ids.dim() == 1 else ()
+        return [("speech", (word["start"], word["end"])) for word in words]
+
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         axes.set_title(textwrap.fill(answer["text"][:200], 50, max_lines=3), fontsize="small", parse_math=False)
         shown_to = axes.get_xlim()[1]  # Of a long recording, only the start is drawn.

@@ -1,4 +1,4 @@
-"""Classification: one label for each input, several, or one for each word or place."""
+"""Classification: one label for each input, several, or one for each word or place. And regression."""
 
 import haltwise
 
@@ -7,6 +7,7 @@ import haltwise
 def register_tasks(register: haltwise.Register) -> None:
     register("classification", "haltwise_classification.task:Classification")
     register("multilabel", "haltwise_classification.multilabel:MultiLabel")
+    register("regression", "haltwise_classification.regression:Regression")
     register("tagging", "haltwise_classification.tagging:Tagging")
 
 

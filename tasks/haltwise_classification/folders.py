@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import final
 
 import haltwise
+from haltwise_runtime.examples import suffix_among
 
 _LITTER = frozenset({"__macosx", "@eadir", "__pycache__", "thumbs.db", "desktop.ini"})
 _NOTES = re.compile(r"(readme|licen[cs]e)(\.(txt|md|rst))?", re.IGNORECASE)
@@ -24,7 +25,7 @@ class ClassFolders(haltwise.Reader):
         folders = list(_classes(path)) if path.is_dir() else []
         # One folder that holds no input itself is not a class, but the folder round a download.
         files = folders[0].iterdir() if len(folders) == 1 else (file for each in folders for file in _files(each))
-        inputs = (file for file in files if file.suffix.lower() in request.suffixes and not _NOTES.fullmatch(file.name))
+        inputs = (file for file in files if suffix_among(file, request.suffixes) and not _NOTES.fullmatch(file.name))
         return any(each.stem.lower() not in _SPLITS for each in inputs)
 
     def read(self, path: Path, request: haltwise.ReadRequest) -> Iterator[haltwise.Example]:
@@ -50,8 +51,8 @@ class ClassFolders(haltwise.Reader):
         strays, empty = [file for file in strays if not _NOTES.fullmatch(file.name)], []
         for folder in folders:
             files = list(_files(folder))
-            inputs = [file for file in files if file.suffix.lower() in request.suffixes]
-            strays += [file for file in files if file.suffix.lower() not in request.suffixes]
+            inputs = [file for file in files if suffix_among(file, request.suffixes)]
+            strays += [file for file in files if not suffix_among(file, request.suffixes)]
             empty += [] if inputs else [folder.name]
             yield from (haltwise.Example(file, folder.name, str(file)) for file in inputs)
         if request.is_inline is None:  # Until the modality is known, a stray file is not known either.

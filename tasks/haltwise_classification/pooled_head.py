@@ -1,4 +1,4 @@
-"""What the heads for one label and for several have in common."""
+"""What the heads for one label, for several and for numbers have in common."""
 
 from abc import abstractmethod
 from collections.abc import Sequence

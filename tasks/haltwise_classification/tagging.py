@@ -1,5 +1,6 @@
 """A label for every word, segment or place of an input, and F1."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, final
@@ -171,6 +172,14 @@ class Tagging(haltwise.Task):
         for segment, tag in zip(segments.ids.tolist(), target, strict=True):
             held[segment][tag] += 1
         return [max(tags, key=tags.__getitem__, default="") for tags in held]
+
+    def find_regions(
+        self, answer: Mapping[str, Any], target: list[str] | None, segments: haltwise.Segments
+    ) -> list[tuple[str, Sequence[float]]]:
+        """Each segment whose tag is not O, by the kind of entity that the tag names."""
+        tags = self.segment_labels(answer, answer["labels"] if target is None else target, segments)
+        pairs = zip(tags, segments.places.tolist(), strict=False)
+        return [(re.sub(r"^[BIESLU]-", "", tag), place) for tag, place in pairs if tag not in ("O", "")]
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return self._decoder.summarise(answer)

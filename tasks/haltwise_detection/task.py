@@ -209,6 +209,11 @@ class Detection(haltwise.Task):
     def segment_labels(self, answer: Mapping[str, Any], target: Objects, segments: haltwise.Segments) -> list[str]:
         return tile_contents(target, segments.places.tolist())
 
+    def find_regions(
+        self, answer: Mapping[str, Any], target: Objects | None, segments: haltwise.Segments
+    ) -> list[tuple[str, Sequence[float]]]:
+        return self._decoder.shown(answer) if target is None else [(box.label, box.corners) for box in target.boxes]
+
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         from matplotlib.patches import Rectangle
 

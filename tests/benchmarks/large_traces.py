@@ -1,4 +1,4 @@
-"""The time, the memory and the file that comparing a million segments takes.
+"""The time, the memory and the file that comparing many large traces takes.
 
 Run on an idle machine: python tests/benchmarks/large_traces.py
 """
@@ -12,7 +12,11 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-SHAPES = {"three traces, 10 segments an example": (3, 33_334, 10), "one trace, 1 segment an example": (1, 1_000_000, 1)}
+SHAPES = {"20 runs of 2,000 examples, 80 segments each": (20, 2000, 80), "100 runs, 10 segments": (100, 2000, 10)}
+SHAPES |= {
+    "three traces, 10 segments an example": (3, 33_334, 10),
+    "one trace, 1 segment an example": (1, 1_000_000, 1),
+}
 
 
 def write(folder, traces, examples, segments):
@@ -20,8 +24,11 @@ def write(folder, traces, examples, segments):
     from traces import planted
 
     for seed in range(traces):
-        frame = planted(examples, segments, seed=seed, shift=seed / 10, slope=1)
+        frame = planted(examples, segments, seed=seed, shift=seed // 5 / 10, slope=1)
         frame = frame.assign(text="word", input="train.csv:" + frame.example.astype(str), prediction=frame.label)
+        frame = frame.assign(
+            seed=seed % 5, setup=f"s{seed // 5}", region=(frame.segment % 7 == 0).map({True: "name", False: ""})
+        )
         Path(folder, f"{seed}.csv").write_bytes(as_csv(frame))
 
 

@@ -18,6 +18,7 @@ sys.path.insert(0, str(HERE.parent))
 import haltwise  # noqa: E402
 import originals  # noqa: E402
 import toys  # noqa: E402
+from clips import clip, write_video  # noqa: E402
 from haltwise.demo import files  # noqa: E402
 from painted import painting  # noqa: E402
 
@@ -73,6 +74,8 @@ with tempfile.TemporaryDirectory() as scratch:
             shutil.copy(file, folder / "inputs")
     if not (folder / "inputs/halves.png").exists():
         shutil.copy("questions/0.png", folder / "inputs/halves.png")
+    if not (folder / "inputs/0.mp4").exists():
+        write_video(folder / "inputs/0.mp4", clip(0)[0])
     several = [(text, f"{label};any") for text, label in toys.texts(15)]
     tagged = [(text, " ".join("B-X" if word.isascii() else "O" for word in text.split())) for text, _ in toys.texts(15)]
     cases = {
@@ -92,6 +95,8 @@ with tempfile.TemporaryDirectory() as scratch:
             ["0.png"],
         ),
         "segmentation": ("segment", [painting(each) for each in range(60)], {"encoder.strides": [2, 2]}, ["1.png"]),
+        "regression": ("regress", [(text, [len(text), text.count("e")]) for text, _ in toys.texts(15)], {}, WORDS),
+        "video": ("classify", [clip(each)[:2] for each in range(60)], {"modality.size": 32}, ["0.mp4"]),
         "generation": ("generate", toys.texts(30), {"trainer.max_epochs": 20}, WORDS),
         "language_model": ("generate", "poem.txt", {"task.temperature": 0, "task.max_tokens": 12}, ["the s"]),
         "fused": ("classify", questions, {"parts": "picture,question"}, [{"picture": "1.png", "question": "the left"}]),

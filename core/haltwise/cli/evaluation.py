@@ -154,11 +154,19 @@ def add_trace(parser: ArgumentParser) -> None:
     parser.add_argument("--no-details", action="store_true", help="leave out the curves and pictures for `compare`")
     add_split(parser)
     add_depth(parser)
+    _add_tracing(parser)
+
+
+def _add_tracing(parser: ArgumentParser) -> None:
+    parser.add_argument("--regions", metavar="FILE.csv", help="spans, times or boxes, to set depth against")
+    goal = parser.add_mutually_exclusive_group()
+    goal.add_argument("--budget", type=float, metavar="SHARE", help="set the threshold for this share of the cap")
+    goal.add_argument("--max-drop", type=float, metavar="D", help="or for this loss of quality on validation")
 
 
 def trace(arguments: Namespace) -> None:
     """Write the depth of every segment of every example, as a CSV file."""
-    options = passed(arguments, "out", "split", "threshold", "steps", "batch_size")
+    options = passed(arguments, "out", "split", "threshold", "steps", "budget", "max_drop", "regions", "batch_size")
     frame = haltwise.trace(load_model(arguments), given_data(arguments), details=not arguments.no_details, **options)
     report = {"out": arguments.out, "examples": frame["example"].nunique(), "segments": len(frame)}
     tell(arguments, report, "Wrote {segments:,} segments of {examples:,} examples to {out}".format(**report))
@@ -166,20 +174,31 @@ def trace(arguments: Namespace) -> None:
 
 def add_compare(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="a trace, a model folder, or an MLflow run's id or name"
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a trace, a model folder, a folder of seeds, or an MLflow run's id or name",
     )
     parser.add_argument("--out", required=True, metavar="FILE.html")
-    parser.add_argument("--figures", metavar="DIR", help="also save each figure there, as a PNG")
+    parser.add_argument("--figures", metavar="DIR", help="also save each figure there, as PNG, SVG, PDF and CSV")
+    parser.add_argument("--data", action="append", metavar="PATH", help="trace the models on this; NAME=PATH for each")
+    add_split(parser)
+    _add_tracing(parser)
     parser.add_argument("--tracking-uri", metavar="URI", help="the MLflow store; default: the one that training uses")
     parser.add_argument("--no-track", action="store_true", help="do not log the report to MLflow")
 
 
 def compare(arguments: Namespace) -> None:
     """Compare where models spend their steps, in one HTML page."""
-    options = passed(arguments, "figures", "tracking_uri")
+    options = passed(
+        arguments, "figures", "tracking_uri", "budget", "max_drop", "split", "regions", "device", "plugins"
+    )
+    options["data"] = arguments.data and given_data(arguments)
     report = haltwise.compare(arguments.sources, arguments.out, track=not arguments.no_track, **options)
     lines = list(report["findings"])
-    for source in report["sources"]:
-        lines += [f"{source['name']}:", *(f"  {sentence}" for sentence in source["findings"])]
+    for group in report["groups"]:
+        seeds = f"{len(group['seeds'])} seeds" if len(group["seeds"]) > 1 else "seeds were not compared"
+        about = ", ".join(filter(None, [group["split"], seeds]))
+        lines += [f"{group['name']} ({about}):", *(f"  {sentence}" for sentence in group["findings"])]
     lines += [*(f"warning: {each}" for each in report["warnings"]), f"Wrote {report['out']}"]
     tell(arguments, report, *map(one_line, lines))

@@ -81,20 +81,36 @@ def add_train(parser: ArgumentParser) -> None:
         metavar="DIR_OR_NAME",
         help="start from this model's core, and its encoder and head if they fit; or from a pretrained model; or auto",
     )
+    parser.add_argument("--seeds", nargs="+", metavar="N", help="train a model with each, into DIR/seed-N")
     parser.add_argument("--freeze", action="store_true", help="leave that core, and a pretrained encoder, as they are")
 
 
 def train(arguments: Namespace) -> None:
     """Train a model, choose its threshold on validation, and save it."""
-    overrides = [*["freeze=backbone"] * arguments.freeze, *arguments.overrides]
-    options = passed(arguments, "init", "resume", "overwrite", "device", "plugins")
-    model = haltwise.train(arguments.config, given_data(arguments), arguments.out, overrides=overrides, **options)
-    if arguments.json and os.environ.get("RANK", os.environ.get("NODE_RANK", "0")) == "0":
-        each = {
-            name: {"threshold": loaded.calibration.threshold, "validation": loaded.calibration.validation}
-            for name, loaded in model._streams.items()
+    settings = [each for each in arguments.seeds or () if "=" in each]  # Those that follow the flag.
+    options = passed(arguments, "config", "out", "init", "resume", "overwrite", "device", "plugins")
+    options["overrides"] = [*["freeze=backbone"] * arguments.freeze, *arguments.overrides, *settings]
+    if arguments.seeds is None:
+        report = _trained(haltwise.train(data=given_data(arguments), **options))
+    else:
+        seeds = [int(each) if each.isdecimal() else each for each in arguments.seeds if each not in settings]
+        models = haltwise.train(data=given_data(arguments), seeds=seeds, **options)
+        folders = (str(Path(arguments.out, each._folder.name)) for each in models)
+        report = {
+            "runs": [
+                {"seed": n, "out": out, **_trained(each)} for n, out, each in zip(seeds, folders, models, strict=True)
+            ]
         }
-        print_json({"out": arguments.out, **({"streams": each} if model.streams else each[model._stream])})
+    if arguments.json and os.environ.get("RANK", os.environ.get("NODE_RANK", "0")) == "0":
+        print_json({"out": arguments.out, **report})
+
+
+def _trained(model: "haltwise.Model") -> dict[str, Any]:
+    each = {
+        name: {"threshold": loaded.calibration.threshold, "validation": loaded.calibration.validation}
+        for name, loaded in model._streams.items()
+    }
+    return {"streams": each} if model.streams else each[model._stream]
 
 
 def add_sync(parser: ArgumentParser) -> None:

@@ -39,7 +39,7 @@ def read_request(
     modalities, target = list(modalities), options.target_column
     if isinstance(target, tuple) and not task.takes_flags:
         raise HaltwiseError(
-            "data.target_column names several columns, but this task takes one. See the preset multilabel."
+            "data.target_column names several columns, but this task takes one. See the presets multilabel and regress."
         )
     return ReadRequest(
         target_kind=task.target_kind,

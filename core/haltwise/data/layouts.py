@@ -13,7 +13,7 @@ from haltwise.data.splitnames import SPLIT_NAMES, are_shards, split_of, visible
 from haltwise.interfaces.reader import Reader, ReadRequest
 from haltwise.registry.hooks import summary
 from haltwise_runtime.errors import HaltwiseError, notice
-from haltwise_runtime.examples import Example, files_in
+from haltwise_runtime.examples import Example, files_in, suffix_among
 
 _Readers = Mapping[str, Reader]
 _DEEPEST = 3  # Folders between what the user names and the data.
@@ -83,7 +83,7 @@ def _inside(path: Path, readers: _Readers, request: ReadRequest, depth: int) -> 
     if path.is_file():
         return [unpacked(path)] if path.suffix.lower() in ARCHIVE_SUFFIXES else []
     children = visible(path)
-    if not request.needs_targets and any(each.suffix.lower() in request.suffixes for each in children):
+    if not request.needs_targets and any(suffix_among(each, request.suffixes) for each in children):
         return []  # A folder of inputs.
     for is_spare in (False, True):
         tried = (each for each in children if (_rank(each) == _SPARE) == is_spare)
@@ -122,9 +122,7 @@ def _split_paths(folder: Path, readers: _Readers, request: ReadRequest) -> dict[
         if others and (len(readers) == 1 or not any(child.is_dir() for child in only.iterdir())):
             return {}  # A class called "train", beside "bus" and "car".
         rivals = [each for each in others if _willing(each, readers, request)]
-        with_inputs = [
-            each for each in others if any(file.suffix.lower() in request.suffixes for file in visible(each))
-        ]
+        with_inputs = [each for each in others if any(suffix_among(file, request.suffixes) for file in visible(each))]
         if rival := next(iter(rivals or with_inputs[1:]), None):
             raise HaltwiseError(
                 f"{folder}: {only.name!r} could be a split, or a class like {rival.name!r}. "

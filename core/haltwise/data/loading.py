@@ -120,7 +120,7 @@ class _RankBatches(_Copied, Dataset[RankBatch]):
         stream, its_pass, everyones = key
         own, store, samples, targets = everyones[self.rank :: self.ranks], self.stores[stream], [], []
         indices = own or everyones[:1]  # With nothing to do, a process must still take part in the update.
-        augments = not (store.task.labels_places and store.modality.augment_moves)
+        augments = not (store.labels_places and store.modality.augment_moves)
         with borrowed_generators():
             for index in indices:
                 reseed(self.seed, its_pass, index)

@@ -49,7 +49,7 @@ class SampleStore:
     ) -> None:
         """Given the encoder's `stride`, it lists the task's obstacles, and for training leaves those examples out."""
         self.modality, self.task, self.is_for_training = modality, task, is_for_training
-        self._cache = cache or SampleCache()
+        self._cache, self.labels_places = cache or SampleCache(), task.labels_places
         self.stride, self.channels, self.unit, self.is_labelled = stride, channels, "", is_labelled
         checked = for_each(examples, self._check, "Checking the data")
         self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
@@ -67,12 +67,22 @@ class SampleStore:
             raise HaltwiseError(f"this task needs inputs with {self.task.axes} axes, but these have {axes}.")
         target = self.task.check(example.target, sample) if self.is_labelled else None
         if self.is_labelled:
-            self.task.encode(target, sample)
+            self._note_places(self.task.encode(target, sample), sample)
         obstacle = self.task.obstacle(target, item, self.stride) if self.stride and isinstance(item, Sample) else None
         if obstacle:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
         length, (_, extent) = sample.segments.ids.numel(), sample.segments.bounds
         return _Checked(target, length, extent, item if isinstance(item, Windows) else self._cache.put(item), obstacle)
+
+    def _note_places(self, encoded: Any, sample: Sample) -> None:
+        """A grid of targets that is not attached to its image would stay behind as augmentation moved that."""
+        is_grid = min(getattr(encoded, "ndim", 0), sample.segments.ids.dim()) >= 2
+        if is_grid and self.is_for_training and not self.labels_places and type(self.task).attach is Task.attach:
+            self.labels_places = True
+            notice(
+                f"the targets of {type(self.task).__name__} seem to have places, so augmentation that moves an input "
+                "is off. Write its `attach` to move them too, or set labels_places = True in its class."
+            )
 
     def _read(self, example: Example) -> Input:
         if self.is_for_training and self.task.joins_for(self.modality):

@@ -10,6 +10,7 @@ from typing import Any, final
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import logit
 
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause
@@ -23,6 +24,7 @@ from haltwise.interfaces.network import Network, StopRule
 from haltwise.interfaces.samples import Sample
 from haltwise.model.stopping import Running
 from haltwise.progress import tracked
+from haltwise_runtime.architecture import Window
 from haltwise_runtime.errors import HaltwiseError, attempt, notice
 from haltwise_runtime.idling import IDLEST_PAUSE, PADDING_ALONE
 from haltwise_runtime.pipeline import windows_of
@@ -41,9 +43,20 @@ class Sweep:
     """
 
     def __init__(
-        self, loaded: LoadedModel, store: SampleStore, batch_size: int | None = None, rules: Sequence[StopRule] = ()
+        self,
+        loaded: LoadedModel,
+        store: SampleStore,
+        batch_size: int | None = None,
+        rules: Sequence[StopRule] = (),
+        *,
+        keeps_scores: bool = False,
     ) -> None:
-        """The pass notes the scores of these `rules`: by default, the model's own and its `rival`."""
+        """The pass notes the scores of these `rules`: by default, the model's own and its `rival`.
+
+        If it `keeps_scores`, the first rule's are kept for each segment too.
+        """
+        self._keeps_scores = keeps_scores
+        self.segment_logits: dict[int, NDArray[np.float32]] = {}  # By input that has been surveyed: segment, step.
         self.loaded, self.store, self.cap = loaded, store, loaded.config.core.max_steps
         self.depths = range(self.cap if loaded.core.merged else 1, self.cap + 1)  # A decoder can read no earlier step.
         self.has_leads = not loaded.graphs and _has_beliefs(loaded.network)  # An export holds one rule.
@@ -94,6 +107,11 @@ class Sweep:
         """With the depths of these, or of their first passes, dealt out at random."""
         dealt = shuffle_depths([each.first_depths for each in outcomes])
         return self.loaded.halting.forcing(dealt), self.forced(dealt)
+
+    def by_step(self, index: int) -> list[Outcome]:
+        """One input's outcome after each step, if the one pass gave those."""
+        surveyed = self._survey[0]
+        return [surveyed[index, step] for step in range(1, self.cap + 1) if (index, step) in surveyed]
 
     def steps_at(self, threshold: float) -> float:
         return mean_steps(self.at(threshold))
@@ -170,12 +188,15 @@ class Sweep:
             if samples:
                 targets = [store.targets[index] for index in samples] if store.is_labelled else None
                 watcher = _Watcher(self.loaded.network, self._rules, len(samples), are_logits)
+                watcher.window = policy.window if self._keeps_scores else None
                 steps = list(
                     _each_step(self.loaded, [Request(each, policy) for each in samples.values()], watcher, targets)
                 )
                 for step, found in enumerate(steps + steps[-1:] * (self.cap - len(steps)), 1):  # A cap may be lower.
                     outcomes |= {(index, step): each for index, each in zip(samples, found, strict=True)}
                 ranges[:, list(samples)] = watcher.ranges
+                if self._keeps_scores:
+                    self.segment_logits |= zip(samples, watcher.segment_logits(steps[0]), strict=True)
         return outcomes, ranges, are_logits
 
 
@@ -204,6 +225,8 @@ class _Watcher:
         self._owners = torch.empty(0)  # The input of each row of those.
         self.ranges: _Ranges = np.full((len(rules), inputs, network.core.options.max_steps, 2), np.nan, np.float32)
         self.ranges[:, :, -1] = np.inf  # At the cap everything halts.
+        self.window: Window | None = None  # Once it is set, each segment's score under the first rule is noted.
+        self._noted: list[tuple[int, NDArray[Any], NDArray[Any], NDArray[Any]]] = []
 
     def __call__(self, running: Running) -> torch.Tensor:
         inputs, starts = np.unique(running.inputs.numpy(force=True), return_index=True)
@@ -215,10 +238,29 @@ class _Watcher:
             self._memories[index], values = scores.memory, scores.values.float().numpy(force=True)
             ends = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)], axis=1)
             self.ranges[index, inputs, running.step - 1] = ends
+            if index == 0 and self.window is not None:
+                self._note(running, values if scores._are_logits else logit(values.clip(0, 1)), starts)
             if scores.shares is not None:  # A rule that mixes the steps' read-outs gives no fixed depth's answer.
                 self.ranges[index, inputs] = np.nan, np.inf
         self._owners = running.inputs
         return torch.zeros_like(running.inputs)
+
+    def _note(self, running: Running, logits: NDArray[Any], starts: NDArray[Any]) -> None:
+        """A segment halts by the least score within its window."""
+        if self.window == "input":
+            logits = np.minimum.reduceat(logits, starts).repeat(np.diff([*starts, len(logits)]))
+        elif self.window:
+            around = np.append(logits, np.inf)[running.neighbours(self.window).numpy(force=True)]
+            logits = np.minimum(logits, around.min(axis=1, initial=np.inf))
+        self._noted.append((running.step, running.inputs.numpy(force=True), running.segments.numpy(force=True), logits))
+
+    def segment_logits(self, outcomes: Sequence[Outcome]) -> list[NDArray[np.float32]]:
+        """For each input, by segment and step. Where the rule was not asked, it is minus infinity."""
+        counts = [len(each.depths) for each in outcomes]
+        found = np.full((len(counts), max(counts), self.ranges.shape[2]), -np.inf, np.float32)
+        for step, inputs, segments, logits in self._noted:
+            found[inputs, segments, step - 1] = logits
+        return [each[:count] for each, count in zip(found, counts, strict=True)]
 
 
 @torch.inference_mode()

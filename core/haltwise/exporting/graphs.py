@@ -24,7 +24,7 @@ from haltwise.model.decoder import Decoder
 from haltwise.progress import tracked
 from haltwise_runtime.engine.manifest import Manifest
 from haltwise_runtime.engine.stack import STORE
-from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError, users_line
 
 _OPSET = 23  # The first with attention and rotary positions as operators.
 _POOLING = {"reads", "grid", "grid_weights"}  # A head with no other input sees only the pooled read-out.
@@ -156,9 +156,11 @@ def _trace(name: str, module: nn.Module, inputs: Mapping[str, tuple[Tensor, Coll
 
 
 def _cause(error: BaseException) -> str:
+    """With the line of the plugin at which it arose."""
+    line = users_line(error)
     while error.__cause__ is not None and not isinstance(error, HaltwiseError):
-        error = error.__cause__
-    return str(error).strip().partition("\n")[0][:300].rstrip(".") + "."
+        line = users_line(error := error.__cause__) or line
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") + (f" ({line})." if line else ".")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -22,7 +23,7 @@ from haltwise.inference.graphs import Graphs, hollow, in_graphs
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
 from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
-from haltwise.registry.hooks import spoken
+from haltwise.registry.hooks import PROJECT, spoken
 from haltwise.registry.registry import Registry
 from haltwise_runtime.description import (
     DESCRIPTION,
@@ -36,7 +37,7 @@ from haltwise_runtime.description import (
     read_json,
 )
 from haltwise_runtime.engine.manifest import Manifest
-from haltwise_runtime.errors import HaltwiseError, describe, suggest
+from haltwise_runtime.errors import HaltwiseError, describe, notice, suggest
 from haltwise_runtime.examples import located
 from haltwise_runtime.export import open_driver
 from haltwise_runtime.options import parse_options
@@ -97,12 +98,20 @@ def came_from(folder: Path, checkpoint: str) -> bool:
         return False
 
 
+def run_of(folder: Path) -> str | None:
+    """The key of the training run that wrote it."""
+    found = re.match(r"[0-9a-f]{32}", str(_read_description(folder).get("checkpoint")))
+    return found[0] if found else None
+
+
 def write_stop_rules(folder: Path, models: Mapping[str, LoadedModel]) -> None:
     """Save these streams' rules and thresholds. Settings that were overridden for this run alone stay as they were."""
     description = _read_description(folder)
     for stream, loaded in models.items():
         stored, new = description if stream == ALONE else description["streams"][stream], _describe(loaded)
-        stored.update({key: new[key] for key in ("plugins", "stop_rule", "validation")})
+        trained = {(each["kind"], each["name"]): each for each in stored["plugins"]}  # With the digests of that time.
+        stored["plugins"] = [trained.get((each["kind"], each["name"]), each) for each in new["plugins"]]
+        stored.update({key: new[key] for key in ("stop_rule", "validation")})
         stored["config"]["stop_rule"] = new["config"]["stop_rule"]
         if loaded.calibration.policy.as_json() or loaded.calibration.scale < 1:
             description["format"] = FORMAT  # An older release would pass over these, and answer otherwise.
@@ -147,6 +156,7 @@ def plugins_needed(loaded: LoadedModel) -> list[dict[str, str | None]]:
             "plugin": each.plugin.name,
             "package": each.plugin.package,
             "version": each.plugin.version,
+            "digest": each.digest,
         }
         for each in entries
     ]
@@ -247,8 +257,13 @@ def read_record(folder: Path, stream: str) -> Record:
 
 
 def _require(needed: dict[str, Any], registry: Registry) -> None:
-    if not any((entry.kind, entry.name) == (needed["kind"], needed["name"]) for entry in registry.entries):
-        package = needed["package"]
+    """A built-in does not stand in for an outside plugin that had its name first."""
+    kind, name, package = needed["kind"], needed["name"], needed["package"]
+    found = [entry for entry in registry.entries if (entry.kind, entry.name) == (kind, name)]
+    outside = [entry for entry in found if not entry.plugin.is_built_in]
+    if len(outside) == 1 and needed.get("digest") and outside[0].digest not in (None, needed["digest"]):
+        notice(f"the {outside[0]} has changed since this model was saved. If it now works otherwise, train again.")
+    if not (found if package == PROJECT else outside):
         if needed["version"]:
             way_out = f"Install {package}; the model was trained with version {needed['version']}."
         elif package.endswith(".py"):
@@ -257,6 +272,4 @@ def _require(needed: dict[str, Any], registry: Registry) -> None:
             way_out = f"Define {package} and pass it to haltwise.register, or put it in a file for --plugin."
         if why := registry.why_absent(needed.get("plugin") or package):
             way_out = f"The {why}"
-        raise HaltwiseError(
-            f"this model needs the {spoken(needed['kind'])} {needed['name']!r}, which is missing. {way_out}"
-        )
+        raise HaltwiseError(f"this model needs the {spoken(kind)} {name!r}, which is missing. {way_out}")

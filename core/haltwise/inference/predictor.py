@@ -15,8 +15,11 @@ from haltwise.config.layers import ALONE, Overrides, parse_overrides
 from haltwise.data.datasets import source_of
 from haltwise.data.discovery import iter_examples
 from haltwise.data.problems import reporting
-from haltwise.inference.folder import check_stream, read_folder
+from haltwise.data.store import SampleStore
+from haltwise.inference.folder import TRACE, check_destination, check_stream, read_folder, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
+from haltwise.interfaces.network import Network
+from haltwise.interfaces.samples import Batch
 from haltwise.progress import progress_bar
 from haltwise.registry.registry import Plugins, Registry
 from haltwise_runtime.errors import HaltwiseError
@@ -81,6 +84,32 @@ class Model:
     @property
     def max_steps(self) -> int:
         return next(iter(self._streams.values())).config.core.max_steps
+
+    @property
+    def network(self) -> Network:
+        """Its own weights, not a copy, for a training loop of one's own. Call its `eval()` before predicting again."""
+        if self._loaded.graphs:
+            raise HaltwiseError("an export has graphs in place of a network. Use the model that it came from.")
+        return self._loaded.network
+
+    def encode(self, inputs: Iterable[Any], targets: Iterable[Any]) -> tuple[Batch, list[Any]]:
+        """Inputs as `network.tokens` takes them, on its device, and targets as its head's loss takes them."""
+        loaded, examples = self._loaded, input_examples(self._loaded, inputs)
+        labelled = [replace(example, target=target) for example, target in zip(examples, targets, strict=True)]
+        with reporting():
+            store = SampleStore(labelled, loaded.modality, loaded.task, is_for_training=True, channels=loaded.channels)
+        samples = list(map(store.whole, range(len(store))))
+        return Batch.of(samples).to(loaded.device), list(map(loaded.task.encode, store.targets, samples))
+
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> "Model":
+        """Write its weights as they now are, and return that model. If they have changed, `calibrate` it again."""
+        check_destination(folder := Path(out).expanduser(), overwrite=overwrite)
+        for name in self._all:
+            Model(self._all, self._folder, name).network.eval()
+        write_folder(folder, self._all, {name: read_record(self._folder, name) for name in self._all})
+        for stale in folder.glob(f"{Path(TRACE).stem}.*"):
+            stale.unlink()
+        return Model(self._all, folder, self._only)
 
     def __repr__(self) -> str:
         kinds = (f"{each.config.modality.name} {each.config.task.name}" for each in self._streams.values())

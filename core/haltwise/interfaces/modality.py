@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from haltwise.interfaces.samples import Batch, Sample, in_torch
 from haltwise.model.tokens import Tokens
 from haltwise_runtime import options as base
+from haltwise_runtime.examples import suffix_among
 from haltwise_runtime.preprocessing import base as preprocessing
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Modality(ABC):
             return cls.is_inline
         if isinstance(source, np.ndarray | Tensor):
             return ".npy" in cls.suffixes and source.ndim in (1, 2)
-        return isinstance(source, os.PathLike) and Path(source).suffix.lower() in cls.suffixes
+        return isinstance(source, os.PathLike) and suffix_among(source, cls.suffixes) is not None
 
     def toy_sources(self) -> Sequence[Any]:
         """For `check_plugin`: about eight small made-up inputs, of different lengths where that is possible."""

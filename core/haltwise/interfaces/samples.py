@@ -47,6 +47,20 @@ def tiles(height: int, width: int, size: int | None, *, scale: tuple[float, floa
     return _segments_in_torch(base.tiles(height, width, size, scale=scale))
 
 
+def tubes(
+    frames: int,
+    height: int,
+    width: int,
+    duration: int | None,
+    size: int | None,
+    *,
+    unit: str = "frame",
+    scale: tuple[float, float, float] = (1.0, 1.0, 1.0),
+) -> Segments:
+    """Cut a video into tiles of `size` pixels that last `duration` frames. One place spans `scale` (time, y, x)."""
+    return _segments_in_torch(base.tubes(frames, height, width, duration, size, unit=unit, scale=scale))
+
+
 @final
 @dataclass(frozen=True)
 class Sample(base.Sample):
@@ -116,14 +130,15 @@ class Batch:
         parts = tuple(part.to(device) for part in self.parts)
         return replace(self, values=self.values.to(device), segment_ids=self.segment_ids.to(device), parts=parts)
 
-    def is_padding(self, stride: int = 1) -> Tensor:
+    def is_padding(self, stride: int | Sequence[int] = 1) -> Tensor:
         """True at padding, taking every `stride`-th place along each leading axis."""
         return self._ids(stride) < 0
 
-    def tokens(self, values: Tensor, *, stride: int = 1) -> Tokens:
+    def tokens(self, values: Tensor, *, stride: int | Sequence[int] = 1) -> Tokens:
         """Wrap an encoder's output, shaped (batch, *leading axes, dim), with a token for every `stride` places.
 
-        A token belongs to the segment of the first place that it covers.
+        A token belongs to the segment of the first place that it covers. There may be a stride for each axis, of which
+        the tokens keep the last.
         """
         ids = self._ids(stride)
         if values.shape[:-1] != ids.shape:
@@ -134,7 +149,8 @@ class Batch:
         axes = [torch.arange(length, device=ids.device, dtype=torch.float32) for length in ids.shape[1:]]
         positions = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
         ids = ids.flatten(1).long()
-        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(ids.shape[0], -1, -1), stride)
+        last = stride[-1] if isinstance(stride, Sequence) else stride
+        return Tokens(values.flatten(1, -2), ids < 0, ids, positions.expand(ids.shape[0], -1, -1), last)
 
     def _stand_ins(self, tokens: Tokens, settings: Iterable[tuple[float, int]]) -> Tokens:
         """Its tokens without those that others stand in for, given each input's threshold and `merged`."""
@@ -144,8 +160,13 @@ class Batch:
             counts[row, is_real[row]] = token_counts(segments, ids[row, is_real[row]], *setting)
         return tokens._counted(counts) if counts.max() > 1 else tokens
 
-    def _ids(self, stride: int) -> Tensor:
-        return self.segment_ids[(slice(None), *[slice(None, None, stride)] * (self.segment_ids.dim() - 1))]
+    def _ids(self, stride: int | Sequence[int]) -> Tensor:
+        axes = self.segment_ids.dim() - 1
+        if len(strides := stride if isinstance(stride, Sequence) else [stride] * axes) != axes:
+            raise HaltwiseError(
+                f"the stride is {stride}, but these inputs have {axes} axes. Give one, or one for each."
+            )
+        return self.segment_ids[(slice(None), *(slice(None, None, each) for each in strides))]
 
 
 def _pad(tensors: Sequence[Tensor], value: int) -> Tensor:

@@ -114,6 +114,13 @@ class _Showing:
         """What lies in each segment, for a task whose labels have places. The report sets depth against it."""
         return None
 
+    def find_regions(self, answer: Answer, target: Any, segments: Segments) -> Sequence[tuple[str, Sequence[float]]]:
+        """The things in an input, for traces: each one's kind, and its place as `segments.places` would give it.
+
+        They are the target's. Where that is `None`, or has no places, they are the answer's.
+        """
+        return ()
+
     def draw(self, answer: Answer, axes: "Axes") -> None:
         """Add an answer to the modality's drawing of its input."""
         axes.set_title(self.caption(answer)[:60], parse_math=False)

@@ -1,11 +1,13 @@
 """One plugin, and the components that it registers."""
 
+import hashlib
 import importlib
+import inspect
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, final
@@ -54,6 +56,11 @@ class Entry:
     def __str__(self) -> str:
         return f"{spoken(self.kind)} {self.name!r} of {self.plugin}"
 
+    @property
+    def digest(self) -> str | None:
+        """Of its code as it was loaded: its file, or in a program its class alone. `None` if that cannot be read."""
+        return _digest(self.load(), self.plugin.origin == "program")
+
     def load(self) -> Any:
         found: Any = self.target
         if isinstance(found, str):
@@ -70,6 +77,15 @@ class Entry:
         if declared is not None and not (isinstance(declared, type) and issubclass(declared, base)):
             raise HaltwiseError(f"the Options of {self} must be a subclass of haltwise.Options.")
         return found
+
+
+@cache
+def _digest(cls: type, is_alone: bool) -> str | None:
+    try:
+        code = inspect.getsource(cls) if is_alone else Path(inspect.getfile(cls)).read_text("utf-8", "replace")
+    except (OSError, TypeError):
+        return None
+    return hashlib.blake2b(code.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def plain_name(name: str) -> str:

@@ -22,6 +22,7 @@ _YIELDING = {("stop_rule", "margin"), ("stop_rule", "redundancy"), ("family", "d
 _YIELDING |= {("task", "whisper"), ("family", "whisper"), ("encoder", "audio_whisper")}
 _YIELDING |= {("stop_rule", "idle"), ("stop_rule", "blank"), ("objective", "cascade")}
 _YIELDING |= {("task", "segmentation"), ("reader", "masks")}
+_YIELDING |= {("task", "regression"), ("modality", "video"), ("encoder", "video_conv")}
 
 _registered: dict[tuple[Kind, str], Entry] = {}
 

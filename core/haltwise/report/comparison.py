@@ -1,60 +1,63 @@
-"""One page that compares where models spend their steps."""
+"""Writes the page that compares where models spend their steps, its figures, and its record in MLflow."""
 
+import base64
+import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from haltwise.config.schema import Tracking
-from haltwise.outputs import check_output, write_outputs
+from haltwise.outputs import write_outputs
 from haltwise.progress import tracked
 from haltwise.report import charts, findings
+from haltwise.report.figures import for_print, of_panel
+from haltwise.report.groups import grouped
 from haltwise.report.profiles import SETTINGS, Profile
-from haltwise.report.sources import Sources, read_profiles
-from haltwise.report.style import as_image, render
+from haltwise.report.style import as_image, depth_colour, ink_on, render
+from haltwise.report.tracefile import SCORE_LOGITS, UNKNOWN_SCORE
 
-_CHARTED_CONTRASTS = 10
+_CHARTED_GROUPS, _CHARTED_CONTRASTS, _LISTED_CONTRASTS, _COLOURED_STEPS = 12, 10, 66, 24
+_Key = tuple[str, str]  # A kind of chart, and the name of its group, if it has one.
 
 
-def compare(
-    sources: Sources,
-    out: str | os.PathLike[str],
-    *,
-    figures: str | os.PathLike[str] | None = None,
-    track: bool = True,
-    tracking_uri: str | None = None,
+def write_report(
+    profiles: Sequence[Profile], path: Path, figures: str | os.PathLike[str] | None, track: bool, uri: str | None
 ) -> dict[str, Any]:
-    """Write the report to the HTML file `out`, and return what `haltwise compare --json` prints.
-
-    A source is a trace, as a CSV file or a DataFrame, or a model, its folder or its MLflow run's id or name, which
-    stand for its validation trace. A dict names them. `figures` is a folder in which to save each figure as a PNG.
-    """
-    path = check_output(out, ".html")
-    profiles = read_profiles(sources, tracking_uri)
-    contrasts = findings.contrasts(profiles)
-    across, warnings = findings.across(profiles, contrasts), findings.warnings(profiles)
-    within, drawn = list(map(findings.within, profiles)), _draw(profiles, contrasts)
-    pngs = _named_pngs(profiles, drawn) if track or figures is not None else {}
-    told = {"findings": across, "warnings": warnings, "within": within, "settings": SETTINGS}
-    helpers = {"classes": charts.shown_classes, "setting": findings.setting, "share": findings.share}
-    page = render("report.html", profiles=profiles, contrasts=contrasts, charts=drawn, **told, **helpers)
-    write_outputs({path: page})
+    pairs = grouped(profiles)
+    groups = [group for group, _ in pairs]
+    contrasts = findings.contrasts(groups)
+    across, warnings = findings.across(groups, contrasts), findings.warnings(groups)
+    drawn, saved = dict[_Key, bytes](), dict[str, bytes]()
+    for key, stem, chart in _charts(groups, contrasts, has_panels=track or figures is not None):
+        drawn[key] = saved[f"{stem}.png"] = as_image(chart.figure)
+        saved |= {} if figures is None else for_print(stem, chart)
+    write_outputs({path: _page(pairs, contrasts, drawn, path, findings=across, warnings=warnings)})
     if figures is not None:
-        write_outputs({Path(figures).expanduser() / name: png for name, png in pngs.items()})
+        write_outputs({Path(figures).expanduser() / name: content for name, content in saved.items()})
     return {
         "out": str(path),
-        "run_id": _track(path, pngs, tracking_uri) if track else None,
+        "run_id": _track(path, saved, profiles, uri) if track else None,
         "findings": across,
         "warnings": warnings,
-        "sources": [{**_summary(each), "findings": said} for each, said in zip(profiles, within, strict=True)],
+        "sources": [{**_summary(each), "seed": _seeds(each)[0], "path": each.origin.path or None} for each in profiles],
+        "groups": [
+            {**_summary(group), "seeds": _seeds(group), "sources": [each.name for each in members]}
+            for group, members in pairs
+        ],
         "differences": [
             {
                 "deeper": each.deeper.name,
                 "shallower": each.shallower.name,
                 "steps": asdict(each.steps),
+                "share_of_cap": asdict(each.share_of_cap),
                 "cliffs_delta": asdict(each.delta),
+                "paired_examples": each.paired,
+                "compares_seeds": each.compares_seeds,
                 "is_clear": each.is_clear,
             }
             for each in contrasts
@@ -62,30 +65,65 @@ def compare(
     }
 
 
-def _draw(profiles: Sequence[Profile], contrasts: Sequence[findings.Contrast]) -> dict[str, dict[str, bytes]]:
-    """Each kind of chart, by the name of its profile."""
-    drawn = {
-        kind: {each.name: as_image(figure) for each in profiles if (figure := draw(each))}
-        for kind, draw in tracked(list(charts.OF_PROFILES.items()), "Drawing")
-    }
-    drawn["means"] = {"": as_image(charts.means(profiles))}
-    drawn["differences"] = {"": as_image(charts.differences(contrasts[:_CHARTED_CONTRASTS]))} if contrasts else {}
-    return drawn
-
-
-def _named_pngs(profiles: Sequence[Profile], drawn: dict[str, dict[str, bytes]]) -> dict[str, bytes]:
-    stems = {
-        each.name: f"{number}-" + re.sub(r"\W+", "-", each.name)[:40].strip("-") + "-"
-        for number, each in enumerate(profiles, 1)
-    }
-    pngs = {f"{stems.get(name, '')}{kind}.png": png for kind, each in drawn.items() for name, png in each.items()}
-    for profile in profiles:
-        for number, exhibit in enumerate(profile.details.exhibits if profile.details else (), start=1):
+def _charts(
+    groups: Sequence[Profile], contrasts: Sequence[findings.Contrast], *, has_panels: bool
+) -> Iterator[tuple[_Key, str, charts.Chart]]:
+    """Each with its place in the page, and its files' stem."""
+    for kind, chart in charts.overview(groups, contrasts[:_CHARTED_CONTRASTS]).items():
+        yield (kind, ""), kind, chart
+    for number, group in enumerate(tracked(charted := groups[:_CHARTED_GROUPS], "Drawing"), start=1):
+        stem = f"{number}-" + re.sub(r"\W+", "-", group.name)[:40].strip("-")
+        for kind, draw in charts.OF_PROFILES.items():
+            if found := draw(group, charted):
+                yield (kind, group.name), f"{stem}-{kind}", found
+        for index, exhibit in enumerate(group.details.exhibits if group.details and has_panels else (), start=1):
             for part, panel in enumerate(exhibit.panels, start=1):
-                pngs[f"{stems[profile.name]}{exhibit.kind}-{number}.{part}.png"] = charts.panel_png(
-                    panel, profile.most_steps
-                )
-    return pngs
+                yield ("panel", ""), f"{stem}-{exhibit.kind}-{index}.{part}", of_panel(exhibit, panel)
+
+
+def _page(
+    pairs: Sequence[tuple[Profile, list[Profile]]],
+    contrasts: Sequence[findings.Contrast],
+    drawn: Mapping[_Key, bytes],
+    path: Path,
+    **told: Any,
+) -> bytes:
+    script = (files("haltwise.report") / "templates/explorer.js").read_text("utf-8")
+    colours = [depth_colour(step) for step in range(1, _COLOURED_STEPS + 1)]
+    return render(
+        "report.html",
+        pairs=pairs,
+        groups=[group for group, _ in pairs],
+        charted=[group for group, _ in pairs[:_CHARTED_GROUPS]],
+        contrasts=contrasts[:_LISTED_CONTRASTS],
+        contrast_count=len(contrasts),
+        charts=drawn,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        constants={
+            "logits": SCORE_LOGITS.tolist(),
+            "unknown": UNKNOWN_SCORE,
+            "tints": [(e, ink_on(e)) for e in colours],
+        },
+        settings=SETTINGS,
+        within=findings.within,
+        classes=charts.shown_classes,
+        setting=findings.setting,
+        share=findings.share,
+        link=lambda target: _link(Path(target), path),
+        **told,
+    )
+
+
+def _link(target: Path, page: Path) -> str:
+    """From the page, so that it names no folder above both, and holds when they are moved together."""
+    if target.drive != page.absolute().drive:
+        return target.as_uri()
+    return "./" + quote(os.fsencode(Path(os.path.relpath(target, page.parent)).as_posix()))
+
+
+def _seeds(profile: Profile) -> list[int | str | None]:
+    return [int(each) if each.isdecimal() else each or None for each in profile.seeds]
 
 
 def _summary(profile: Profile) -> dict[str, Any]:
@@ -96,27 +134,40 @@ def _summary(profile: Profile) -> dict[str, Any]:
         "explained_by_class": profile.from_class,
         "explained_by_position": profile.from_position,
     }
+    steps, overall = profile.steps.estimate(), profile.details and profile.details.overall
     return {
         "name": profile.name,
         "modality": profile.modality,
-        "examples": len(profile.depths),
+        "split": profile.settings.get("split"),
+        "examples": len(profile.keys),
         "segments": profile.segments,
-        "mean_steps": profile.mean_steps,
+        "mean_steps": steps.value,
+        "interval": asdict(steps),
         "max_steps": profile.cap,
+        "share_of_cap": profile.share_of_cap.value,
         "depth_shares": profile.shares,
-        "saved_by_inputs": profile.saved_by_inputs,
-        "saved_by_segments": profile.saved_by_segments,
+        "metric": profile.details and profile.details.metric,
+        "quality": overall and dict(zip(("value", "low", "high"), overall.bounded("quality"), strict=True)),
+        "saved_by_inputs": profile.saved_by_inputs.value,
+        "saved_by_segments": profile.saved_by_segments.value,
+        "regions": {
+            kind: {"examples": examples, "on": asdict(on), "off": asdict(off), "difference": asdict(lead)}
+            for kind, (examples, on, off, lead) in profile.by_region.items()
+        },
         **{name: each and asdict(each) for name, each in estimates.items()},
+        "findings": findings.within(profile),
     }
 
 
-def _track(report: Path, pngs: dict[str, bytes], uri: str | None) -> str | None:
+def _track(report: Path, figures: Mapping[str, bytes], profiles: Sequence[Profile], uri: str | None) -> str | None:
     """The report is already written, so a store that fails costs only its record."""
     from haltwise.tracking.tracker import Tracker
 
     tracker = Tracker(Tracking(uri=uri), f"compare {report.stem}")
     with tracker.running():
+        tracker.log_params({"sources": {str(n): each.origin.path or each.name for n, each in enumerate(profiles, 1)}})
+        tracker.log_sources([(each.name, each.origin.run) for each in profiles])
         tracker.log_content(report.read_bytes(), report.name)
-        for name, png in pngs.items():
-            tracker.log_content(png, f"figures/{name}")
+        for name in (each for each in figures if each.endswith(".png")):
+            tracker.log_content(figures[name], f"figures/{name}")
     return tracker.run_id

@@ -45,7 +45,7 @@ def section(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome]
         "matrix": as_image(_matrix(confusions, labels)) if confusions else None,
         "mistaken": mistaken[:_LISTED_CONFUSIONS],
         "curves": {each: as_image(_curve(each, curves[each])) for each in labels[:_CURVES] if each in curves},
-        "worst": _worst(loaded, store, outcomes, cap),
+        "worst": _worst(loaded, store, outcomes),
         "cap": cap,
     }
 
@@ -100,7 +100,11 @@ def _curve(label: str, precisions: Sequence[float]) -> Figure:
     return figure
 
 
-def _worst(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome], cap: int) -> list[Exhibit]:
+def _worst(
+    loaded: LoadedModel,
+    store: SampleStore,
+    outcomes: Sequence[Outcome],
+) -> list[Exhibit]:
     """Of those that are not right, those with the highest loss."""
     task, exhibits = loaded.task, []
     verdicts = list(map(task.is_correct, (each.answer for each in outcomes), store.targets))
@@ -108,7 +112,7 @@ def _worst(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome],
     for index in sorted(wrong, key=lambda index: -(outcomes[index].loss or 0))[:_WORST]:
         example, wanted = store.examples[index], task.as_answer(store.targets[index])
         fields = {"kind": "given", "label": task.caption(wanted)[:_LONGEST_LABEL], "correct": verdicts[index]}
-        shown = exhibit(loaded, example, store[index], outcomes[index], cap, **fields)
+        shown = exhibit(loaded, example, store[index], outcomes[index], **fields)
         with optional("the picture of a label"):
             shown = shown.model_copy(update={"panels": [*shown.panels, *label_panels(loaded, example, wanted)]})
         exhibits.append(shown)

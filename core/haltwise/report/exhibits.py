@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from pathlib import Path
 from typing import Any, final
 
 import numpy as np
@@ -24,12 +23,12 @@ from haltwise.interfaces.task import Task
 from haltwise.report.style import as_image, depth_colour, ink_on
 from haltwise.report.tracefile import Exhibit, Panel
 from haltwise_runtime.errors import describe, diverted_notices, encodable, notice
-from haltwise_runtime.examples import Example
+from haltwise_runtime.examples import Example, Excerpt
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import Outcome
 
 _SHOWN_CHARACTERS = 1500
-_NUMBERED_SEGMENTS = 24
+_NUMBERED_SEGMENTS, _SHOWN_FRAMES = 24, 4
 
 
 @final
@@ -76,26 +75,30 @@ def placed(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome)
         yield Placed("written", "text", None, "".join(written), segments, outcome.depths[given:], outcome.sizes[given:])
 
 
-def short_name(example: Example) -> str:
-    """Its file's name or its row, without the folders of the machine that it was read on."""
-    sources = example.source.values() if isinstance(example.source, Mapping) else [example.source]
-    file = next((Path(each) for each in sources if isinstance(each, os.PathLike)), None)
-    return file.name if file else example.where.replace("\\", "/").rpartition("/")[2]
+def input_names(examples: Sequence[Example]) -> list[str]:
+    """Each one's file or row, without the folders that all of them share, which are the machine's."""
+    paths = []
+    for example in examples:
+        sources = example.source.values() if isinstance(example.source, Mapping) else [example.source]
+        file = next((each for each in sources if isinstance(each, os.PathLike)), None)
+        start = f" from {file.start}" if isinstance(file, Excerpt) and file.start else ""
+        paths.append((os.fspath(file or example.where).replace("\\", "/") + start).split("/"))
+    shared = len(os.path.commonprefix([each[:-1] for each in paths]))  # noqa: RUF071
+    return ["/".join(each[shared:]) for each in paths]
 
 
-def exhibit(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome, cap: int, **fields: Any) -> Exhibit:
+def exhibit(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome, **fields: Any) -> Exhibit:
     parts = [list(group) for _, group in groupby(placed(loaded, example, item, outcome), key=lambda each: each.part)]
     answer = outcome.answer if type(loaded.task).draw is not Task.draw else None  # The default is only a caption.
     return Exhibit(
-        name=short_name(example),
         mean_steps=outcome.mean_steps,
         prediction=loaded.task.caption(outcome.answer)[:_SHOWN_CHARACTERS],
-        panels=[_panel(windows, loaded.task, answer, cap) for windows in parts],
-        **fields,
+        panels=[_panel(windows, loaded.task, answer) for windows in parts],
+        **{"name": input_names([example])[0], **fields},
     )
 
 
-def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | None, cap: int) -> Panel:
+def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | None) -> Panel:
     first = windows[0]
     places = np.concatenate([each.segments.places.numpy() for each in windows])
     depths = np.concatenate(
@@ -106,10 +109,10 @@ def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | No
         return Panel(part=first.part, words=_words(text, places.astype(int).tolist(), depths.tolist()))
     try:
         with diverted_notices():
-            return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, task, answer))
+            return Panel(part=first.part, jpeg=_picture(first, places, depths, task, answer))
     except Exception as error:
         notice(f"the {first.kind} plugin's drawing failed, so a plain strip is shown: {describe(error)}")
-        return Panel(part=first.part, jpeg=_picture(first, places, depths, cap, None, None))
+        return Panel(part=first.part, jpeg=_picture(first, places, depths, None, None))
 
 
 def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[str, int]]:
@@ -124,10 +127,10 @@ def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[
     return [word for word in [*words, (rest, 0)] if word[0]]
 
 
-def _picture(
-    piece: Placed, places: Any, depths: Any, cap: int, task: Task | None, answer: Mapping[str, Any] | None
-) -> str:
+def _picture(piece: Placed, places: Any, depths: Any, task: Task | None, answer: Mapping[str, Any] | None) -> str:
     """Without a task, the input itself is not drawn."""
+    if places.shape[1] == 6:
+        return _as_jpeg(_film(piece, places, depths, has_frames=task is not None))
     is_flat = places.shape[1] == 2
     height = (2.5 if task else 1.1) if is_flat else 3.3
     figure = Figure(figsize=(4.4, height), dpi=130, layout="constrained")
@@ -148,11 +151,31 @@ def _picture(
         places = np.stack([places[:, 0], 0 * depths, places[:, 1], 0 * depths + 1], axis=1)
     elif not task:
         band.set(xlim=(places[:, 0].min(), places[:, 2].max()), ylim=(places[:, 3].max(), places[:, 1].min()))
-    _tint(band, places, depths, cap, alpha=1 if is_flat else 0.45)
+    _tint(band, places, depths, alpha=1 if is_flat else 0.45)
     if task and answer:
         task.draw(encodable(answer), axes)
         axes.set_title("")  # The page gives the answer as text.
     return _as_jpeg(figure)
+
+
+def _film(piece: Placed, places: Any, depths: Any, *, has_frames: bool) -> Figure:
+    """A few of a video's frames, each under the depths of its moment."""
+    (left, top, start), (right, bottom, end) = piece.segments.bounds
+    frames = piece.modality.read(piece.source).values.float().numpy() if has_frames and piece.modality else None
+    count = min(_SHOWN_FRAMES, len(np.unique(places[:, 2])))
+    figure = Figure(figsize=(4.4, 2.3 * ((count + 1) // 2)), dpi=130, layout="constrained")
+    for number in range(count):
+        axes, share = figure.add_subplot((count + 1) // 2, min(count, 2), number + 1), (number + 0.5) / count
+        if frames is not None:
+            frame = frames[int(share * len(frames))].reshape(*frames.shape[1:3], -1)
+            frame = (frame - frames.min()) / (np.ptp(frames) or 1)
+            axes.imshow(frame if frame.shape[2] == 3 else frame.mean(axis=2), "gray", extent=(left, right, bottom, top))
+        time = start + share * (end - start)
+        axes.set(xlim=(left, right), ylim=(bottom, top), xticks=[], yticks=[])
+        axes.set_xlabel(f"{piece.segments.unit} {time:.3g}", parse_math=False)
+        is_then = (places[:, 2] <= time) & (time < places[:, 5])
+        _tint(axes, places[is_then][:, [0, 1, 3, 4]], depths[is_then], alpha=0.45)
+    return figure
 
 
 def label_panels(loaded: LoadedModel, example: Example, label: Mapping[str, Any]) -> list[Panel]:
@@ -171,8 +194,8 @@ def _as_jpeg(figure: Figure) -> str:
     return base64.b64encode(jpeg).decode()
 
 
-def _tint(axes: Axes, boxes: Any, depths: Any, cap: int, *, alpha: float) -> None:
-    (left, right), palette = sorted(axes.get_xlim()), {depth: depth_colour(depth, cap) for depth in set(depths)}
+def _tint(axes: Axes, boxes: Any, depths: Any, *, alpha: float) -> None:
+    (left, right), palette = sorted(axes.get_xlim()), {depth: depth_colour(depth) for depth in set(depths)}
     is_seen = (boxes[:, 0] < right) & (boxes[:, 2] > left)
     boxes, depths = boxes[is_seen], depths[is_seen]
     corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, final
 
+import numpy as np
+
 from haltwise.halting.depth import depth_collapse
-from haltwise.report.profiles import SETTINGS, Profile
-from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, difference
+from haltwise.report.profiles import ANY_REGION, SETTINGS, Profile
+from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, cliffs_delta
 
 _LEAST_STEPS, _LEAST_CORRELATION, _LEAST_SHARE = 0.05, 0.1, 0.02  # Smaller effects are not worth a sentence.
 _SIZES = ((0.147, "negligible"), (0.33, "small"), (0.474, "medium"), (2, "large"))  # Of Cliff's delta, as is usual.
-_TOLD_CONTRASTS = 3
+_TOLD_CONTRASTS, _TOLD_REGIONS, _LISTED_SETTINGS = 3, 4, 12
 
 
 @final
@@ -20,11 +22,17 @@ class Contrast:
     deeper: Profile
     shallower: Profile
     steps: Estimate
+    share_of_cap: Estimate
     delta: Estimate
+    paired: int  # The examples that both have.
 
     @property
     def is_clear(self) -> bool:
         return self.steps.is_beyond(_LEAST_STEPS)
+
+    @property
+    def compares_seeds(self) -> bool:
+        return min(len(self.deeper.seeds), len(self.shallower.seeds)) > 1
 
     @property
     def size(self) -> str:
@@ -33,40 +41,79 @@ class Contrast:
 
 def contrasts(profiles: Sequence[Profile]) -> list[Contrast]:
     """Every pair, largest difference first. All the intervals hold together at 95%."""
-    ranked = sorted(
-        (each for each in profiles if len(each.depths) >= FEWEST_EXAMPLES), key=lambda each: -each.depths.mean()
-    )
-    pairs = list(combinations(ranked, 2))
-    found = [Contrast(one, other, *difference(one.depths, other.depths, 1 - 0.05 / len(pairs))) for one, other in pairs]
+    ranked = sorted((each for each in profiles if len(each.keys) >= FEWEST_EXAMPLES), key=lambda each: -each.mean_steps)
+    pairs, found = list(combinations(ranked, 2)), []
+    for one, other in pairs:
+        _, ours, theirs = np.intersect1d(one.keys, other.keys, assume_unique=True, return_indices=True)
+        how = (ours, theirs), 1 - 0.05 / len(pairs)
+        steps, part = one.steps.against(other.steps, *how), one.share_of_cap.against(other.share_of_cap, *how)
+        found.append(Contrast(one, other, steps, part, cliffs_delta(one.depths, other.depths, *how), len(ours)))
     return sorted(found, key=lambda each: -each.steps.value)
 
 
 def across(profiles: Sequence[Profile], found: Sequence[Contrast]) -> list[str]:
     clear = [each for each in found if each.is_clear]
-    sentences = [
-        f"{_named(each.deeper)} runs {each.steps.value:.2f} steps deeper than {_named(each.shallower)} "
-        f"({each.steps.low:.2f} to {each.steps.high:.2f}): a {each.size} effect."
-        for each in clear[:_TOLD_CONTRASTS]
-    ]
+    sentences = list(map(_headline, clear[:_TOLD_CONTRASTS]))
     if found and not clear:
-        sentences.append("No difference in depth is clear: each is within chance, or under 0.05 steps.")
+        lone = "" if all(each.compares_seeds for each in found) else " Seeds were not compared."
+        sentences.append(f"No difference in depth is clear: each is within chance, or under 0.05 steps.{lone}")
     elif len(found) > len(sentences):
         sentences.append(f"In all, {len(clear)} of the {len(found)} pairs clearly differ.")
-    few = [each.name for each in profiles if len(each.depths) < FEWEST_EXAMPLES]
+    if len(goals := {each.settings.get("matched") for each in profiles}) == 1 and (goal := goals.pop()):
+        kind, _, amount = goal.partition(" ")
+        aim = f"take {amount} of its cap" if kind == "budget" else f"lose at most {amount} of its metric on validation"
+        sentences.insert(0, f"Every model was set to {aim}.")
+    few = [each.name for each in profiles if len(each.keys) < FEWEST_EXAMPLES]
     return sentences + [f"{name} has under {FEWEST_EXAMPLES} examples, too few to compare." for name in few]
 
 
+def _headline(contrast: Contrast) -> str:
+    """Whatever weakens the finding is in the same sentence."""
+    pair, steps = (contrast.deeper, contrast.shallower), contrast.steps
+    shares = " against ".join(share(each.share_of_cap.value) for each in pair)
+    unlike = [SETTINGS[key] for key in _differing(pair)]
+    buts = [f"they differ in {' and '.join(filter(None, [', '.join(unlike[:-1]), unlike[-1]]))}"] if unlike else []
+    buts += [] if contrast.compares_seeds else ["seeds were not compared"]
+    return (
+        f"{_named(pair[0])} runs {steps.value:.2f} steps deeper than {_named(pair[1])} "
+        f"({steps.low:.2f} to {steps.high:.2f}; {shares} of the cap): a {contrast.size} effect"
+        + (f", but {', and '.join(buts)}." if buts else ", over seeds and examples.")
+    )
+
+
+def _differing(profiles: Sequence[Profile]) -> dict[str, dict[str, str]]:
+    """Each setting that differs, by profile. Under one goal, thresholds are meant to."""
+    found = {key: {e.name: setting(e.settings[key]) for e in profiles if key in e.settings} for key in SETTINGS}
+    if len(found["matched"]) == len(profiles) and len({*found["matched"].values()}) == 1:
+        del found["threshold"]
+    elif found["matched"]:
+        found["matched"] = {each.name: each.settings.get("matched", "none") for each in profiles}
+    return {key: values for key, values in found.items() if len({*values.values()}) > 1}
+
+
 def within(profile: Profile) -> list[str]:
-    at_cap = share(sum(profile.shares[profile.cap - 1 :]))
-    opening = f"It takes {profile.mean_steps:.2f} of {profile.cap} steps a token; {at_cap} of its tokens reach the cap."
     if not profile.halts:
         return [f"It runs at a fixed depth of {profile.cap}."]
+    opening = (
+        f"It takes {profile.mean_steps:.2f} of {profile.cap} steps a token, or {share(profile.share_of_cap.value)} of "
+        f"its cap; {share(sum(profile.shares[profile.cap - 1 :]))} of its tokens reach the cap."
+    )
     net = " net of their second passes," * (profile.most_steps > profile.cap)
     savings = (
-        f"Whole inputs that end early save {share(profile.saved_by_inputs)} of the steps,{net} "
-        f"and segments that halt before their input ends save {share(profile.saved_by_segments)}."
+        f"Whole inputs that end early save {share(profile.saved_by_inputs.value)} of the steps,{net} "
+        f"and segments that halt before their input ends save {share(profile.saved_by_segments.value)}."
     )
-    return [opening, savings, *_against_baselines(profile), *_what_depth_follows(profile)]
+    return [opening, savings, *_on_regions(profile), *_against_baselines(profile), *_what_depth_follows(profile)]
+
+
+def _on_regions(profile: Profile) -> Iterator[str]:
+    lone = "" if len(profile.seeds) > 1 else "; seeds were not compared"
+    for kind, (examples, on, off, lead) in list(profile.by_region.items())[:_TOLD_REGIONS]:
+        name = kind if kind == ANY_REGION else f"“{kind[:60]}”"
+        verdict = f"{_way(lead)} by {abs(lead.value):.2f}" if lead.is_beyond(_LEAST_STEPS) else "no clear difference"
+        verdict += f" ({lead.low:+.2f} to {lead.high:+.2f})"
+        verdict = verdict if examples >= FEWEST_EXAMPLES else "too few examples to tell"
+        yield f"On {name} it takes {on.value:.2f} steps, and elsewhere {off.value:.2f}: {verdict}{lone}."
 
 
 def _against_baselines(profile: Profile) -> Iterator[str]:
@@ -92,7 +139,7 @@ def _what_depth_follows(profile: Profile) -> Iterator[str]:
     if length and length.is_beyond(_LEAST_CORRELATION):
         yield f"Longer inputs run {_way(length)} (rank correlation {length.value:.2f})."
     if profile.from_class and profile.from_class.is_beyond(_LEAST_SHARE) and len(profile.by_class) > 1:
-        (low, _, least), (high, _, most) = profile.by_class[0], profile.by_class[-1]
+        (low, (_, least)), *_, (high, (_, most)) = profile.by_class.items()
         subject = "What lies in a segment" if profile.has_segment_labels else "Class"
         yield (
             f"{subject} explains {share(profile.from_class.value)} of the variance in depth, "
@@ -110,11 +157,9 @@ def _what_depth_follows(profile: Profile) -> Iterator[str]:
 def warnings(profiles: Sequence[Profile]) -> list[str]:
     """Settings that differ, and collapses."""
     found = []
-    for key, name in SETTINGS.items():
-        values = {each.name: setting(each.settings[key]) for each in profiles if key in each.settings}
-        if len(set(values.values())) > 1:
-            listed = ", ".join(f"{value} for {whose}" for whose, value in values.items())
-            found.append(f"The {name} differs: {listed}.")
+    for key, values in _differing(profiles).items():
+        listed = ", ".join(f"{value} for {whose}" for whose, value in list(values.items())[:_LISTED_SETTINGS])
+        found.append(f"The {SETTINGS[key]} differs: {listed}{', and more' * (len(values) > _LISTED_SETTINGS)}.")
     if found:
         other = "modality" if len({each.modality for each in profiles}) > 1 else "data or the weights"
         found.append(f"So a difference in depth may come from these settings, rather than from the {other}.")

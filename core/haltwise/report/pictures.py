@@ -61,5 +61,5 @@ def explain(loaded: LoadedModel, answered: Sequence[tuple[Example, Outcome]], ca
     exhibits = []
     for example, outcome in answered:
         item = loaded.read(source_of(example))
-        exhibits.append(exhibit(loaded, example, item, outcome, cap, kind="given"))
+        exhibits.append(exhibit(loaded, example, item, outcome, kind="given"))
     write_outputs({path.expanduser(): render("explanation.html", exhibits=exhibits, cap=cap)})

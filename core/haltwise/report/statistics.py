@@ -1,17 +1,18 @@
-"""Estimates whose intervals treat whole examples, never their segments, as the independent draws."""
+"""Estimates whose intervals treat whole examples, never their segments, and seeds as the independent draws."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
+from scipy.special import stdtrit
 
 Numbers = NDArray[Any]
 FEWEST_EXAMPLES = 10
-_DRAWS = 4000
-_MOST_BINS = 500
-_FOLDS = 5
+_FOLDS, _JACKKNIFE_GROUPS = 5, 10
+_Part = tuple[float, int]  # Of a variance, with its degrees of freedom.
 
 
 @final
@@ -25,32 +26,104 @@ class Estimate:
         """Whether its interval leaves out zero, and it is at least this far from it."""
         return self.low * self.high > 0 and abs(self.value) >= least
 
-
-def mean(values: Numbers) -> Estimate:
-    """With Student's 95% interval."""
-    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 and np.ptp(values) else 0.0
-    return Estimate(float(values.mean()), float(values.mean() - half), float(values.mean() + half))
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, *sorted((self.low * factor, self.high * factor)))
 
 
-def difference(first: Numbers, second: Numbers, confidence: float) -> tuple[Estimate, Estimate]:
-    """The first mean less the second, and Cliff's delta: the chance that a first is higher, less that it is lower.
+def _estimate(value: float, parts: Sequence[_Part], confidence: float) -> Estimate:
+    """Student's interval, with Satterthwaite's degrees of freedom."""
+    if not (parts := [(variance, freedom) for variance, freedom in parts if variance > 1e-24 and freedom > 0]):
+        return Estimate(value, value, value)
+    total = sum(variance for variance, _ in parts)
+    freedom = total**2 / sum(variance**2 / freedom for variance, freedom in parts)
+    half = float(stdtrit(freedom, (1 + confidence) / 2)) * total**0.5
+    return Estimate(value, value - half, value + half)
 
-    Drawing counts of distinct values is the same as drawing examples, and costs no more for a million of them.
+
+@final
+@dataclass(frozen=True)
+class Measure:
+    """A figure for each seed, on examples that they share, and how much each example moves their mean.
+
+    Seeds and examples are crossed random effects. Their interaction is in the spread of both, and is counted once.
     """
-    both = np.concatenate([first, second])
-    grid, bins = np.unique(both, return_inverse=True)
-    if len(grid) > _MOST_BINS:
-        bins = ((both - grid[0]) / (grid[-1] - grid[0]) * (_MOST_BINS - 1)).round().astype(int)
-    generator, shares, means = np.random.default_rng(0), [], []
-    for values, its_bins in ((first, bins[: len(first)]), (second, bins[len(first) :])):
-        counts = np.bincount(its_bins, minlength=bins.max() + 1)
-        shares.append(
-            np.vstack([counts, generator.multinomial(len(values), counts / len(values), _DRAWS)]) / len(values)
+
+    values: Numbers
+    influence: Numbers  # Its squares sum to the variance over examples.
+    examples: int  # Those that bear on it.
+    interaction: float = 0.0
+
+    @classmethod
+    def ratio(cls, sums: Numbers, totals: Numbers) -> "Measure":
+        """Of two sums over the examples, such as steps over tokens."""
+        value, count = sums.sum() / totals.sum(), int(np.count_nonzero(totals))
+        return cls(
+            np.array([value]), (sums - value * totals) / totals.sum() * (count / max(count - 1, 1)) ** 0.5, count
         )
-        means.append(shares[-1] @ (np.bincount(its_bins, values, len(counts)) / counts.clip(min=1)))
-    below = shares[1].cumsum(axis=1) - shares[1]
-    deltas, count = (shares[0] * (2 * below + shares[1] - 1)).sum(axis=1), min(len(first), len(second))
-    return _percentiles(means[0] - means[1], confidence, count), _percentiles(deltas, confidence, count)
+
+    @classmethod
+    def over_seeds(cls, each: Sequence["Measure"]) -> "Measure":
+        influences, count = np.stack([one.influence for one in each]), len(each)
+        interaction = float(influences.var(axis=0).sum()) / max(count - 1, 1)
+        return cls(np.concatenate([one.values for one in each]), influences.mean(axis=0), each[0].examples, interaction)
+
+    def times(self, factor: float) -> "Measure":
+        return Measure(self.values * factor, self.influence * factor, self.examples, self.interaction * factor**2)
+
+    def less(self, other: "Measure") -> "Measure":
+        """Another figure of the same seed, on the same examples."""
+        fewer = min(self.examples, other.examples)
+        return replace(
+            self, values=self.values - other.values, influence=self.influence - other.influence, examples=fewer
+        )
+
+    @property
+    def value(self) -> float:
+        return float(self.values.mean())
+
+    @property
+    def _over_seeds(self) -> _Part:
+        return float(self.values.var()) / max(len(self.values) - 1, 1), len(self.values) - 1
+
+    def estimate(self, confidence: float = 0.95) -> Estimate:
+        over_examples = float(self.influence @ self.influence) - self.interaction
+        return _estimate(self.value, [self._over_seeds, (over_examples, self.examples - 1)], confidence)
+
+    def against(self, other: "Measure", shared: tuple[Numbers, Numbers], confidence: float) -> Estimate:
+        """Less another model's, paired on the examples that have these places in each."""
+        ours, theirs = self.influence, other.influence
+        variance = ours @ ours + theirs @ theirs - 2 * ours[shared[0]] @ theirs[shared[1]]
+        over_examples = float(variance) - self.interaction - other.interaction, min(self.examples, other.examples) - 1
+        return _estimate(self.value - other.value, [self._over_seeds, other._over_seeds, over_examples], confidence)
+
+
+def cliffs_delta(first: Numbers, second: Numbers, shared: tuple[Numbers, Numbers], confidence: float) -> Estimate:
+    """The chance that a first is higher, less that it is lower, with DeLong's variance. Both are seed by example."""
+
+    def placed(values: Numbers, among: Numbers) -> Measure:
+        ranked = np.sort(among, axis=None)
+        leads = (ranked.searchsorted(values, "left") + ranked.searchsorted(values, "right")) / len(ranked) - 1
+        return Measure.over_seeds([Measure.ratio(each, np.ones(len(each))) for each in leads])
+
+    ours = placed(first, second)
+    twice = ours.against(placed(second, first), shared, confidence)
+    return Estimate(ours.value, max(twice.low - ours.value, -1), min(twice.high - ours.value, 1))
+
+
+def over_seeds(estimates: Sequence[Estimate], confidence: float = 0.95) -> Estimate:
+    """From each seed's own estimate. Its interval is on the wide side, since the seeds' examples count as one set."""
+    values, count = np.array([each.value for each in estimates]), len(estimates)
+    seeds = _estimate(0, [(values.var() / max(count - 1, 1), count - 1)], confidence).high
+    below, above = (np.mean([(getattr(each, end) - each.value) ** 2 for each in estimates]) for end in ("low", "high"))
+    value = float(values.mean())
+    return Estimate(value, value - float(seeds**2 + below) ** 0.5, value + float(seeds**2 + above) ** 0.5)
+
+
+def jackknife(figure: Callable[[Sequence[int]], float], count: int) -> Estimate:
+    """For any figure of some examples, at ten times its cost."""
+    groups, lots = min(_JACKKNIFE_GROUPS, count), np.random.default_rng(0).permutation(count)
+    without = [figure(np.flatnonzero(lots % groups != each).tolist()) for each in range(groups * (count > 1))]
+    return _estimate(float(figure(range(count))), [(float(np.var(without or 0)) * (groups - 1), groups - 1)], 0.95)
 
 
 def correlation(first: Numbers, second: Numbers, confidence: float) -> Estimate | None:
@@ -70,11 +143,9 @@ def explained(
     Each category's mean comes from other examples than those that it is tried on, so that many small categories
     explain nothing by chance.
     """
-    count, generator = examples.max() + 1, np.random.default_rng(0)
-    if count < FEWEST_EXAMPLES or not np.ptp(depths):
+    if (count := examples.max() + 1) < FEWEST_EXAMPLES or not np.ptp(depths):
         return None
-    lots = generator.permutation(count)[examples]
-    folds, size = lots % _FOLDS, categories.max() + 1
+    folds, size = np.random.default_rng(0).permutation(count)[examples] % _FOLDS, categories.max() + 1
     totals, sums = (
         np.bincount(folds * size + categories, each, _FOLDS * size).reshape(_FOLDS, size)
         for each in (weights, weights * depths)
@@ -83,15 +154,8 @@ def explained(
     overall, prior = sums.sum(axis=1) / totals.sum(axis=1), weights.mean()
     by_category = (sums + prior * overall[:, None]) / (totals + prior)
     left, whole = (
-        np.bincount(lots % _MOST_BINS, weights * (depths - guess) ** 2)
+        np.bincount(examples, weights * (depths - guess) ** 2)
         for guess in (by_category[folds, categories], overall[folds])
     )
-    times = np.vstack([np.ones(len(left)), generator.multinomial(len(left), np.full(len(left), 1 / len(left)), _DRAWS)])
-    shares = 1 - (times @ left + 1e-12) / (times @ whole + 1e-12)
-    return _percentiles(shares.clip(min=0), confidence, count)
-
-
-def _percentiles(draws: Numbers, confidence: float, count: int) -> Estimate:
-    """The first of `draws` is the data's own. The tails are widened by Student's t, or small samples claim too much."""
-    tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf((1 - confidence) / 2, count - 1))
-    return Estimate(float(draws[0]), *np.quantile(draws[1:], [tail, 1 - tail]).round(12).tolist())
+    found = Measure.ratio(whole - left, whole + 1e-12).estimate(confidence)
+    return Estimate(*np.clip([found.value, found.low, found.high], 0, 1).tolist())

@@ -9,15 +9,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex, to_rgb
+from matplotlib.colors import LogNorm, to_hex, to_rgb
 from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#555555"  # Okabe and Ito's. Lines also differ in marker and dash.
 DEPTH_MAP = "viridis_r"  # It darkens steadily, so it also reads in grey.
+DEPTH_SCALE = LogNorm(1, 24, clip=True)  # It knows no cap, so that a step has one colour in every model.
 
 
-def depth_colour(depth: float, cap: int) -> str:
-    return to_hex(colormaps[DEPTH_MAP](0.9 * min(1, (depth - 1) / max(1, cap - 1))))
+def depth_colour(depth: float) -> str:
+    return to_hex(colormaps[DEPTH_MAP](float(DEPTH_SCALE(depth))))
 
 
 def ink_on(colour: str) -> str:
@@ -53,7 +54,7 @@ def depth_histogram(shares: Sequence[float], cap: int, title: str = "Depth on va
     """The share of tokens that stopped at each step, and the share that took it."""
     figure, axes = new_chart(title, "step", "share of tokens")
     steps, stopped = range(1, cap + 1), _up_to(cap, shares)
-    axes.bar(steps, stopped, color=[depth_colour(step, cap) for step in steps], edgecolor=GREY, label="stopped there")
+    axes.bar(steps, stopped, color=[depth_colour(step) for step in steps], edgecolor=GREY, label="stopped there")
     axes.plot(steps, [sum(stopped[step - 1 :]) for step in steps], "o-", color=ORANGE, label="still running")
     axes.set(ylim=(0, 1.22), yticks=[0, 0.25, 0.5, 0.75, 1], yticklabels=["0", "25%", "50%", "75%", "100%"])
     axes.set_xticks(steps[:: 1 + cap // 13])
@@ -64,7 +65,7 @@ def depth_histogram(shares: Sequence[float], cap: int, title: str = "Depth on va
 def depths_in_training(history: Mapping[int, Sequence[float]], cap: int) -> Figure:
     figure, axes = new_chart("Depth on validation", "update", "share of tokens")
     depths, rows = range(1, cap + 1), [_up_to(cap, shares) for shares in history.values()]
-    bands, colours = zip(rows[0], *rows, strict=True), [depth_colour(depth, cap) for depth in depths]
+    bands, colours = zip(rows[0], *rows, strict=True), [depth_colour(depth) for depth in depths]
     axes.stackplot([0, *history], *bands, colors=colours, labels=list(map(str, depths)), step="pre")
     figure.legend(title="steps", loc="outside right upper", frameon=False, ncols=1 + cap // 11)
     return figure
@@ -88,6 +89,6 @@ def render(template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(values).encode(errors="replace")
 
 
-def _tint(depth: int, cap: int) -> str:
-    colour = depth_colour(depth, cap)
+def _tint(depth: int) -> str:
+    colour = depth_colour(depth)
     return f"background:{colour};color:{ink_on(colour)}"

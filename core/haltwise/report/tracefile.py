@@ -1,15 +1,21 @@
 """A trace on disk: a CSV file with a row for each segment, and beside it what only a model can tell a report."""
 
+import base64
+import hashlib
 import io
+import json
 import re
+import zlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pydantic
 from numpy.typing import NDArray
 
+from haltwise.config.schema import flatten
 from haltwise.data.formats.delimited import find_header
 from haltwise.data.formats.tables import column_name
 from haltwise_runtime.errors import HaltwiseError, encodable
@@ -19,13 +25,20 @@ REQUIRED = ("example", "modality", "segment", "tokens", "steps", "max_steps")
 COLUMNS = (
     *REQUIRED, "start", "end", "unit", "x0", "y0", "x1", "y1", "text", "segment_label", "input", "label", "prediction",
     "loss", "correct", "stream", "part", "task", "min_steps", "threshold", "objective", "stop_rule", "penalty",
+    "region", "fingerprint", "gates", "split", "matched", "seed", "setup",
 )  # fmt: skip
 COUNTS = ("segment", "tokens", "steps", "max_steps", "min_steps")
 MEASURES = ("start", "end", "x0", "y0", "x1", "y1", "loss", "threshold", "penalty")
+PLACE_COLUMNS = {2: ("start", "end"), 4: ("x0", "y0", "x1", "y1"), 6: ("x0", "y0", "start", "x1", "y1", "end")}
+BETWEEN_REGIONS = "; "
+LONGEST_TEXT = 200
+SCORE_LOGITS = np.arange(-80, 121) / 10  # A stored score is the count of these that its logit reaches.
+UNKNOWN_SCORE = 255
 MAX_BYTES = 1 << 30
 MAX_STEPS = 10_000
 
-_UNREAD = ("text", "input", "prediction")  # They may be most of a file, and no statistic needs them.
+_NO_SETUP = ("seed", "init", "tracking", "trace", "checkpoint", "data.workers", "data.cache_mb", "data.disk_cache_mb")
+_CHOSEN_CAP = ("core.max_steps", "core.schedule", "core.last_exit")
 _FLAGS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0, "": np.nan, "nan": np.nan}
 _HEAD_CHARACTERS = 200_000
 # Where a spreadsheet may begin a cell, whichever delimiter it expects, and what it would then run as a formula.
@@ -44,6 +57,23 @@ class Point(_Record):
     setting: float  # A number of steps, a threshold or a level of noise.
     mean_steps: float
     quality: float
+    low: float | None = None  # Of the quality's 95% interval; under noise, of the depth's.
+    high: float | None = None
+
+    def bounded(self, field: str) -> tuple[float, float, float]:
+        value: float = getattr(self, field)
+        return (value, value, value) if self.low is None or self.high is None else (value, self.low, self.high)
+
+
+class Courses(_Record):
+    """What happens step by step if nothing halts. The arrays are `packed`, by the trace's row and the step."""
+
+    steps: int
+    scores: str
+    found: str  # What the answer puts in a segment, by its place among the `kinds`.
+    kinds: list[str]
+    answers: list[list[str]]  # By example and step.
+    is_exact: bool  # Whether the scores give the depths at any threshold, since each input halts as a whole.
 
 
 class Panel(_Record):
@@ -67,7 +97,10 @@ class Exhibit(_Record):
 class StreamDetails(_Record):
     examples: int
     metric: str
-    quality: float
+    quality: float | None
+    overall: Point | None = None
+    courses: Courses | None = None
+    has_common_colours: bool = False  # If not, the colours in its pictures run from step 1 to its own cap.
     curve_examples: int = 0
     fixed: list[Point] = []
     adaptive: list[Point] = []
@@ -79,6 +112,31 @@ class StreamDetails(_Record):
 class Details(_Record):
     format: int = 1
     streams: dict[str, StreamDetails] = {}
+    run: str | None = pydantic.Field(default=None, pattern=r"^[0-9a-f]{32}$")  # The key of its training run.
+
+
+def packed(array: NDArray[Any]) -> str:
+    return base64.b64encode(zlib.compress(array.astype(array.dtype.newbyteorder("<")).tobytes())).decode()
+
+
+def unpacked(text: str, dtype: type) -> NDArray[Any]:
+    """Empty if it is damaged."""
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(text), MAX_BYTES)
+        return np.frombuffer(content, np.dtype(dtype).newbyteorder("<"))
+    except (ValueError, zlib.error):
+        return np.zeros(0, dtype)
+
+
+def setup_digest(
+    config: Mapping[str, Any], source: Any, record: Mapping[str, Any], depth: Any = None, chosen: Collection[str] = ()
+) -> str:
+    """Equal for models that differ only in their seed, and in what validation has `chosen` for their task and cap."""
+    left_out = [*_NO_SETUP, *(f"task.{each}" for each in chosen), *_CHOSEN_CAP * config["halting"].get("choose_cap", 0)]
+    starts = tuple(f"{each}." for each in left_out)
+    settings = {key: value for key, value in flatten(config) if not f"{key}.".startswith(starts)}
+    setup = settings, source and source["model"], record.get("train"), depth
+    return hashlib.blake2b(json.dumps(setup, sort_keys=True).encode(), digest_size=6).hexdigest()
 
 
 def details_path(trace: Path) -> Path:
@@ -120,28 +178,27 @@ def read_trace(path: Path) -> pd.DataFrame:
     if header is None or not set(REQUIRED) <= set(names):
         missing = ", ".join(name for name in REQUIRED if name not in names)
         raise HaltwiseError(f"{path} is not a trace: it lacks the columns {missing}. `haltwise trace` writes one.")
-    wanted = {names.index(name): name for name in COLUMNS if name in names and name not in _UNREAD}
+    wanted = {names.index(name): name for name in COLUMNS if name in names}
     body = io.BytesIO((text + "\n").encode().split(b"\n", header.record.line)[-1])
     del text
     try:
         frame = pd.read_csv(
             body, sep=header.delimiter, header=None, names=range(len(names)), usecols=list(wanted), index_col=False,
-            dtype=str, na_filter=False, skipinitialspace=True, chunksize=100_000,
+            dtype="category", na_filter=False, skipinitialspace=True,
         )  # fmt: skip
-        pieces = [checked(piece.rename(columns=wanted), str(path), is_defused=True) for piece in frame]
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise HaltwiseError(f"{path} cannot be read as a table: {error}. Trace again.") from error
-    return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame(columns=list(REQUIRED))
+    return checked(frame.rename(columns=wanted), str(path), is_defused=True)
 
 
 def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.DataFrame:
-    """With numbers as numbers, `correct` as 1, 0 or NaN, and all else as text. Each distinct cell is parsed once."""
+    """With numbers as numbers, `correct` as 1, 0 or NaN, and all else as categories. Equal cells are parsed once."""
     if missing := [name for name in REQUIRED if name not in frame]:
         raise HaltwiseError(f"{where} is not a trace: it lacks the columns {', '.join(missing)}.")
     is_empty_or_header = frame["steps"].isin(["", "steps"]) & frame["tokens"].isin(["", "tokens"])
     frame = frame[~is_empty_or_header]
-    columns = {}
-    for name in (name for name in COLUMNS if name in frame and name not in _UNREAD):
+    columns: dict[str, Any] = {}
+    for name in (name for name in COLUMNS if name in frame):
         codes, distinct = pd.factorize(frame[name])
         cells = [*(str(cell).strip() for cell in distinct.tolist()), ""]  # A missing value's code is -1.
         if name in (*COUNTS, *MEASURES, "correct"):
@@ -154,7 +211,8 @@ def checked(frame: pd.DataFrame, where: str, *, is_defused: bool = False) -> pd.
             columns[name] = values[codes]
         else:
             cells = [_DEFUSED.sub(r"\1", cell).strip() if is_defused and "'" in cell else cell for cell in cells]
-            columns[name] = np.array(cells, object)[codes]
+            merged, names = pd.factorize(np.array(cells, object))
+            columns[name] = pd.Categorical.from_codes(merged[codes], names)
     result = pd.DataFrame(columns)
     if ((result["steps"] > 2 * result["max_steps"]) | (result["max_steps"] > MAX_STEPS)).any():
         raise HaltwiseError(

@@ -17,6 +17,7 @@ from haltwise.interfaces.modality import Modality
 from haltwise.interfaces.task import Task
 from haltwise.registry.registry import Registry
 from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.examples import suffix_among
 
 MOST_SOURCES = 64
 HOW_TO_SUPPLY = (
@@ -72,7 +73,7 @@ def some(items: Sequence[Any], count: int) -> list[Any]:
 
 def _from_data(data: DataSource, modality: Modality, config: Config, registry: Registry) -> list[Any]:
     if isinstance(data, str | Path) and Path(data).is_dir():
-        files = [file for file in sorted(Path(data).iterdir()) if file.suffix.lower() in modality.suffixes]
+        files = [file for file in sorted(Path(data).iterdir()) if suffix_among(file, modality.suffixes)]
         if len(files) >= 8:  # Inputs with no labels, rather than a few arrays or tables of them.
             return some(files, MOST_SOURCES)
     request = read_request(config.data, Task, [type(modality)])  # type: ignore[type-abstract]

@@ -66,10 +66,8 @@ def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     config, cls = _config(entry, fixtures), entry.load()
     modality = fixtures.registry.find("modality", config.modality.name or "").load()
     has_targets = fixtures.data is not None or "toy_target" in vars(cls)
-    if (
-        tied := (entry.kind == "task" and not (has_targets and cls._is_one_pass) and cls.only_modality)
-        or modality.only_task
-    ):
+    is_untried = entry.kind == "task" and not (has_targets and cls._is_one_pass)
+    if tied := (is_untried and cls.only_modality) or modality.only_task:
         raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
         layers = fixtures.layers.under({"task": {"name": entry.name}})

@@ -49,7 +49,7 @@ def _check_segments(sample: Sample, method: str) -> None:
         f"{method} gives segment ids of type {ids.dtype}. Call .long() on them.",
     )
     demand(
-        places.dim() == 2 and places.shape[1] in (2, 4) and places.shape[1] == 2 * ids.dim(),
+        places.dim() == 2 and places.shape[1] in (2, 4, 6) and places.shape[1] == 2 * ids.dim(),
         f"{method} gives places of shape {tuple(places.shape)} for ids of shape {tuple(ids.shape)}. Give a row for "
         "each segment: (start, end) for ids along one axis, or (x0, y0, x1, y1) for ids along two.",
     )

@@ -10,8 +10,10 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, final
 
 from filelock import FileLock
@@ -27,6 +29,8 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 
 SQLITE = "sqlite:///"
+_PARENT_TAG = "mlflow.parentRunId"
+_MOST_LINKS = 50  # A tag's length is limited.
 _KEY_TAG = "haltwise.run"
 _LONGEST_PARAM = 6000
 _OUR_SETTINGS = {
@@ -114,6 +118,12 @@ class Store:
             self._log_metrics(first.run, metrics)
         elif first.kind == "params":
             self._log_params(run_id, payload)
+        elif first.kind == "parent":
+            parent = self.ids(replace(first.run, **payload))[1]
+            client.set_tag(run_id, _PARENT_TAG, parent)
+            client.set_terminated(parent)
+        elif first.kind == "sources":
+            self._log_sources(run_id, payload)
         elif first.kind == "table":
             client.log_table(run_id, payload, first.name)
         elif first.kind == "status" and payload["status"] == "RUNNING":
@@ -186,6 +196,17 @@ class Store:
         changed = [RunTag(f"resumed.{key}", value) for key, value in cut.items() if held.get(key, value) != value]
         self._client.log_batch(run_id, params=new, tags=changed)
 
+    def _log_sources(self, run_id: str, sources: Sequence[Sequence[str]]) -> None:
+        """As tags, and as links in the run's description."""
+        experiments, tags, links = [each.experiment_id for each in self._client.search_experiments()], [], []
+        for number, (name, key) in enumerate(sources, start=1):
+            for found in self._client.search_runs(experiments, f"tags.`{_KEY_TAG}` = '{key}'") if key else ():
+                tags.append(RunTag(f"source.{number}", found.info.run_id))
+                words = re.sub(r"[^\w ./-]", "_", name)[:60]
+                links.append(f"- [{words}](#/experiments/{found.info.experiment_id}/runs/{found.info.run_id})")
+        note = "\n".join(links[:_MOST_LINKS])
+        self._client.log_batch(run_id, tags=[*tags, RunTag("mlflow.note.content", note)])
+
     def _log_file(self, run_id: str, record: Record, folder: Path | None) -> None:
         place, _, name = record.name.rpartition("/")
         with TemporaryDirectory() as scratch:
@@ -231,23 +252,26 @@ def _database(uri: str) -> Path | None:
 
 
 @_our_call()
-def fetch_model(uri: str | None, run: str, folder: Path) -> tuple[str, Path] | None:
-    """A run's name and its model folder, downloaded; `None` if the store has no such run. `run` is an id or a name."""
+def fetch_models(uri: str | None, run: str, folder: Path) -> dict[str, Path]:
+    """A run's model folder, downloaded, by its name; or those of its seeds. `run` is an id or a name."""
     if (database := _database(uri := store_uri(uri))) and not database.exists():
-        return None
+        return {}
     try:
         client = _connect(uri) if uri == _own_uri() else MlflowClient(uri)
         experiments = [each.experiment_id for each in client.search_experiments()]
         field, quote = "run_id" if re.fullmatch(r"[0-9a-f]{32}", run) else "run_name", '"' if "'" in run else "'"
-        if quote in run:
-            return None
-        found = client.search_runs(
-            experiments, f"attributes.{field} = {quote}{run}{quote}", order_by=["start_time DESC"]
-        )
-        newest = next((each.info for each in found if client.list_artifacts(each.info.run_id, "model")), None)
-        if newest is None:
-            return None
-        return (newest.run_name, Path(client.download_artifacts(newest.run_id, "model", str(folder))))
+        search = partial(client.search_runs, experiments, order_by=["start_time DESC"])
+        for found in search(f"attributes.{field} = {quote}{run}{quote}") if quote not in run else ():
+            newest: dict[str, str] = {}
+            for each in (found, *search(f"tags.`{_PARENT_TAG}` = '{found.info.run_id}'")):
+                if client.list_artifacts(each.info.run_id, "model"):
+                    newest.setdefault(each.info.run_name, each.info.run_id)
+            if newest:
+                return {
+                    name: Path(client.download_artifacts(run_id, "model", mkdtemp(dir=folder)))
+                    for name, run_id in sorted(newest.items())
+                }
+        return {}
     except Exception as error:
         raise HaltwiseError(f"cannot fetch the run {run} from {without_password(uri)}: {cause_of(error)}") from error
 

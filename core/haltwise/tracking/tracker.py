@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import platform
 import re
 import shlex
 import sqlite3
@@ -61,6 +62,15 @@ class Tracker:
         self._post(
             "params", {safe_name(key, keep=". "): without_password(str(value)) for key, value in flatten(params)}
         )
+
+    def log_parent(self, folder: Path) -> None:
+        """Put the run under the one that stands for this folder of runs, which is made if need be."""
+        key = uuid.uuid5(uuid.NAMESPACE_URL, f"{platform.node()}:{folder.as_uri()}").hex
+        self._post("parent", {"key": key, "name": folder.name})
+
+    def log_sources(self, sources: Sequence[tuple[str, str]]) -> None:
+        """Link the run to others, each given by a name and its key, as far as the store has them."""
+        self._post("sources", [list(each) for each in sources])
 
     def log_metrics(self, metrics: Mapping[str, float], update: int) -> None:
         values = {name: float(value) for name, value in metrics.items()}

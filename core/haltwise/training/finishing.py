@@ -61,7 +61,9 @@ def report(
                 tracker.log_metrics({under(name, key): value for key, value in final.items()}, updates)
                 tracker.log_figure(depth_histogram(chosen["depth_shares"], cap), under(name, "depth_histogram.png"))
         with optional("the trace of validation"):
-            traced = validation_trace({name: (models[name], each.validation) for name, each in streams.items()})
+            traced = validation_trace(
+                {name: (models[name], each.validation, each.record) for name, each in streams.items()}
+            )
             write_outputs({folder / name: content for name, content in traced.items()})
     with optional("tracking the model"):
         tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])
@@ -75,16 +77,16 @@ def _at_full_depth(stream: Prepared) -> LoadedModel:
 
 
 def _choose(stream: Prepared) -> LoadedModel:
-    """A model is cut short only if it is then better as it would ship, which may be with halting."""
-    sweep = Sweep(stream.loaded, stream.validation)
-    whole = _calibrated(stream, sweep)
-    if not stream.loaded.config.halting.choose_cap or (cap := best_cap(sweep)) == sweep.cap:
-        return whole
-    cut = _calibrated(stream, Sweep(cut_to(stream.loaded, cap), stream.validation))
-    if (gain := drop(whole.task, *(each.calibration.validation["chosen"]["metrics"] for each in (whole, cut)))) <= 0:
-        return whole
-    say(f"Validation {whole.task.metric} is {gain:.3f} better with a cap of {cap} steps, so the rest are left out.")
-    return cut
+    """A model is cut to its best cap only if it is then better as validation watched it, which may be with halting."""
+    whole = Sweep(stream.loaded, stream.validation)
+    if not stream.loaded.config.halting.choose_cap or (cap := best_cap(whole)) == whole.cap:
+        return _calibrated(stream, whole)
+    cut, task = Sweep(cut_to(stream.loaded, cap), stream.validation), stream.loaded.task
+    threshold = stream.watched_policy.threshold or 1.0
+    if (gain := drop(task, *(each.scores(each.at(threshold))["metrics"] for each in (whole, cut)))) <= 0:
+        return _calibrated(stream, whole)
+    say(f"Validation {task.metric} is {gain:.3f} better with a cap of {cap} steps, so the rest are left out.")
+    return _calibrated(stream, cut)
 
 
 def _calibrated(stream: Prepared, sweep: Sweep) -> LoadedModel:

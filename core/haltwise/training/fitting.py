@@ -87,7 +87,7 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
 def _has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 

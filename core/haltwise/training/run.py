@@ -2,19 +2,19 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, final, overload
 
 import torch
 
 from haltwise.config.layers import ConfigSource, Layers, Overrides, read_layers
 from haltwise.data.discovery import DataSource
 from haltwise.data.splits import Record
-from haltwise.inference.folder import came_from, plugins_needed, read_folder
+from haltwise.inference.folder import came_from, holds_model, plugins_needed, read_folder
 from haltwise.inference.loaded import LoadedModel, named_device
 from haltwise.inference.predictor import Model
 from haltwise.outputs import claiming
@@ -31,23 +31,33 @@ if TYPE_CHECKING:
     from haltwise.tracking.tracker import Tracker
 
 
+@overload
 def train(
+    config: ConfigSource, data: DataSource, out: str | os.PathLike[str], *, seeds: None = None, **options: Any
+) -> Model: ...
+@overload
+def train(
+    config: ConfigSource, data: DataSource, out: str | os.PathLike[str], *, seeds: Sequence[int], **options: Any
+) -> list[Model]: ...
+def train(  # type: ignore[misc]
     config: ConfigSource,
     data: DataSource,
     out: str | os.PathLike[str],
     *,
+    seeds: Sequence[int] | None = None,
     overrides: Overrides = (),
     resume: bool = False,
     overwrite: bool = False,
     init: str | os.PathLike[str] | None = None,
     device: str | None = None,
     plugins: Plugins = (),
-) -> Model:
+) -> Model | list[Model]:
     """Train the preset or YAML file `config` on `data`, choose its threshold on validation, and save it in `out`.
 
     `data` is a path, arrays as `(x, y)`, a Dataset of (input, target) pairs, or a dict of those by split or by stream.
     `overrides` is `{"core.dim": 64}` or `["core.dim=64"]`. `init` is a model to start from: ours, a pretrained one,
     or "auto". `resume` continues from the checkpoint in `out`.
+    With `seeds`, there is a model for each, in `out/seed-N`, and a list of them is returned.
     """
     if resume and overwrite:
         raise HaltwiseError("give either resume or overwrite, not both.")
@@ -57,7 +67,28 @@ def train(
         layers = Layers((*layers.layers[:-1], {**layers.overrides, "init": os.fspath(init)}))
     folder = Path(out).expanduser()
     run = TrainingRun(layers, data, folder, Registry(plugins), place, resume=resume, overwrite=overwrite)
-    return launch(run.execute, layers.trainer(), place)
+    if seeds is None:
+        return launch(run.execute, layers.trainer(), place)
+    return [launch(each.execute, layers.trainer(), place) for each in _for_seeds(run, list(seeds))]
+
+
+def _for_seeds(run: "TrainingRun", seeds: list[int]) -> list["TrainingRun"]:
+    """Whatever would stop the last is found before the first begins."""
+    if not seeds or len(set(seeds)) < len(seeds) or not all(type(each) is int and 0 <= each < 2**32 for each in seeds):
+        raise HaltwiseError(f"the seeds are {seeds}; they must be different whole numbers, from 0.")
+    if "seed" in run.layers.overrides:
+        raise HaltwiseError("give either seeds or the setting `seed`, not both.")
+    if holds_model(run.folder):
+        raise HaltwiseError(
+            f"{run.folder} holds a model, and each seed needs a folder inside it. Choose another --out."
+        )
+    runs = []
+    for seed in seeds:
+        layers = Layers((*run.layers.layers[:-1], {**run.layers.overrides, "seed": seed}))
+        runs.append(replace(run, layers=layers, folder=run.folder / f"seed-{seed}", parent=run.folder))
+        if not run.resume:
+            checkpoint_to_resume(runs[-1].folder, resume=False, overwrite=run.overwrite)
+    return runs
 
 
 @final
@@ -73,6 +104,7 @@ class TrainingRun:
     resume: bool = False
     overwrite: bool = False
     same_as: Record | None = None  # A record whose training split the data must give.
+    parent: Path | None = None  # The folder of all the seeds.
 
     def execute(self, group: ProcessGroup) -> Model:
         streams, checkpoint = self._prepare(group)
@@ -123,8 +155,11 @@ class TrainingRun:
         if not self.resume:  # Another run may have come while the data was checked.
             checkpoint_to_resume(self.folder, resume=False, overwrite=self.overwrite)
         options = next(iter(streams.values())).loaded.config.tracking
-        tracker = Tracker(options, self.folder.absolute().name, self.folder, checkpoint.run)
+        name = "-".join(each.absolute().name for each in (self.parent, self.folder) if each)
+        tracker = Tracker(options, name, self.folder, checkpoint.run)
         stack.enter_context(tracker.running())
+        if self.parent:
+            tracker.log_parent(self.parent.absolute())
         say(opening(streams))
         if checkpoint.parts:
             say(f"Resuming after update {checkpoint.position.updates:,}.")
@@ -157,6 +192,7 @@ def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]
             "source": Path(source).absolute() if isinstance(source, str | os.PathLike) else type(source).__name__,
             "examples": {"train": len(prepared.train), "validation": len(prepared.validation)},
             "plugins": {each["kind"]: f"{each['package']} {each['version'] or ''}" for each in needed},
+            "digests": {"data": prepared.fingerprint.data, "plugins": {e["kind"]: e["digest"] for e in needed}},
         }
         params |= {name: own} if name else own
     return params

@@ -97,9 +97,13 @@ def describe(error: BaseException) -> str:
     """An unexpected error in a line, with the last place that it passed in code which may be the user's."""
     if isinstance(error, HaltwiseError):
         return str(error)
-    theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if _may_be_users(Path(frame.filename))]
-    places = [*getattr(error, "__notes__", ()), *(f"at {each.filename}:{each.lineno}" for each in theirs[-1:])]
+    places = [*getattr(error, "__notes__", ()), *filter(None, [users_line(error)])]
     return as_known(f"{type(error).__name__}: {error}" + (f" ({', '.join(places)})" if places else ""))
+
+
+def users_line(error: BaseException) -> str | None:
+    theirs = [frame for frame in traceback.extract_tb(error.__traceback__) if _may_be_users(Path(frame.filename))]
+    return f"at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else None
 
 
 def _may_be_users(file: Path) -> bool:

@@ -64,10 +64,16 @@ def note_place(error: Exception, where: str) -> None:
         error.add_note(f"in {where}")
 
 
+def suffix_among(name: str | os.PathLike[str], suffixes: Collection[str]) -> str | None:
+    """The longest of these endings that a file has. One may have several dots, as `.fa.gz` has."""
+    lowered = os.fspath(name).lower()
+    return max(filter(lowered.endswith, suffixes), key=len, default=None)
+
+
 def files_in(path: Path, suffixes: Collection[str]) -> list[Path]:
     """The inputs that lie in a folder itself. Whatever else is there is named."""
     children = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")] if path.is_dir() else [path]
-    files = [each for each in children if each.suffix.lower() in suffixes and not each.is_dir()]
+    files = [each for each in children if suffix_among(each, suffixes) and not each.is_dir()]
     others = sorted((not each.is_dir(), each.name) for each in {*children} - {*files})
     if files and others:
         listed = ", ".join(name + "/" * (not is_file) for is_file, name in others[:_NAMED_FILES])

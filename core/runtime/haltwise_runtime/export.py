@@ -30,6 +30,8 @@ _BUILT_IN = {
     ("modality", "image"): "preprocessing.image:ImagePreprocessor",
     ("modality", "audio"): "preprocessing.audio:AudioPreprocessor",
     ("modality", "array"): "preprocessing.array:ArrayPreprocessor",
+    ("modality", "video"): "preprocessing.video:VideoPreprocessor",
+    ("task", "regression"): "decoding.pooled:ValueDecoder",
     ("task", "classification"): "decoding.pooled:LabelDecoder",
     ("task", "multilabel"): "decoding.pooled:MultiLabelDecoder",
     ("task", "embedding"): "decoding.pooled:EmbeddingDecoder",

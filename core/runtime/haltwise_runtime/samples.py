@@ -43,9 +43,12 @@ class Segments:
     """Which segment each place of an input belongs to, and where each segment lies in the source."""
 
     ids: Any
-    """Shaped like the sample's leading axes: (time,) for a sequence, (height, width) for an image."""
+    """Shaped like the sample's leading axes: (time,) for a sequence, (height, width) for an image, or all three."""
     places: Any
-    """A row for each segment: `start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`."""
+    """A row for each segment: `start, end` for a sequence and `x0, y0, x1, y1` for an image, in `unit`.
+
+    For a video it is `x0, y0, start, x1, y1, end`, and `unit` is that of time.
+    """
     unit: str
     wording: Wording | None = None
     idle: NDArray[np.float32] | None = None
@@ -108,6 +111,23 @@ def tiles(height: int, width: int, size: int | None, *, scale: tuple[float, floa
     y, x = down.places.repeat(len(across.places), axis=0), np.tile(across.places, (len(down.places), 1))
     places = np.stack([x[:, 0], y[:, 0], x[:, 1], y[:, 1]], axis=1)
     return Segments(down.ids[:, None] * len(across.places) + across.ids, places, "pixel")
+
+
+def tubes(
+    frames: int,
+    height: int,
+    width: int,
+    duration: int | None,
+    size: int | None,
+    *,
+    unit: str = "frame",
+    scale: tuple[float, float, float] = (1.0, 1.0, 1.0),
+) -> Segments:
+    """Cut a video into tiles of `size` pixels that last `duration` frames. One place spans `scale` (time, y, x)."""
+    when, where = windows(frames, duration, unit, scale=scale[0]), tiles(height, width, size, scale=scale[1:])
+    times, boxes = when.places.repeat(len(where.places), axis=0), np.tile(where.places, (len(when.places), 1))
+    places = np.hstack([boxes[:, :2], times[:, :1], boxes[:, 2:], times[:, 1:]])
+    return Segments(when.ids[:, None, None] * len(where.places) + where.ids, places, unit)
 
 
 @dataclass(frozen=True)

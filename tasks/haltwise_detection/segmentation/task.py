@@ -165,10 +165,23 @@ class Segmentation(haltwise.Task):
 
     def segment_labels(self, answer: Mapping[str, Any], target: Truth, segments: haltwise.Segments) -> list[str]:
         """The class that fills each, or else "boundary"."""
-        ids, classes = segments.ids.numpy(), at_shape(target.classes, segments.ids.shape)
-        counts = _table(classes, ids, max(len(segments.places), len(self._labels))).T[: len(segments.places)]
-        held = (each.nonzero()[0] for each in counts)
+        held = (each.nonzero()[0] for each in self._counts(target.classes, segments))
         return [self._labels[each[0]] if len(each) == 1 else "boundary" if len(each) else "unknown" for each in held]
+
+    def find_regions(
+        self, answer: Mapping[str, Any], target: Truth | None, segments: haltwise.Segments
+    ) -> list[tuple[str, Sequence[float]]]:
+        """Each tile, by the class of most of its pixels, unless that is the background."""
+        counts = self._counts(answer["mask"] if target is None else target.classes, segments)
+        rows = zip(counts.argmax(axis=1), counts.sum(axis=1), segments.places.tolist(), strict=True)
+        return [
+            (self._labels[index], place) for index, is_known, place in rows if is_known and index != self._background
+        ]
+
+    def _counts(self, mask: Any, segments: haltwise.Segments) -> NDArray[np.int64]:
+        """The pixels of each class in each segment."""
+        size = max(len(segments.places), len(self._labels))
+        return _table(at_shape(mask, segments.ids.shape), segments.ids.numpy(), size).T[: len(segments.places)]
 
     def draw(self, answer: Mapping[str, Any], axes: "Axes") -> None:
         from matplotlib.patches import Patch

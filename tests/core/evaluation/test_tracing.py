@@ -67,6 +67,13 @@ def test_a_folder_can_be_kept_free_of_inputs(tmp_path):
     assert not any(word in kept for words in toys.WORDS.values() for word in words)
 
 
+def test_a_model_with_a_given_threshold_still_gets_a_curve(trained):
+    model = haltwise.load(trained("text").folder)
+    del model._loaded.calibration.validation["by_threshold"][1:]
+    details = json.loads(haltwise.trace(model, trained("text").data).attrs["details"])["streams"][""]
+    assert len({each["mean_steps"] for each in details["adaptive"]}) > 1
+
+
 def test_a_trace_never_overwrites_its_data(trained):
     with pytest.raises(HaltwiseError, match="part of the data"):
         haltwise.trace(trained("text").model, trained("text").data, trained("text").data)

@@ -1,18 +1,16 @@
 """The report as a file, and in a real browser."""
 
 import json
-import os
-import shutil
 
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 from mlflow import MlflowClient
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import haltwise
 import toys
+from browsing import chromium, opened
 from haltwise.cli import main
 from haltwise.report.style import BLUE, ORANGE, depth_colour, ink_on
 from traces import planted
@@ -30,28 +28,13 @@ LUMINANCE = np.array([0.2126, 0.7152, 0.0722])
 
 
 def test_the_report_in_chromium(trained, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
     sources = {kind: trained(kind).folder for kind in ("text", "speech", "objects")}
     sources[MARKUP] = planted(by_class=1).replace({"class 4": MARKUP, "class 0": "長" * 300})
     haltwise.compare(sources, tmp_path / "report.html", track=False)
     assert main(["predict", str(trained("text").folder), MARKUP, "--explain", str(tmp_path / "why.html")]) == 0
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0)
+    with chromium() as browser:
         for name, width in (("report", 1280), ("report", 360), ("why", 360)):
-            page, noise, address = (
-                browser.new_page(viewport={"width": width, "height": 800}),
-                [],
-                (tmp_path / f"{name}.html").as_uri(),
-            )
-            for event in ("console", "pageerror", "dialog"):
-                page.on(event, lambda what, noise=noise: noise.append(what))
-            page.on(
-                "request",
-                lambda sent, noise=noise, own=address: sent.url.startswith((own, "data:")) or noise.append(sent),
-            )
-            page.goto(address)
+            page, noise = opened(browser, tmp_path / f"{name}.html", width)
             assert noise == []
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.evaluate(
@@ -69,7 +52,7 @@ def test_the_report_in_chromium(trained, tmp_path):
                 assert page.locator(".words").inner_text() == MARKUP
             else:
                 assert (
-                    page.locator("td bdi", has_text=MARKUP).count()
+                    page.locator("td > bdi:visible:not(#explorer-rows *)", has_text=MARKUP).count()
                     == page.locator(".card h3", has_text=MARKUP).count()
                     == 1
                 )
@@ -80,7 +63,7 @@ def test_colours_stay_apart_and_in_order_for_colour_blind_readers():
     def seen(colour):
         return (SIGHTS @ np.array(to_rgb(colour)) ** 2.2).clip(0, 1)
 
-    colours = [depth_colour(depth, 6) for depth in range(1, 7)]
+    colours = [depth_colour(depth) for depth in range(1, 13)]
     assert (np.diff([seen(each) @ LUMINANCE for each in colours], axis=0) < 0).all()
     assert (np.linalg.norm(seen(BLUE) ** (1 / 2.2) - seen(ORANGE) ** (1 / 2.2), axis=1) > 0.5).all()
     for colour in colours:
@@ -100,7 +83,7 @@ def test_a_run_a_folder_and_a_trace_are_compared_and_the_report_is_logged(traine
     assert [each["name"] for each in report["sources"]] == ["audio", "text", "mine"]
     validated = haltwise.evaluate(trained("text").model, trained("text").data, split="validation")
     assert report["sources"][1]["mean_steps"] == pytest.approx(validated["mean_steps"])
-    figures = {file.name for file in (tmp_path / "figures").iterdir() if Image.open(file).format == "PNG"}
+    figures = {file.name for file in (tmp_path / "figures").glob("*.png") if Image.open(file).format == "PNG"}
     assert {
         "1-audio-quality.png",
         "1-audio-deepest-4.1.png",

@@ -4,15 +4,8 @@ from scipy import stats
 
 from haltwise.halting.depth import depth_collapse
 from haltwise.report import findings
-from haltwise.report.profiles import profiles
-from haltwise.report.statistics import difference
-from haltwise.report.tracefile import Details, checked
-from traces import planted
-
-
-def profile(name="a", frame=None, **options):
-    (only,) = profiles(name, checked(planted(**options) if frame is None else frame, name), Details(), is_only=False)
-    return only
+from haltwise.report.statistics import Measure, cliffs_delta, jackknife
+from traces import planted, profile
 
 
 def test_a_planted_difference_is_recovered():
@@ -37,20 +30,28 @@ def test_nothing_is_claimed_where_nothing_was_planted():
 def test_the_difference_and_cliffs_delta_are_scipys():
     generator = np.random.default_rng(0)
     first, second = generator.integers(1, 9, 300) / 2, generator.normal(2, 1, 900)
-    steps, delta = difference(first, second, 0.95)
+    none = (np.zeros(0, int),) * 2
+    steps = Measure.ratio(first, np.ones(300)).against(Measure.ratio(second, np.ones(900)), none, 0.95)
+    delta = cliffs_delta(first[None], second[None], none, 0.95)
     welch = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
     assert (steps.value, steps.low, steps.high) == pytest.approx((first.mean() - second.mean(), *welch), abs=0.012)
     assert delta.value == pytest.approx(2 * stats.mannwhitneyu(first, second).statistic / (300 * 900) - 1, abs=0.002)
+    drawn = stats.bootstrap(
+        (first, second), lambda a, b: np.sign(a[:, None] - b).mean(), n_resamples=300, method="basic", random_state=0
+    )
+    assert (delta.high - delta.low) / 3.93 == pytest.approx(drawn.standard_error, rel=0.12)
+    of_mean = jackknife(lambda chosen: first[list(chosen)].mean(), 300)
+    assert (of_mean.high - of_mean.value) / 2.26 == pytest.approx(stats.sem(first), rel=0.4)
 
 
 def test_planted_causes_are_found_at_their_size():
     noise = 1 + 0.4**2 + 1 / 12
     by_position = profile(examples=1000, slope=3)
     assert by_position.from_position.low < 0.74 / (0.74 + noise) < by_position.from_position.high + 0.02
-    assert np.ptp(by_position.by_place) == pytest.approx(2.7, abs=0.15)
+    assert np.ptp([each.value for _, each in by_position.by_place.values()]) == pytest.approx(2.7, abs=0.15)
     by_class = profile(examples=1000, by_class=0.5)
     assert by_class.from_class.low < 0.5 / (0.5 + noise) < by_class.from_class.high
-    assert [label for label, _, _ in by_class.by_class] == [f"class {each}" for each in range(5)]
+    assert list(by_class.by_class) == [f"class {each}" for each in range(5)]
     by_error = profile(examples=1000, by_error=0.8)
     assert by_error.wrong_less_right.low < 0.8 < by_error.wrong_less_right.high
     assert "more than right ones" in " ".join(findings.within(by_error))
@@ -58,14 +59,17 @@ def test_planted_causes_are_found_at_their_size():
 
 def test_a_second_pass_is_a_cost_and_no_higher_cap():
     found = profile(frame=planted(2, 2).assign(steps=[5, 6, 1, 1], tokens=[1, 1, 3, 3], max_steps=4))
-    assert (found.saved_by_inputs, found.saved_by_segments, found.mean_steps) == (14 / 32, 1 / 32, 17 / 8)
-    assert findings.within(found)[0] == "It takes 2.12 of 4 steps a token; 25% of its tokens reach the cap."
+    assert (found.saved_by_inputs.value, found.saved_by_segments.value, found.mean_steps) == (14 / 32, 1 / 32, 17 / 8)
+    assert (
+        findings.within(found)[0]
+        == "It takes 2.12 of 4 steps a token, or 53% of its cap; 25% of its tokens reach the cap."
+    )
 
 
 def test_savings_from_inputs_and_from_segments_by_hand():
     frame = planted(2, 2).assign(steps=[1, 4, 2, 2], tokens=[3, 1, 2, 2], max_steps=4)
     found = profile(frame=frame)
-    assert (found.saved_by_inputs, found.saved_by_segments, found.mean_steps) == (8 / 32, 9 / 32, 15 / 8)
+    assert (found.saved_by_inputs.value, found.saved_by_segments.value, found.mean_steps) == (8 / 32, 9 / 32, 15 / 8)
     assert found.shares == [3 / 8, 4 / 8, 0, 1 / 8]
 
 

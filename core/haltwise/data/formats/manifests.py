@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, filterfalse
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, final
 
 from haltwise.data.formats.delimited import find_header
@@ -25,7 +25,7 @@ from haltwise.data.splitnames import GROUP_NAMES, SPLIT_COLUMN, SPLIT_NAMES, are
 from haltwise.interfaces.reader import Reader, ReadRequest
 from haltwise_runtime import options as base
 from haltwise_runtime.errors import HaltwiseError, notice, suggest
-from haltwise_runtime.examples import Example, Excerpt
+from haltwise_runtime.examples import Example, Excerpt, suffix_among
 from haltwise_runtime.textfiles import Lines
 
 _PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path")
@@ -228,7 +228,7 @@ def _flag_columns(table: Table, request: ReadRequest, *, is_first: bool) -> list
     if not {column_name(request.target_column or ""), *request.target_columns}.isdisjoint(table.columns):
         return []
     spoken_for = (*ID_COLUMNS, *GROUP_NAMES, column_name(request.group_column or ""))
-    if request.target_column and request.is_training:
+    if (request.target_column and request.is_training) or request.target_kind == "numbers":
         return []
     flags = []
     for name in (each for each in table.columns if each not in spoken_for):
@@ -310,7 +310,7 @@ def _ambiguous(table: Table, roles: list[str], candidates: Iterable[str]) -> Hal
 
 def _names_files(table: Table, column: str, suffixes: frozenset[str]) -> bool:
     cells = [cell for row in table.rows[:_PROBED_ROWS] if (cell := row.cells[column].strip())]
-    return 2 * sum(PurePath(cell).suffix.lower() in suffixes for cell in cells) > len(cells)
+    return 2 * sum(suffix_among(cell, suffixes) is not None for cell in cells) > len(cells)
 
 
 def _holds_paths(table: Table, column: str, request: ReadRequest) -> bool:

@@ -1,5 +1,6 @@
-"""Answers for whole inputs: a label, several, or a vector."""
+"""Answers for whole inputs: a label, several, numbers or a vector."""
 
+from collections.abc import Mapping
 from typing import Any, final
 
 import numpy as np
@@ -52,3 +53,21 @@ class EmbeddingDecoder(Decoder):
 
     def summarise(self, answer: Answer) -> list[str]:
         return [f"{self.caption(answer)} ({len(answer['embedding'])} numbers; see --json)"]
+
+
+@final
+class ValueDecoder(Decoder):
+    def __init__(self, options: Any, state: Mapping[str, Any]) -> None:
+        super().__init__(options, state)
+        self.names: list[str] = state["names"]
+        self.mean, self.deviation = np.array(state["mean"]), np.array(state["deviation"])
+
+    def decode(self, output: Output) -> list[dict[str, Any]]:
+        return list(map(self.answer, (output.arrays[0] * self.deviation + self.mean).tolist()))
+
+    def answer(self, values: list[float]) -> dict[str, Any]:
+        return {"value": values[0]} if len(values) == 1 else {"value": values, "names": list(self.names)}
+
+    def summarise(self, answer: Answer) -> list[str]:
+        pairs = zip(answer.get("names", ["value"]), np.ravel(answer["value"]), strict=True)
+        return [f"{name}={value:.6g}" for name, value in pairs]

@@ -18,6 +18,7 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from haltwise_runtime.errors import suggest
+from haltwise_runtime.examples import suffix_among
 from haltwise_runtime.pipeline import Pipeline, Reading
 
 UPLOAD_SECONDS = 60
@@ -173,7 +174,7 @@ class RequestParser:
             suffix = PurePath(value.filename or "").suffix.lower()
             if suffix in _TABLES and suffix not in modality.suffixes:
                 raise HTTPException(422, f"an uploaded file is one input, and not a table of them. {self._usage}")
-            suffix = suffix if suffix in modality.suffixes else next(iter(modality.suffixes), "")
+            suffix = suffix_among(value.filename or "", modality.suffixes) or next(iter(modality.suffixes), "")
             path = Path(stack.enter_context(TemporaryDirectory(prefix="haltwise-")), f"upload{suffix}")
             with path.open("wb") as file:
                 shutil.copyfileobj(value.file, file)

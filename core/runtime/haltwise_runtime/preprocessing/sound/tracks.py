@@ -14,7 +14,7 @@ from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.preprocessing.sound.stretch import MAX_SECONDS, SLACK_S, Block, Stretch, cut_short
 
 # Only formats that hold their own sound, and no protocol: a playlist or a concat script can open nothing.
-_SELF_CONTAINED = {
+SELF_CONTAINED = {
     "format_whitelist": "mov,matroska,mp3,aac,wav,w64,aiff,caf,flac,ogg,asf,amr,ac3,avi,mpegts",
     "protocol_whitelist": "none",
 }
@@ -74,7 +74,7 @@ def stated_duration(path: Path) -> float | None:
 
 @contextmanager
 def _opened(file: BinaryIO, path: Path, number: int | None) -> Iterator["_Track"]:
-    options = {**_SELF_CONTAINED, "skip_initial_bytes": str(_padded_tag_bytes(file))}
+    options = {**SELF_CONTAINED, "skip_initial_bytes": str(_padded_tag_bytes(file))}
     file.seek(0)
     with (
         open(file.fileno(), "rb", buffering=0, closefd=False) as nameless,
@@ -82,7 +82,9 @@ def _opened(file: BinaryIO, path: Path, number: int | None) -> Iterator["_Track"
     ):
         streams = container.streams.audio
         if not streams:
-            raise HaltwiseError(f"{path}: has no sound track. Give a file with sound.")
+            raise HaltwiseError(
+                f"{path}: has no sound track. Give a file with sound, or for pictures set modality=video."
+            )
         if (number or 0) >= len(streams):
             raise HaltwiseError(f"{path}: modality.track is {number}, but it has {len(streams)} track(s).")
         if number is None and len(streams) > 1:

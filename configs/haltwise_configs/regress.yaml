@@ -1,0 +1,3 @@
+# Gives each input a number, or several.
+extends: classify
+task: regression
