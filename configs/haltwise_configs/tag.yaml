@@ -18,6 +18,6 @@ auto:
     halting: {gates: segment}
     data: {batch_size: 16}
     optimizer: {pretrained_lr: 5.0e-5}
-    trainer: {max_epochs: 5}
+    trainer: {max_epochs: 5, precision: auto}
   image:
     init: null

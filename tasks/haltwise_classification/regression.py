@@ -1,8 +1,8 @@
 """One number for each input, or several, and R²."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, final
 
 import numpy as np
@@ -16,12 +16,11 @@ from torch import Tensor
 import haltwise
 from haltwise_classification.labels import as_list, as_mapping
 from haltwise_classification.pooled_head import PooledHead
+from haltwise_runtime.cells import read_number
 from haltwise_runtime.decoding.base import Output
 from haltwise_runtime.decoding.pooled import ValueDecoder
 
 _Answers = Sequence[Mapping[str, Any]]
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _TOLERATED_MOVE = (
     0.25  # In standard deviations. An answer that will still move this far is worth about 0.6 of the last.
 )
@@ -58,6 +57,13 @@ class Regression(haltwise.Task):
 
     def toy_target(self, index: int, sample: haltwise.Sample) -> float:
         return 10.0 * (index % 2)
+
+    def strata(self, targets: Sequence[Any]) -> list[str]:
+        with suppress(haltwise.HaltwiseError):  # It is reported later, with its place.
+            *others, last = (sum(_by_name(each, None).values()) for each in targets)
+            if np.count_nonzero(others) > 3 and math.isclose(last, math.fsum(others), rel_tol=1e-4):
+                haltwise.notice("the last target is the sum of the others. If its row is a total, remove it.")
+        return super().strata(targets)
 
     def fit(self, examples: Sequence[haltwise.Example]) -> dict[str, Any]:
         rows: list[dict[str, float]] = []
@@ -142,25 +148,13 @@ def _by_name(target: Any, names: Sequence[str] | None) -> dict[str, float]:
     if (given := as_mapping(target)) is None:
         listed = [target] if (found := as_list(target)) is None else found
         given = dict(zip(names if names and len(names) == len(listed) else range(len(listed)), listed, strict=True))
-    numbers = {str(name): _number(each) for name, each in given.items()}
+    numbers = {
+        str(name): read_number(str(int(each) if isinstance(each, bool) else each), "the target")
+        for name, each in given.items()
+    }
     if not numbers or numbers.keys() != set(names or numbers):
         raise haltwise.HaltwiseError(
             f"this target has {len(numbers)} number(s), named {', '.join(numbers)[:80] or 'nothing'}; "
             f"the others have {', '.join(names or ['at least one'])[:80]}."
         )
     return {name: numbers[name] for name in names or numbers}
-
-
-def _number(cell: object) -> float:
-    text = str(int(cell) if isinstance(cell, bool) else cell).strip().replace("\N{MINUS SIGN}", "-")
-    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
-        raise haltwise.HaltwiseError(
-            f"in the target {text!r}, the comma may mark thousands or decimals. Save the numbers with a decimal point, "
-            "and no other mark."
-        )
-    if not (_NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
-        raise haltwise.HaltwiseError(
-            f"the target {text[:40]!r} is not a plain number. Leave out units and marks for thousands; "
-            "for classes, use the preset classify."
-        )
-    return number

@@ -9,7 +9,7 @@ from sklearn.metrics import mean_absolute_error, r2_score
 import haltwise
 import haltwise_runtime
 import toys
-from haltwise_classification.regression import _number
+from haltwise_runtime.cells import read_number
 
 
 def table(path, cells, header=("text", "price"), **dialect):
@@ -19,9 +19,9 @@ def table(path, cells, header=("text", "price"), **dialect):
 @settings(max_examples=100)
 @given(st.floats(allow_nan=False, allow_infinity=False))
 def test_a_number_reads_back_or_its_comma_is_refused(number):
-    assert _number(repr(number)) == _number(number) == number
+    assert read_number(repr(number), "") == number
     try:
-        assert _number(repr(number).replace(".", ",")) == number
+        assert read_number(repr(number).replace(".", ","), "") == number
     except haltwise.HaltwiseError:
         assert len(repr(number).partition(".")[2]) == 3
 
@@ -47,6 +47,11 @@ def test_targets_are_standardised_by_the_training_split(tmp_path):
 def test_a_bad_target_is_named_with_its_row(tmp_path, cell, cause):
     with pytest.raises(haltwise.HaltwiseError, match=rf"a\.csv:9: .*{cause}"):
         toys.prepare(table(tmp_path / "a.csv", lambda n: [cell if n == 7 else n]), preset="regress")
+
+
+def test_a_total_is_pointed_out(tmp_path):
+    with pytest.warns(haltwise.Notice, match="a total"):
+        toys.prepare(table(tmp_path / "a.csv", lambda n: [n if n < 19 else sum(range(19))]), preset="regress")
 
 
 @pytest.mark.slow

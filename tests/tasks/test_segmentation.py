@@ -53,6 +53,8 @@ FORMS = {
     "shuffled": (lambda m: with_palette(2 - m, COLOURS[::-1]), "masks/{}.png", {"labelmap.txt": LABEL_MAP}, NAMES),
     "layer": (painted_layer, "masks/{}.png", {"class_dict.csv": "name,r,g,b\nbackground,0,0,0\nred,128,0,0\n"
                                               "green, 0, 128, 0"}, NAMES),
+    "spreadsheet": (painted_layer, "masks/{}.png", {"class_dict.csv": "Classes\nB;Name;R;G;Note\n0;background;0.0;0;x\n"
+                                                    ";;;;\n0;red;128;0;\n0;green;0;128;"}, NAMES),
     "Roboflow": (PIL.Image.fromarray, "images/{}_mask.png",
                  {"images/_classes.csv": "Pixel Value, Class\n0, background\n1, red\n2, green"}, NAMES),
 }  # fmt: skip
@@ -119,6 +121,13 @@ def test_a_list_of_classes_must_fit_and_any_of_them_can_be_ignored(tmp_path):
         read(tmp_path)
     (tmp_path / "classes.txt").write_text("unlabelled\nred\ngreen")
     assert [read(tmp_path, **{"task.ignore": each})[0] for each in (0, "unlabelled")] == [["red", "green"]] * 2
+
+
+def test_a_table_of_classes_with_a_broken_row_is_not_read_as_names(tmp_path):
+    write_paintings(tmp_path, 12)
+    (tmp_path / "class_dict.csv").write_text("name,r,g,b\nbackground,0,0,0\nred,n/a,0,0\ngreen,0,128,0")
+    with pytest.raises(haltwise.HaltwiseError, match="'red,n/a,0,0' is not like the others"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize("pattern", ["ground_truth/mask_{}.png", "a/b/gt/{}_L.png", "images/{}.png_mask.png"])

@@ -15,6 +15,7 @@ from haltwise.data.datasets import source_of
 from haltwise.data.formats.tables import read_table
 from haltwise.data.problems import checking, reporting
 from haltwise.report.tracefile import BETWEEN_REGIONS, PLACE_COLUMNS
+from haltwise_runtime.cells import read_number
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import Example
 
@@ -62,26 +63,13 @@ def read_regions(file: str | os.PathLike[str]) -> list[Marked]:
 def _marked(where: str, cells: Mapping[str, str], groups: Sequence[Sequence[str]]) -> Marked:
     bounds: dict[str, float] = {}
     for names in (each for each in groups if any(cells[name] for name in each)):
-        values = [_number(name, cells[name]) for name in names]
+        values = [read_number(cells[name], name) for name in names]
         if any(end <= start for start, end in zip(values, values[len(values) // 2 :], strict=False)):
             raise HaltwiseError(f"this region does not end after it starts. Give {', '.join(names)}, not a length.")
         bounds |= zip(names, values, strict=True)
     if not (cells["input"] and cells["region"] and bounds):
         raise HaltwiseError("a region needs an input, a name and a place. Fill them in, or remove the row.")
     return Marked(where, cells["input"], cells["region"], bounds)
-
-
-def _number(name: str, cell: str) -> float:
-    """A comma is a decimal mark, unless it could as well mark thousands."""
-    whole, comma, rest = cell.partition(",")
-    try:
-        if math.isfinite(number := float(cell.replace(",", "."))) and not (
-            comma and len(rest) == 3 and int(whole or 0)
-        ):
-            return number
-    except ValueError:
-        pass
-    raise HaltwiseError(f"{name} is {cell[:30]!r}. Write a plain number, with a point for decimals and no other mark.")
 
 
 def by_example(marked: Sequence[Marked], examples: Sequence[Example]) -> dict[int, list[Marked]]:

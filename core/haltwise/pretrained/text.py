@@ -45,7 +45,7 @@ class Bert(Family):
             raise HaltwiseError(f"we lack its kind of positions, {kind!r}.")
         positions, (task, head) = self._positions(), self._head()
         if not head and not all(name.endswith("Model") for name in config.get("architectures") or ()):
-            notice("its head serves none of our tasks and is left out, so `predict` will give embeddings.")
+            notice("its head serves none of our tasks and is left out. Until it is trained, it gives embeddings.")
         encoder = pretrained.take(self._encoder) | {
             "embedding.weight": weights["embeddings.word_embeddings.weight"],
             "positions.weight": positions,

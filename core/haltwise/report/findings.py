@@ -114,6 +114,7 @@ def _on_regions(profile: Profile) -> Iterator[str]:
         verdict += f" ({lead.low:+.2f} to {lead.high:+.2f})"
         verdict = verdict if examples >= FEWEST_EXAMPLES else "too few examples to tell"
         yield f"On {name} it takes {on.value:.2f} steps, and elsewhere {off.value:.2f}: {verdict}{lone}."
+        lone = ""
 
 
 def _against_baselines(profile: Profile) -> Iterator[str]:

@@ -124,7 +124,11 @@ def _read_folder(folder: Path) -> tuple[pd.DataFrame, Details]:
     frame, details = _read_file(folder / TRACE)
     if "seed" not in frame:  # In format 1, only the model knows these.
         stream, first = next(iter(described.items()))
-        setup = setup_digest(first["config"], first.get("source"), read_record(folder, stream))
+        setup = setup_digest(first["config"], first.get("source"), record := read_record(folder, stream))
+        if len(described) == 1 and frame["example"].nunique() == len(record["validation"]):
+            frame = frame.assign(
+                fingerprint=frame["example"].map({str(n): e for n, e in enumerate(record["validation"])})
+            )
         frame = frame.assign(seed=str(first["config"]["seed"]), setup=setup, split="validation")
     return frame, details.model_copy(update={"run": run_of(folder)})
 

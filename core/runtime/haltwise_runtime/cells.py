@@ -1,11 +1,16 @@
-"""Lists as they end up in a table's cells."""
+"""Lists and numbers as they end up in a table's cells."""
 
 import ast
 import contextlib
 import json
+import math
 import re
 from typing import Any
 
+from haltwise_runtime.errors import HaltwiseError
+
+_NUMBER = re.compile(r"[+-]?(\d++([.,]\d*+)?|[.,]\d++)([eE][+-]?\d++)?", re.ASCII)
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _BRACKETS = ("[]", "()", "{}")
 _PLAIN = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.e+-]*+|True|False"""
 _ITEM = re.compile(rf"\s*+(?:np\.\w+\(({_PLAIN})\)|({_PLAIN}))(?:\s*+,\s*+|\s++|$)")
@@ -32,3 +37,15 @@ def read_list(cell: str) -> list[Any] | None:
             return None
         place = match.end()
     return None if cell[0] == "(" and len(items) == 1 and not inside.endswith(",") else items
+
+
+def read_number(cell: str, what: str) -> float:
+    """A comma is a decimal mark, unless it could as well mark thousands. `what` names the cell in an error."""
+    text = cell.strip().replace("\N{MINUS SIGN}", "-")
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        raise HaltwiseError(
+            f"{what} is {text!r}, whose comma may mark thousands or decimals. Save numbers with a decimal point alone."
+        )
+    if not (_NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", ".")))):
+        raise HaltwiseError(f"{what} is {text[:40]!r}, which is not a plain number. Leave out units and other marks.")
+    return number

@@ -129,11 +129,33 @@ def _name_list(folder: Path, top: Path, finder: Finder) -> Path | None:
 def _names(file: Path | None) -> tuple[dict[int, str], bool]:
     """By value, and whether those are colours. A row is a name and a colour, a value and a name, or only a name."""
     lines = [line.replace('"', "") for _, line in (listed_lines(file) if file else ())]
+    is_table = str(file).lower().endswith(".csv")
+    lines = _plain_rows(lines) if is_table else lines
     for pattern in (_COLOUR_ROW, _VALUE_ROW):
         rows = [pattern.fullmatch(each) for each in lines]
-        if (found := [each for each in rows if each]) and all(rows[1:]) and (rows[0] or str(file).endswith(".csv")):
+        if (found := [each for each in rows if each]) and all(rows[1:]) and (rows[0] or is_table):
             if pattern is _VALUE_ROW:
                 return {int(row[1]): clean(row[2]) for row in found}, False
             return {int(value_of(*map(int, row.groups()[1:4]))): clean(row[1]) for row in found}, True
+    if any(map(_COLOUR_ROW.fullmatch, lines)) or (is_table and any("," in each for each in lines)):
+        odd = next((each for each in lines[1:] if not _COLOUR_ROW.fullmatch(each)), lines[0])
+        raise haltwise.HaltwiseError(
+            f"{file}: the row {odd[:60]!r} is not like the others. Give each class a name and a colour, as in "
+            "road,128,0,0, or a value and a name, as in 1,road."
+        )
     named = (each for each in lines if each != "__ignore__")  # Labelme lists it first, and numbers it -1.
     return dict(enumerate(map(clean, named))), False
+
+
+def _plain_rows(lines: list[str]) -> list[str]:
+    """Parted by commas. Under a header that names the channels, each is a name and its colour, and nothing else."""
+    rows = [[re.sub(r"(?<=\d)\.0+$", "", cell.strip()) for cell in re.split("[,;\t]", line)] for line in lines]
+    for start, row in enumerate(rows):
+        header = [cell.lower() for cell in row]
+        name = next((each for each in ("name", "class_name", "class_names", "class", "label") if each in header), None)
+        for channels in (("r", "g", "b"), ("red", "green", "blue")) if name else ():
+            if {*channels} <= {*header}:
+                named = (dict(zip(header, each, strict=False)) for each in rows[start:])
+                rows = [[each.get(key or "", "") for key in (name, *channels)] for each in named]
+                return [",".join(each) for each in rows if any(each)]
+    return [",".join(each).rstrip(",") for each in rows if any(each)]
