@@ -178,7 +178,7 @@ def test_the_dna_tutorial_runs(run, monkeypatch):
     run(check)
     run([each for each in train if each != "3"])
     assert "label=kind" in run(predict)
-    assert re.search(r"dna \(test, 2 seeds\):.*On “box” it takes", run(compare), re.S)
+    assert re.search(r"dna:\s+On 6 test examples, over 2 seeds.*On “box” it takes", run(compare), re.S)
 
     Path("dna.py").write_text(Path("dna.py").read_text().replace('"ACGTN"', '"TGCAN"'))
     with pytest.warns(haltwise.Notice, match="the file dna.py has changed since"):

@@ -10,7 +10,7 @@ from environments import RUNTIME, wheel_of
 
 
 def sources(*packages):
-    kinds = (".py", ".pyi", ".yaml", ".typed", ".txt", ".html")
+    kinds = (".py", ".pyi", ".yaml", ".typed", ".txt", ".html", ".js")
     found = ((each.parent, file) for each in packages for file in each.rglob("*") if file.suffix in kinds)
     return {file.relative_to(root).as_posix() for root, file in found}
 

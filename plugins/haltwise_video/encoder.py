@@ -34,8 +34,9 @@ class VideoConv(haltwise.Encoder):
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
         count, pixels = batch.values.shape[0], batch.values.float() / 127.5 - 1
         changes = pixels - torch.cat([pixels[:, :1], pixels[:, :-1]], dim=1)
-        frames = torch.cat([pixels, 2 * changes], dim=4).flatten(0, 1).permute(0, 3, 1, 2)
-        features = F.gelu(self.of_frames(frames)).unflatten(0, (count, -1))  # batch, frame, channel, y, x
+        frames = (torch.cat([pixels, 2 * changes], dim=4) * ~batch.is_padding()[..., None]).flatten(0, 1)
+        features = F.gelu(self.of_frames(frames.permute(0, 3, 1, 2))).unflatten(0, (count, -1))
+        features = features * ~batch.is_padding((1, *self.of_frames.stride))[:, :, None]  # batch, frame, channel, y, x
         features = F.pad(features, (0, 0, 0, 0, 0, 0, 0, -features.shape[1] % self.frames))
         tokens = self.of_tokens(features.reshape(-1, self.frames * _WIDTH, *features.shape[3:]))
         return batch.tokens(tokens.permute(0, 2, 3, 1).unflatten(0, (count, -1)), stride=self.stride)

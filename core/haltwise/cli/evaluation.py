@@ -197,8 +197,8 @@ def compare(arguments: Namespace) -> None:
     report = haltwise.compare(arguments.sources, arguments.out, track=not arguments.no_track, **options)
     lines = list(report["findings"])
     for group in report["groups"]:
-        seeds = f"{len(group['seeds'])} seeds" if len(group["seeds"]) > 1 else "seeds were not compared"
-        about = ", ".join(filter(None, [group["split"], seeds]))
-        lines += [f"{group['name']} ({about}):", *(f"  {sentence}" for sentence in group["findings"])]
+        seeds = f", over {len(group['seeds'])} seeds" if len(group["seeds"]) > 1 else "; seeds were not compared"
+        about = f"On {group['examples']:,} {group['split'] or 'traced'} examples{seeds}."
+        lines += [f"{group['name']}:", *(f"  {sentence}" for sentence in (about, *group["findings"]))]
     lines += [*(f"warning: {each}" for each in report["warnings"]), f"Wrote {report['out']}"]
     tell(arguments, report, *map(one_line, lines))

@@ -22,6 +22,7 @@ _THRESHOLDS = (
 )  # fmt: skip
 _TREND_THRESHOLDS = (1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7, 0.5, 0.3, 0.1)
 _CLEAR_FAILURE = 0.05
+_LOSS_RISE = 3  # As a share of the loss, for each unit of the metric that may be lost.
 _CURVE_STRIDE = 3
 _NEGLIGIBLE_STEPS = 0.05
 _TOLERATED_DOUBT = 0.005
@@ -124,12 +125,15 @@ def pick_threshold(
 def pick_by_trend(task: Task, full_first: Sequence[_Scores], max_drop: float) -> _Scores:
     """Where halting mends about as many answers as it spoils, one failure is as much luck as one pass.
 
-    So the drops are first fitted with a curve that only rises as the threshold falls. The choice passes on both.
+    So the drops are first fitted with a curve that only rises as the threshold falls. The choice passes on both,
+    and its loss, which is far less noisy than a few objects of a rare class, has hardly risen.
     """
     full, *others = full_first
     drops = [drop(task, each["metrics"], full["metrics"]) for each in others]
     worst = np.maximum(isotonic_regression(drops).x, drops) if others else np.zeros(0)
-    return _nearly_cheapest([full, *compress(others, worst <= max_drop)])
+    losses = np.array([each["metrics"].get("loss", 0) for each in full_first])
+    is_sound = losses[1:] <= losses[0] * (1 + _LOSS_RISE * max_drop)
+    return _nearly_cheapest([full, *compress(others, (worst <= max_drop) & is_sound)])
 
 
 def _nearly_cheapest(passed: Sequence[_Scores]) -> _Scores:

@@ -12,6 +12,7 @@ from haltwise.interfaces.objective import Losses
 from haltwise.model.stopping import Running, Scores, as_scores
 from haltwise.model.tokens import Readout, Tokens
 from haltwise.testing.harness import Fault, Harness, demand
+from haltwise_runtime.masks import Mask
 
 
 @torch.no_grad()
@@ -111,7 +112,8 @@ def _answers(harness: Harness, output: Any) -> None:
         "decode uses the key 'input' or 'steps', which haltwise adds. Rename it.",
     )
     try:
-        json.dumps([{key: value for key, value in each.items() if not key.startswith("_")} for each in answers])
+        shown = (value for each in answers for key, value in each.items() if not key.startswith("_"))
+        json.dumps([value for value in shown if not isinstance(value, Mask)])
     except TypeError as error:
         raise Fault(f"an answer cannot be written as JSON: {error}. In decode, call .tolist() on tensors.") from error
     metrics, name = task.metrics(answers, harness.targets), getattr(task, "metric", None)

@@ -58,6 +58,12 @@ def test_a_trend_never_excuses_the_failure_itself():
     assert pick_by_trend(TASK, curve, 0.01)["threshold"] == 0.8
 
 
+def test_a_risen_loss_shows_a_good_score_up_as_luck():
+    curve = [(1, 0.5, 4), (0.9, 0.51, 3), (0.8, 0.54, 2)]
+    curve = [{"metrics": {"accuracy": 0.9, "loss": loss}, "threshold": at, "mean_steps": n} for at, loss, n in curve]
+    assert [pick_by_trend(TASK, curve, each)["threshold"] for each in (0.01, 0.03)] == [0.9, 0.8]
+
+
 def test_the_threshold_stops_at_the_first_failure_and_spends_a_negligible_extra():
     curve = [(1, 0.9, 4), (0.9, 0.9, 2.05), (0.8, 0.895, 2), (0.7, 0.88, 1.5), (0.6, 0.9, 1.1)]
     curve = [scores(accuracy, threshold=threshold, mean_steps=steps) for threshold, accuracy, steps in curve]

@@ -118,6 +118,7 @@ def test_plugins_are_switched_off_by_name_without_being_imported(install, monkey
     assert [line.split()[:3] for line in capsys.readouterr().out.splitlines()[1:]] == [
         *(["modality", name, name] for name in ("array", "image")),
         *(["modality", *each] for each in (("prompt", "generation"), ("symbols", "probes"), ("text", "text"))),
+        ["modality", "video", "video"],
         ["switched", "off:", "audio"],
     ]
     with pytest.raises(HaltwiseError, match=r"no plugin 'rivl' to switch off\. Did you mean 'rival'"):
