@@ -98,6 +98,11 @@ def came_from(folder: Path, checkpoint: str) -> bool:
         return False
 
 
+def trace_files(folder: Path) -> list[Path]:
+    """Its validation trace and that trace's details, as far as it has them."""
+    return list(folder.glob(f"{Path(TRACE).stem}.*"))
+
+
 def run_of(folder: Path) -> str | None:
     """The key of the training run that wrote it."""
     found = re.match(r"[0-9a-f]{32}", str(_read_description(folder).get("checkpoint")))

@@ -16,7 +16,14 @@ from haltwise.data.datasets import source_of
 from haltwise.data.discovery import iter_examples
 from haltwise.data.problems import reporting
 from haltwise.data.store import SampleStore
-from haltwise.inference.folder import TRACE, check_destination, check_stream, read_folder, read_record, write_folder
+from haltwise.inference.folder import (
+    check_destination,
+    check_stream,
+    read_folder,
+    read_record,
+    trace_files,
+    write_folder,
+)
 from haltwise.inference.loaded import LoadedModel, autocast_dtype, choose_device, named_device
 from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch
@@ -107,7 +114,7 @@ class Model:
         for name in self._all:
             Model(self._all, self._folder, name).network.eval()
         write_folder(folder, self._all, {name: read_record(self._folder, name) for name in self._all})
-        for stale in folder.glob(f"{Path(TRACE).stem}.*"):
+        for stale in trace_files(folder):
             stale.unlink()
         return Model(self._all, folder, self._only)
 

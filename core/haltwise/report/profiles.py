@@ -214,9 +214,8 @@ def _regions(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Numb
                 Measure.ratio(np.bincount(examples, tokens * steps * side), np.bincount(examples, tokens * side))
                 for side in (is_on, ~is_on)
             )
-            found[kind] = OnRegion(
-                on.less(off).examples, on.estimate(), off.estimate(), on.less(off).estimate(CONFIDENCE)
-            )
+            lead = on.less(off)
+            found[kind] = OnRegion(lead.examples, on.estimate(), off.estimate(), lead.estimate(CONFIDENCE))
     return found
 
 

@@ -67,9 +67,6 @@ class Measure:
         interaction = float(influences.var(axis=0).sum()) / max(count - 1, 1)
         return cls(np.concatenate([one.values for one in each]), influences.mean(axis=0), each[0].examples, interaction)
 
-    def times(self, factor: float) -> "Measure":
-        return Measure(self.values * factor, self.influence * factor, self.examples, self.interaction * factor**2)
-
     def less(self, other: "Measure") -> "Measure":
         """Another figure of the same seed, on the same examples."""
         fewer = min(self.examples, other.examples)

@@ -9,7 +9,7 @@ from haltwise.evaluation.scoring import drop
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import validation_trace
-from haltwise.inference.folder import FILES, TRACE, write_folder
+from haltwise.inference.folder import FILES, TRACE, trace_files, write_folder
 from haltwise.inference.loaded import LoadedModel
 from haltwise.outputs import write_outputs
 from haltwise.progress import say
@@ -22,15 +22,13 @@ from haltwise_runtime.calibration import Calibration
 from haltwise_runtime.errors import HaltwiseError, describe, optional
 from haltwise_runtime.options import Component
 
-_TRACES = f"{Path(TRACE).stem}.*"
-
 
 def choose_and_write(folder: Path, streams: Mapping[str, Prepared], mark: str) -> dict[str, LoadedModel]:
     """If choosing fails, the model is still written: at full depth, and unmarked, so that `--resume` tries again."""
 
     def write(models: dict[str, LoadedModel], mark: str | None) -> dict[str, LoadedModel]:
         write_folder(folder, models, {name: each.record for name, each in streams.items()}, checkpoint=mark)
-        for earlier in folder.glob(_TRACES):
+        for earlier in trace_files(folder):
             earlier.unlink()
         return models
 
@@ -66,7 +64,7 @@ def report(
             )
             write_outputs({folder / name: content for name, content in traced.items()})
     with optional("tracking the model"):
-        tracker.log_model([*(folder / name for name in FILES), *folder.glob(_TRACES)])
+        tracker.log_model([*(folder / name for name in FILES), *trace_files(folder)])
 
 
 def _at_full_depth(stream: Prepared) -> LoadedModel:
