@@ -76,6 +76,9 @@ IN_TRANSFORMERS = {
     "names": ("BertForTokenClassification", marked_pieces, NAMES),
     "names-bpe": ("RobertaForTokenClassification", byte_pairs, NAMES),
     "names-unigram": ("XLMRobertaForTokenClassification", unigrams, NAMES),
+    "reranker": ("BertForSequenceClassification", word_pieces, TEXT | {"num_labels": 1}),
+    "questions": ("BertForQuestionAnswering", marked_pieces, NAMES | {"id2label": {0: "start", 1: "end"}}),
+    "questions-bpe": ("RobertaForQuestionAnswering", byte_pairs, NAMES | {"id2label": {0: "start", 1: "end"}}),
     "multilabel": ("BertForSequenceClassification", word_pieces, TEXT | LABELS | SEVERAL),
     "roberta": ("RobertaForSequenceClassification", byte_pairs, TEXT | LABELS | {"type_vocab_size": 1}),
     "albert": ("AlbertForSequenceClassification", word_pieces, TEXT | LABELS | {"embedding_size": 8}),
@@ -159,9 +162,10 @@ def write_decisive(kind, folder, inputs):
     """A toy of six layers, which gives each label to some of these inputs and is sure of most."""
     write(kind, folder, shape=SHAPE | {"num_hidden_layers": 6})
     model, run = getattr(hf, IN_TRANSFORMERS[kind][0]).from_pretrained(folder), runner(str(folder))
-    logits = torch.cat([run(each)[1].flatten(0, -2) for each in inputs])
-    model.classifier.bias -= logits.mean(dim=0)
-    for weight in model.classifier.parameters():
+    head, found = getattr(model, "qa_outputs", None) or model.classifier, map(run, inputs)
+    logits = torch.cat([head(states) if own is None else own.flatten(0, -2) for states, own in found])
+    head.bias -= logits.mean(dim=0)
+    for weight in head.parameters():
         weight *= 4 / logits.std(dim=0).mean()
     model.save_pretrained(folder)
     return folder
@@ -184,7 +188,9 @@ def runner(name):
         prepare, options = hf.AutoTokenizer.from_pretrained(name), {}
 
     def run(source):
-        given = prepare(source[0] if isinstance(source, tuple) else source, return_tensors="pt", **options)
+        if isinstance(source, tuple):  # A sound with its rate, or a pair of texts.
+            source = source[0] if options else [source]
+        given = prepare(source, return_tensors="pt", **options)
         return model.base_model(**given).last_hidden_state[0], getattr(model(**given), "logits", None)
 
     return run

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 import haltwise
+from haltwise_text.types import TableOptions, TypedEmbedding
 
 
 @final
@@ -18,9 +19,7 @@ class BertEmbedding(haltwise.Encoder):
 
     modality = "text"
 
-    class Options(haltwise.Options):
-        token_count: int = Field(default=256, ge=1)
-        """Set by the modality."""
+    class Options(TableOptions):
         positions: int = Field(default=512, ge=1)
         """The most tokens that it can take."""
         width: int | None = Field(default=None, ge=1)
@@ -35,10 +34,7 @@ class BertEmbedding(haltwise.Encoder):
     def __init__(self, options: Options, dim: int) -> None:
         super().__init__()
         self.closing, width = options.closing, options.width or dim
-        self.embedding, self.positions = (
-            nn.Embedding(options.token_count, width),
-            nn.Embedding(options.positions, width),
-        )
+        self.embedding, self.positions = TypedEmbedding(options, width), nn.Embedding(options.positions, width)
         self.norm, self.dropout = nn.LayerNorm(width, options.norm_eps), nn.Dropout(options.dropout)
         self.project = nn.Linear(width, dim) if options.width else nn.Identity()
 
@@ -51,6 +47,9 @@ class BertEmbedding(haltwise.Encoder):
         is_mark = tokens.positions == 0
         if self.closing:
             is_mark = is_mark | F.pad(tokens.is_padding, (0, 1), value=True)[:, 1:, None]
+        if self.embedding.second is not None:  # The first text of a pair is pinned as the marks are.
+            is_second = batch.values < 0
+            is_mark = is_mark | (is_second.any(dim=1, keepdim=True) & ~is_second)[..., None]
         # A mark lies nowhere in the text. Its position, -1 less its column, still says how far it is from each word.
         positions = torch.where(is_mark, -tokens.positions, tokens.positions) - 1
         return replace(tokens, positions=positions, is_read=None if torch.compiler.is_exporting() else _read(batch))

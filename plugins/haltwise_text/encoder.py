@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import nn
 
 import haltwise
+from haltwise_text.types import TableOptions, TypedEmbedding
 
 
 @final
@@ -16,16 +17,16 @@ class TextEmbedding(haltwise.Encoder):
 
     modality = "text"
 
-    class Options(haltwise.Options):
-        token_count: int = Field(default=256, ge=1)
-        """Set by the modality."""
+    class Options(TableOptions):
         dropout: float = Field(default=0.2, ge=0, lt=1)
         """On the embeddings."""
 
     def __init__(self, options: Options, dim: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(options.token_count, dim)
+        self.embedding = TypedEmbedding(options, dim)
         nn.init.normal_(self.embedding.weight, std=0.03)
+        if self.embedding.second is not None:
+            nn.init.normal_(self.embedding.second, std=0.03)
         self.dropout = nn.Dropout(options.dropout)
         self.before, self.after = (nn.Parameter(torch.empty(dim).uniform_(-0.5, 0.5)) for _ in range(2))
 

@@ -4,8 +4,9 @@ Run on an idle machine:
 
     python tests/benchmarks/detector_peer.py MODEL DATA FOLDER [--kind fcos|faster] [--minutes 30] [--split test]
 
-The peer is trained into FOLDER, or found there. It has our splits, our augmentation and our scoring, and the images'
-own resolution. Both are timed from decoded images to boxes, taking turns, and each at its best batch size.
+The peer is trained into FOLDER, or found there. It has our splits, our augmentation, our scoring, bfloat16
+where ours trains in that, and the images' own resolution.
+ Both are timed from decoded images to boxes, taking turns, and each at its best batch size.
 """
 
 import argparse
@@ -43,8 +44,10 @@ class Backbone(torch.nn.Module):
         self.pyramid = FeaturePyramidNetwork(self.body.feature_info.channels(), CHANNELS)
 
     def forward(self, images):
-        maps = self.body(images.contiguous(memory_format=torch.channels_last))
-        return self.pyramid(OrderedDict(zip(map(str, STRIDES), maps, strict=True)))
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training and torch.cpu._is_avx512_bf16_supported()):
+            maps = self.body(images.contiguous(memory_format=torch.channels_last))
+            maps = self.pyramid(OrderedDict(zip(map(str, STRIDES), maps, strict=True)))
+        return OrderedDict((name, each.float()) for name, each in maps.items())
 
 
 def detector(kind, classes, size):

@@ -50,7 +50,7 @@ def test_every_preset_is_valid(name):
         (
             "modality.segment",
             "line",
-            "modality.segment is 'line': it must be 'word', 'spaced' or 'input', or it must be",
+            "modality.segment is 'line': it must be 'word', 'spaced', 'sentence' or 'input', or it must be",
         ),
         ("core.dim", 30, "core.dim is 30; it must be a multiple of 8"),
         ("core.dim", "wide", "core.dim is 'wide'"),
@@ -74,5 +74,5 @@ def test_bad_files_are_named(tmp_path, content, message):
 
 
 def test_an_unknown_preset_lists_the_presets():
-    with pytest.raises(HaltwiseError, match=r"Did you mean 'classify'\? Presets: an4, an4-whisper, banking77"):
+    with pytest.raises(HaltwiseError, match=r"Did you mean 'classify'\? Presets: an4, an4-whisper, answer"):
         read_layers("clasify")

@@ -20,6 +20,7 @@ import originals  # noqa: E402
 import toys  # noqa: E402
 from clips import clip, write_video  # noqa: E402
 from haltwise.demo import files  # noqa: E402
+from haltwise.evaluation.search import Search  # noqa: E402
 from painted import painting  # noqa: E402
 
 TINY = {"core.dim": 16, "core.heads": 2, "core.max_steps": 3, "trainer.max_epochs": 6, "trainer.max_time": None}
@@ -34,6 +35,7 @@ EXPORTED = {"export": "classification", "export-stack": "bert-tagger", "export-i
 EXPORTED |= {"export-drifting": "accelerated-tagger", "export-merging": "accelerated-vit", "export-whisper": "whisper"}
 RESUMED = ("classification", "bert-words")
 ACCELERATED = {"accelerated-tagger": "tagger", "accelerated-vit": "vit"}
+ACCELERATED |= {"accelerated-reranker": "reranker", "accelerated-questions": "questions"}
 MIXED = ("bert-words", "bert-tagger", "vit", "export-stack", *ACCELERATED)
 
 
@@ -51,11 +53,26 @@ def accelerate(kind, out):
     def seconds(search, trials, *_):
         return {each.policy: 1 / len(each.config.as_json()) if each.kind == "segments" else 1.0 for each in trials}
 
+    def full(search):
+        return search.full
+
     inputs = toys.write_gradients(Path("photos"), 400) if kind == "vit" else toys.sentences(300)
     Path("lines.txt").write_text("\n".join(toys.sentences(300)))
+    data, options = "photos" if kind == "vit" else "lines.txt", {"top_k": 3} if kind == "reranker" else {}
+    if kind in ("reranker", "questions"):
+        data = toys.write_csv(Path("pairs.csv"), [("question", "context"), *pairs(kind, 300)])
+        inputs = [(a, b[0] if kind == "reranker" else b) for a, b in pairs(kind, 20)]
+        options["agreement"] = 0.9 if kind == "reranker" else 0.4  # Random weights match little with the query.
     original = originals.write_decisive(kind, Path(f"decisive-{kind}"), inputs[:20])
-    with mock.patch("haltwise.evaluation.fastest._seconds", seconds):
-        haltwise.accelerate(original, "photos" if kind == "vit" else "lines.txt", out, device="cpu")
+    with mock.patch("haltwise.evaluation.fastest._seconds", seconds), mock.patch.object(Search, "_shallowest", full):
+        haltwise.accelerate(original, data, out, device="cpu", **options)
+
+
+def pairs(kind, count, seed=0):
+    for number in range(seed, seed + count):
+        question, *texts = toys.sentences(9, number)
+        context = " ".join(f"{each[:9].capitalize()}." for each in texts[:5])
+        yield (question, texts) if kind == "reranker" else (question[:9], context)
 
 
 folder = HERE / f"format-{sys.argv[1]}"
@@ -116,6 +133,9 @@ with tempfile.TemporaryDirectory() as scratch:
         "export-stack": (None, None, {}, PHRASES),
         "accelerated-tagger": (None, None, {}, toys.sentences(16, seed=1)),
         "accelerated-vit": (None, None, {}, PICTURES),
+        "accelerated-reranker": (None, None, {}, [*pairs("reranker", 4, seed=500)]),
+        "accelerated-questions": (None, None, {}, [*pairs("questions", 8, seed=500)]),
+        "pairs": ("classify", [((text, text[::-1]), label) for text, label in toys.texts(15)], {}, [(*WORDS[:2],)]),
         "export-int8": (None, None, {}, WORDS),
         "export-drifting": (None, None, {}, toys.sentences(16, seed=1)),
         "whisper": (None, None, {}, ["0.wav"]),

@@ -24,9 +24,8 @@ def test_a_stored_model_predicts_what_it_did(folder, monkeypatch):
     expected = json.loads((folder / "expected.json").read_text())
     monkeypatch.chdir(folder.parent / "inputs")
     model = haltwise.load(folder, stream=expected["stream"], device="cpu")
-    for result, wanted in zip(
-        model.predict(each["input"] for each in expected["predictions"]), expected["predictions"], strict=True
-    ):
+    inputs = [tuple(given) if isinstance(given := each["input"], list) else given for each in expected["predictions"]]
+    for result, wanted in zip(model.predict(inputs), expected["predictions"], strict=True):
         assert {key: getattr(result, key) for key in wanted} == approximately(wanted, *CLOSE.get(folder.name, ()))
 
 

@@ -63,7 +63,8 @@ def fit_exits(loaded: LoadedModel, trajectories: Sequence[Trajectory], seconds: 
     """Each learns to give the head what the last step does. The last first, in case time runs short."""
     network = loaded.network
     exits, cap, deadline = network.core.exits, network.core.options.max_steps, time.monotonic() + seconds
-    loss = _exit_loss(network.head, _given_to_exit(network, trajectories, cap), are_tags=loaded.task.labels_places)
+    head, final = network.head, _given_to_exit(network, trajectories, cap)
+    loss = _logit_loss(head, final) if network.core.matcher else _exit_loss(head, final, loaded.task.labels_places)
     for step in tracked(range(len(exits.steps), 0, -1), "Fitting the exits"):
         rows, share = _given_to_exit(network, trajectories, step), (deadline - time.monotonic()) / step
         _fit(exits.layers[step - 1], rows, loss, share)
@@ -79,7 +80,7 @@ def _given_to_exit(network: Network, trajectories: Sequence[Trajectory], step: i
     return torch.cat(parts)
 
 
-def _exit_loss(head: Head, final: Tensor, *, are_tags: bool) -> _Loss:
+def _exit_loss(head: Head, final: Tensor, are_tags: bool) -> _Loss:
     """Tags are all in the probabilities. A box is not, and a pooled exit has too few rows to learn from them alone."""
     with torch.no_grad():
         wanted, distance = head.beliefs(final), _distance_from(final)
@@ -91,6 +92,13 @@ def _exit_loss(head: Head, final: Tensor, *, are_tags: bool) -> _Loss:
         return nats if are_tags else nats + distance(given, chosen)
 
     return loss
+
+
+def _logit_loss(head: Head, final: Tensor) -> _Loss:
+    """On the numbers that the head gives the gate. Made to copy a whole read-out, an exit blurs what matchers need."""
+    measure = head.signals if head.is_pooled else head.doubts
+    distance = _distance_from(measure(final).detach())
+    return lambda given, chosen: distance(measure(given), chosen)
 
 
 def _distance_from(wanted: Tensor) -> _Loss:
@@ -129,7 +137,7 @@ def _fit(layer: Exit, rows: Tensor, loss: _Loss, seconds: float) -> None:
     layer.standardise(rows)
     best, aside = (math.inf, layer.state_dict()), slice(count, None)
     batches = (torch.randint(count, (size,), device=rows.device) for _ in range(updates))
-    for update in _descend(list(layer.parameters()), (loss(layer(rows[n]), n) for n in batches), updates, seconds):
+    for update in descend(list(layer.parameters()), (loss(layer(rows[n]), n) for n in batches), updates, seconds):
         if update % (updates // _LOOKS) == 0 or update == updates:
             with torch.no_grad():
                 if (found := float(loss(layer(rows[aside]), aside))) < best[0]:
@@ -155,11 +163,11 @@ def fit_gate(network: Network, trajectories: Sequence[Trajectory], seconds: floa
         return F.binary_cross_entropy_with_logits(own[is_real], adequacy.segments[is_real])
 
     losses = (loss(generator.choice(trajectories), generator.randrange(1, cap)) for _ in range(_GATE_UPDATES))
-    for _ in _descend(list(network.gate.parameters()), losses, _GATE_UPDATES, seconds):
+    for _ in descend(list(network.gate.parameters()), losses, _GATE_UPDATES, seconds):
         pass
 
 
-def _descend(weights: list[nn.Parameter], losses: Iterable[Tensor], updates: int, seconds: float) -> Iterable[int]:
+def descend(weights: list[nn.Parameter], losses: Iterable[Tensor], updates: int, seconds: float) -> Iterable[int]:
     """Yields each update's number, from 0, and `updates` at the end. The rate falls to 0 as updates or time run out."""
     optimizer, started = torch.optim.AdamW(weights, _LR, weight_decay=0.1, fused=True), time.monotonic()
     yield 0

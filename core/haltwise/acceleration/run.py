@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 
 from haltwise.acceleration.fitting import cache_states, fit_drift, fit_exits, fit_gate
 from haltwise.acceleration.inputs import evenly
+from haltwise.acceleration.matching import fit_matchers
 from haltwise.acceleration.reading import read_inputs, with_promise
 from haltwise.acceleration.salience import fit_salience
 from haltwise.benchmark.baselines import load_source
@@ -24,13 +26,14 @@ from haltwise.config.schema import Trainer
 from haltwise.data.discovery import DataSource, existing
 from haltwise.data.seeding import borrowed_generators, reseed
 from haltwise.data.splits import Record
+from haltwise.data.store import SampleStore
 from haltwise.evaluation.fastest import choose_fastest
 from haltwise.evaluation.promise import check_tolerance
 from haltwise.evaluation.scoring import FEW_EXAMPLES
 from haltwise.evaluation.search import Search
 from haltwise.evaluation.sweep import Sweep
 from haltwise.evaluation.tracing import Run, stored_trace
-from haltwise.inference.assembly import assemble
+from haltwise.inference.assembly import adjust, assemble
 from haltwise.inference.folder import TRACE, check_destination, read_record, write_folder
 from haltwise.inference.loaded import LoadedModel, choose_device
 from haltwise.inference.predictor import Model, open_model
@@ -52,7 +55,7 @@ _SALIENCE_TOKENS = 20_000
 _AMPLE_SECONDS = 600  # Beyond this, more time buys more tries as well as more inputs.
 # The shares of the time limit that a pass over all inputs, and each later part, may take.
 _OPENING, _PASS, _TIMING, _CERTIFYING, _SPARE = 0.1, 0.15, 0.15, 0.15, 0.06
-_EXITS, _DRIFT, _GATE, _SALIENCE = 0.1, 0.05, 0.02, 0.06
+_EXITS, _DRIFT, _GATE, _SALIENCE, _MATCHING = 0.1, 0.05, 0.02, 0.06, 0.08
 
 
 def accelerate(
@@ -65,6 +68,7 @@ def accelerate(
     confidence: float | None = None,
     max_time: str | float | timedelta = "10m",
     batch_size: int = BATCH_SIZE,
+    top_k: int | None = None,
     overwrite: bool = False,
     stream: str | None = None,
     device: str | None = None,
@@ -74,6 +78,7 @@ def accelerate(
 
     `model` is a name on the Hub, a folder of transformers or timm, or one of ours. With labels it keeps the task's
     metric within `max_drop`, and without them it keeps an `agreement` with the model's own answers.
+    A reranker keeps those for its `top_k` passages.
     """
     started, limit, folder = time.monotonic(), _seconds(max_time), Path(out).expanduser()
     _check_goal(max_drop, agreement, confidence, batch_size)
@@ -83,6 +88,7 @@ def accelerate(
     with borrowed_generators():
         reseed("accelerate")
         loaded, record = _opened(model, folder, stream, device, plugins)
+        loaded = loaded if top_k is None else _with_top_k(loaded, top_k)
         deadline = limit + max(started, time.monotonic() - _OPENING * limit)  # A download is not held against it.
         fits = _needs_fitting(loaded)
         loaded = _with_fresh_exits(loaded) if fits else loaded
@@ -91,8 +97,7 @@ def accelerate(
         promise, keys, stores = with_promise(loaded, read, max_drop, agreement, confidence)
         if fits:
             say(f"Fitting exits on up to {len(stores.fitted):,} inputs")
-            samples = [next(iter(windows_of(stores.fitted[index]))) for index in range(len(stores.fitted))]
-            loaded = _fitted(loaded, samples, limit)
+            loaded = _fitted(loaded, stores.fitted, limit)
         say(f"Trying policies on {len(stores.held):,} held-out inputs")
         reserved = _TIMING + _SPARE + _CERTIFYING * (confidence is not None)
         search = Search(loaded, stores.held, promise, deadline - reserved * limit)
@@ -148,6 +153,12 @@ def _opened(
     return loaded, {"train": [], "validation": []}
 
 
+def _with_top_k(loaded: LoadedModel, top_k: int) -> LoadedModel:
+    asked = loaded.asking(top_k=top_k)
+    assert isinstance(asked, LoadedModel)
+    return replace(asked, config=adjust(loaded.config, loaded.registry, {"task": {"top_k": top_k}}))
+
+
 def _write_trace(folder: Path, loaded: LoadedModel, sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
     (folder / TRACE).unlink(missing_ok=True)
     with optional("the trace of the held-out inputs"):
@@ -169,13 +180,16 @@ def _with_fresh_exits(loaded: LoadedModel) -> LoadedModel:
     """The same answers at full depth, from a model that has all that is to be fitted, and segments worth halting."""
     config, network, is_pooled = loaded.config, loaded.network, loaded.network.head.is_pooled
     ratio = min(max(_EXIT_RATIO, _NARROWEST_EXIT / config.core.dim), 1)
-    drifts = not is_pooled and config.core.block_count > 1  # Under one block, a halted token keeps its keys.
+    matches = loaded.task.needs_pairs
+    drifts = not (is_pooled or matches) and config.core.block_count > 1  # Under one block, halted keys stay.
+    fitted: Any = {"salience": is_pooled and not matches, "drift": drifts, "matching": matches}
+    rule = "outranked" if loaded.task._ranks else "elsewhere" if matches else "gate"
     changes = {
-        "core": replace(config.core, exits="auto", exit_ratio=ratio, salience=is_pooled, drift=drifts, pinned=True),
+        "core": replace(config.core, exits="auto", exit_ratio=ratio, pinned=True, **fitted),
         "halting": config.halting.model_copy(update={"gates": "input" if is_pooled else "segment"}),
-        "stop_rule": Component(name="gate"),
+        "stop_rule": Component(name=rule),
     }
-    if is_pooled and not config.parts:
+    if is_pooled and not (config.parts or matches):
         with diverted_notices():
             toys = [read_input(loaded.modality, loaded.task, each) for each in loaded.modality.toy_sources()[:1]]
         for sample in (each for each in toys if isinstance(each, Sample)):
@@ -185,19 +199,22 @@ def _with_fresh_exits(loaded: LoadedModel) -> LoadedModel:
     kept = {
         name: each
         for name, each in network.state_dict().items()
-        if not name.startswith(("core.exits.", "core.drift.", "gate."))
+        if not name.startswith(("core.exits.", "core.drift.", "core.matcher.", "gate."))
     }
     fresh.network.to(loaded.device).eval().load_state_dict(kept, strict=False)
     return replace(fresh, channels=loaded.channels, source=loaded.source, calibration=loaded.calibration)
 
 
-def _fitted(loaded: LoadedModel, samples: Sequence[Sample], limit: float) -> LoadedModel:
-    network = loaded.network
+def _fitted(loaded: LoadedModel, store: SampleStore, limit: float) -> LoadedModel:
+    network, most = loaded.network, None if loaded.task._ranks else 1
+    found = [(index, each) for index in range(len(store)) for each in islice(windows_of(store[index]), most)]
+    samples = [sample for _, sample in found]
     with torch.no_grad():
         tokens = int((~network.encoder(Batch.of(some := evenly(samples, 8)).to(loaded.device)).is_padding).sum())
     size = max(1, min(_TOKENS_A_BATCH * len(some) // tokens, len(samples) // 10))
-    batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-    random.Random(0).shuffle(batches)
+    starts = list(range(0, len(samples), size))
+    random.Random(0).shuffle(starts)
+    batches = [samples[start : start + size] for start in starts]
     if network.core.salience is not None and any(len(each.segments.places) > 1 for each in samples):
         network.requires_grad_(False)  # Or every layer's input would be kept for the backward pass.
         fit_salience(loaded, batches[: 1 + _SALIENCE_TOKENS * len(some) // (size * tokens)], _SALIENCE * limit)
@@ -205,5 +222,9 @@ def _fitted(loaded: LoadedModel, samples: Sequence[Sample], limit: float) -> Loa
     trajectories = cache_states(loaded, batches)
     fit_exits(loaded, trajectories, _EXITS * limit)
     fit_drift(network, trajectories, _DRIFT * limit)
-    fit_gate(network, trajectories, _GATE * limit)
-    return replace(loaded, calibration=replace(loaded.calibration, has_gate=True))
+    if network.core.matcher:
+        inputs = [[index for index, _ in found[start : start + size]] for start in starts]
+        fit_matchers(network, trajectories, inputs, _MATCHING * limit)
+    if has_gate := network.stop_rule.needs_gate:
+        fit_gate(network, trajectories, _GATE * limit)
+    return replace(loaded, calibration=replace(loaded.calibration, has_gate=has_gate))

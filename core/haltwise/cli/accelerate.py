@@ -19,9 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     goal = parser.add_mutually_exclusive_group()
     goal.add_argument("--max-drop", type=float, metavar="D", help="of the task's metric, with labels; default: 0.01")
     goal.add_argument(
-        "--agreement", type=float, metavar="A", help="with the source; default: 0.98 for a label, 0.95 for entities"
+        "--agreement", type=float, metavar="A", help="with the source; default: 0.98 for a label, and else 0.95"
     )
     parser.add_argument("--confidence", type=float, metavar="C", help="guarantee the disagreement with the source")
+    parser.add_argument("--top-k", type=int, metavar="K", help="for a reranker: the passages to keep; default: 10")
     parser.add_argument("--max-time", default="10m", metavar="T", help="default: 10m")
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="to be fastest at; default: 32")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already there")
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    goal = passed(arguments, "max_drop", "agreement", "confidence", "max_time", "batch_size")
+    goal = passed(arguments, "max_drop", "agreement", "confidence", "max_time", "batch_size", "top_k")
     options = goal | passed(arguments, "overwrite", "stream", "device", "plugins")
     show(arguments, haltwise.accelerate(arguments.model, given_data(arguments), arguments.out, **options), print_choice)
 

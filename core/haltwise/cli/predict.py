@@ -18,6 +18,7 @@ from haltwise_runtime.terminal import (
     check_all_answered,
     one_line,
     typed_inputs,
+    typed_pairs,
 )
 
 
@@ -54,6 +55,8 @@ def run(arguments: Namespace) -> None:
     examples: Iterable[haltwise.Example]
     if arguments.table:
         examples = row_examples(model, arguments.table)
+    elif loaded.modality.needs_pairs:
+        examples = input_examples(loaded, typed_pairs(arguments.inputs, loaded))
     else:
         examples = input_examples(model._loaded, _expanded(arguments.inputs, loaded.modality))
     if arguments.draw or arguments.explain:

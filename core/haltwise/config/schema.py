@@ -55,7 +55,7 @@ class Data(Options):
     model_config = ConfigDict(coerce_numbers_to_str=True)
     reader: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
-    input_column: str | None = None
+    input_column: str | tuple[str, str] | None = None
     target_column: str | tuple[str, ...] | None = None
     group_column: str | None = None
     validation_share: float = Field(default=0.1, gt=0, lt=0.5)

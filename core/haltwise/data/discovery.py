@@ -41,6 +41,9 @@ def read_request(
         raise HaltwiseError(
             "data.target_column names several columns, but this task takes one. See the presets multilabel and regress."
         )
+    source, is_pair = options.input_column, isinstance(options.input_column, tuple)
+    may_pair = source is None and task._is_one_pass and not task.labels_places and not parts
+    usual_pairs = tuple(names for each in modalities for names in each.pair_columns if may_pair)
     return ReadRequest(
         target_kind=task.target_kind,
         allows_empty_targets=task.allows_empty_targets,
@@ -49,7 +52,9 @@ def read_request(
         input_columns=tuple(name for each in modalities for name in each.columns),
         target_columns=task.columns,
         excerpt_columns=tuple(name for each in modalities for name in each.excerpt_columns),
-        input_column=options.input_column,
+        input_column=None if isinstance(source, tuple) else source,
+        pair_columns=(source,) if isinstance(source, tuple) else usual_pairs,
+        needs_pairs=is_pair or task.needs_pairs,
         target_column=target if isinstance(target, str) else None,
         flag_columns=target if isinstance(target, tuple) else (),
         parts={name: read_request(options, task, possible) for name, possible in parts.items()},

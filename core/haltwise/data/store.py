@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, final
 
 from haltwise.data.cache import CacheEntry, SampleCache
@@ -29,6 +30,7 @@ class _Checked:
     extent: list[float]
     cached: CacheEntry | Windows | None
     obstacle: str | None
+    window: int | None = None  # Where each of its windows is an example.
 
 
 @final
@@ -51,14 +53,16 @@ class SampleStore:
         self.modality, self.task, self.is_for_training = modality, task, is_for_training
         self._cache, self.labels_places = cache or SampleCache(), task.labels_places
         self.stride, self.channels, self.unit, self.is_labelled = stride, channels, "", is_labelled
-        checked = for_each(examples, self._check, "Checking the data")
+        self._by_window = is_for_training and task.learns_from_windows
+        found = for_each(examples, self._check, "Checking the data")
+        checked = [(example, each) for example, several in found for each in several]
         self._checked = checked = [pair for pair in checked if not (is_for_training and pair[1].obstacle)]
         self.examples = [example for example, _ in checked]
         self.targets = [each.target for _, each in checked]
         self.lengths = [each.length for _, each in checked]  # In places.
         self.extents = [each.extent for _, each in checked]  # In the source's `unit`.
 
-    def _check(self, example: Example) -> _Checked:
+    def _check(self, example: Example) -> list[_Checked]:
         item = self._read(example)
         for sample in windows_of(item):  # To the end, where a file may be damaged.
             check_values(sample, self.channels)
@@ -72,7 +76,11 @@ class SampleStore:
         if obstacle:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
         length, (_, extent) = sample.segments.ids.numel(), sample.segments.bounds
-        return _Checked(target, length, extent, item if isinstance(item, Windows) else self._cache.put(item), obstacle)
+        if isinstance(item, Windows) and self._by_window:
+            sizes = ((each.segments.ids.numel(), extent, self._cache.put(each)) for each in item)
+            return [_Checked(target, *each, None, number) for number, each in enumerate(sizes)]
+        cached = item if isinstance(item, Windows) else self._cache.put(item)
+        return [_Checked(target, length, extent, cached, obstacle)]
 
     def _note_places(self, encoded: Any, sample: Sample) -> None:
         """A grid of targets that is not attached to its image would stay behind as augmentation moved that."""
@@ -85,7 +93,7 @@ class SampleStore:
             )
 
     def _read(self, example: Example) -> Input:
-        if self.is_for_training and self.task.joins_for(self.modality):
+        if self.is_for_training and not self._by_window and self.task.joins_for(self.modality):
             return self.modality.read_whole(source_of(example))
         item: Input = read_input(self.modality, self.task, source_of(example))
         return item
@@ -98,7 +106,8 @@ class SampleStore:
         if kept := checked.cached if isinstance(checked.cached, Windows) else self._cache.get(checked.cached):
             return kept
         with located(example.where), diverted_notices():  # They were given at the first reading.
-            return self._read(example)
+            item = self._read(example)
+            return item if checked.window is None else next(islice(windows_of(item), checked.window, None))
 
     def part(self, indices: Sequence[int]) -> "SampleStore":
         """Some of the examples, with nothing read again."""

@@ -32,7 +32,12 @@ class _Predictor:
 
 
 def _input_column(table: pd.DataFrame, loaded: LoadedModel) -> Any:
-    usual = [loaded.config.data.input_column] if loaded.config.data.input_column else [*loaded.modality.columns, "path"]
+    spelt, request = {str(name).casefold(): name for name in table}, loaded.read_request
+    for pair in request.pair_columns:
+        if all(name.casefold() in spelt for name in pair):
+            firsts, seconds = (table[spelt[name.casefold()]] for name in pair)
+            return [(a, b if isinstance(b, str) else list(b)) for a, b in zip(firsts, seconds, strict=True)]
+    usual = [request.input_column] if request.input_column else [*loaded.modality.columns, "path"]
     found = [name for name in table if str(name).casefold() in map(str.casefold, usual)] or list(table)
     if len(found) != 1:
         raise HaltwiseError(f"the inputs could be in any of the columns {found}. Pass only theirs.")

@@ -16,6 +16,7 @@ from haltwise.interfaces.samples import Sample
 from haltwise.progress import tracked
 from haltwise.report.statistics import jackknife
 from haltwise.report.tracefile import LONGEST_TEXT, SCORE_LOGITS, UNKNOWN_SCORE, Courses, Point, packed
+from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import HaltingPolicy, Outcome, mean_steps
 from haltwise_runtime.running import infer
 
@@ -103,7 +104,7 @@ def _spread_thresholds(loaded: LoadedModel, own: float) -> list[float]:
 def _courses(
     sweeps: Iterable[Sweep], policy: HaltingPolicy, outcomes: Sequence[Outcome], has_answers: bool
 ) -> Courses | None:
-    """From one pass in which nothing halts. There are none for inputs in windows, written answers and exports."""
+    """From one pass in which nothing halts. There are none for long inputs, written answers and exports."""
     levels, kinds, answers, names, traced = [], [], [], {"": 0}, iter(outcomes)
     is_exact = not (policy.retry or policy.merged) and policy.scale == 1
     for sweep in sweeps:
@@ -116,8 +117,8 @@ def _courses(
                 if policy.threshold is not None:
                     own = SCORE_LOGITS.searchsorted(sweep.segment_logits[index][rows], side="right")
                     is_exact &= bool((own == own[0]).all())
-                segments = sweep.store.whole(index).segments
-                for step, each in enumerate(by_step):
+                segments = next(iter(windows_of(sweep.store[index]))).segments
+                for step, each in enumerate([] if outcome.parts else by_step):
                     if regions := task.find_regions(each.answer, None, segments):
                         named = kinds_at(segments.places.numpy()[rows], regions)
                         found[:, step] = [names.setdefault(kind, len(names)) for kind in named]

@@ -45,7 +45,7 @@ def choose_fastest(
     adaptive = [*search.best("whole inputs")[:1], *search.best("segments")[:_FINALISTS]]
     adaptive = [each for each in adaptive if each.cost < simple[0].cost]
     say("Timing the best policies")
-    if source is not None and all(each.parts for each in search.full.outcomes):
+    if source is not None and not _uncut(search):
         notice("the source is not timed: it would cut these long inputs short.")
         source = None
     times = _seconds(search, [search.full, *simple, *adaptive], source, batch_size, seconds)
@@ -114,16 +114,20 @@ def _seconds(
 ) -> dict[object, float]:
     """For an input, by policy. Whole batches are taken from among all, so that they are padded as all would be."""
     store, every = search.sweep.store, range(len(search.sweep.store))
-    short = [index for index in every if not search.full.outcomes[index].parts]  # A source cuts the others.
     runs: dict[object, Timed] = {each.policy: (search.loaded, each.policy) for each in trials}
     runs |= {} if source is None else {"source": source}
     a_round = search.pass_seconds * (sum(each.cost for each in trials) + (source is not None))
-    batches = batches_of(store, short or every, batch_size)
+    batches = batches_of(store, _uncut(search) or every, batch_size)
     stride = min(math.ceil(a_round / (seconds / 1.5)), len(batches))  # One batch is also run to warm up.
     indices = [index for batch in batches[(stride - 1) // 2 :: stride] for index in batch]
     repeats = min(max(int(seconds / a_round) - 1, 1), _REPEATS)
     times, _ = time_runs(runs, store, indices, batch_size, repeats)
     return {name: each.seconds / len(indices) for name, each in times.items()}
+
+
+def _uncut(search: Search) -> list[int]:
+    """The inputs that a source would read whole."""
+    return [index for index, each in enumerate(search.full.outcomes) if search.loaded.task._ranks or not each.parts]
 
 
 def examples_to_certify(tolerance: float, confidence: float) -> int:
@@ -181,7 +185,8 @@ def _with_choice(search: Search, chosen: Trial, rivals: dict[str, Trial], report
         "rivals": {name: rivals[name].config.as_json() for name in ("static", "whole inputs") if name in rivals},
         "by_threshold": search.by_threshold(halting),
     }
-    can_halt = search.rules and (loaded.calibration.has_gate or loaded.calibration.threshold is not None)
+    is_taught = loaded.calibration.has_gate or loaded.core.matching
+    can_halt = search.rules and (is_taught or loaded.calibration.threshold is not None)
     calibration = replace(
         loaded.calibration,
         threshold=(1.0 if can_halt else None) if halting is None else halting.threshold,

@@ -19,6 +19,7 @@ Kind = Literal["fixed", "static", "whole inputs", "segments"]
 """What a policy adapts to. The first two treat all inputs alike."""
 
 _LOGITS, _MERGE_LOGITS = np.arange(13, -5.1, -0.25), np.arange(7, -0.1, -0.25)
+_GAPS = np.geomspace(12, 0.05, 120)  # By which a passage or a sentence trails.
 _MERGE_RATES = 24  # Up to one that would leave nothing by two thirds of the depth.
 _SMALLEST_SCALE = 0.4
 _BY_SEGMENT: dict[StoreKind, tuple[int, ...]] = {"keep": (2, 1, 3, 0), "hide": (1,), "merge": (1,)}  # With windows.
@@ -36,6 +37,8 @@ def stop_rules(loaded: LoadedModel, *, has_leads: bool) -> list[Component]:
     own, gate = loaded.config.stop_rule, loaded.calibration.has_gate
     if loaded.graphs:
         return [] if loaded.calibration.threshold is None else [own]
+    if loaded.task._ranks or loaded.core.matching:
+        return [own] if loaded.core.matching or loaded.network.stop_rule._ranks else []
     rules = [Component(name="margin" if has_leads and _is_built_in(loaded, "margin") else "change")]
     if own.name not in ("margin", "redundancy") and (gate or not loaded.network.stop_rule.needs_gate):
         rules.append(own)
@@ -51,9 +54,17 @@ def ladders(loaded: LoadedModel, store: SampleStore, rules: Sequence[Component])
     if merged := loaded.core.merged:
         yield _idling(PolicyConfig(stop_rule=loaded.config.stop_rule, retry=loaded.calibration.policy.retry), merged)
         return
+    if loaded.task._ranks:
+        yield from (Ladder("segments", _by_threshold(_GAPS, stop_rule=rule)) for rule in rules)
+        return
     if loaded.graphs or not loaded.task._is_one_pass:  # These halt only as they were made to.
         saved = {"store": loaded.calibration.policy.store, "window": loaded.calibration.policy.window}
         yield from (Ladder("segments", _by_threshold(_LOGITS, stop_rule=rule, **saved)) for rule in rules)
+        return
+    if loaded.core.matching:
+        yield from (
+            Ladder("segments", _by_threshold(_GAPS[::2], stop_rule=rules[0], store=e)) for e in ("hide", "keep")
+        )
         return
     for rule in rules:
         yield Ladder("whole inputs", _by_threshold(_LOGITS, stop_rule=rule, window="input"))

@@ -18,6 +18,7 @@ from haltwise.report.tracefile import BETWEEN_REGIONS, PLACE_COLUMNS
 from haltwise_runtime.cells import read_number
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import Example
+from haltwise_runtime.pairs import as_one_text, as_pair
 
 Region = tuple[str, Sequence[float]]
 _SPAN, _BOX = PLACE_COLUMNS[2], PLACE_COLUMNS[4]
@@ -78,6 +79,7 @@ def by_example(marked: Sequence[Marked], examples: Sequence[Example]) -> dict[in
     for index, example in enumerate(examples):
         source = source_of(example)
         pieces = list(source.values()) if isinstance(source, Mapping) else [source]
+        pieces += [as_one_text(pair)] if (pair := as_pair(source)) else []
         for text in (each for each in pieces if isinstance(each, str)):
             texts[text.strip()].append(index)
         files = [Path(each).absolute().as_posix() for each in pieces if isinstance(each, os.PathLike)]

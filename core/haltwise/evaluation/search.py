@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, final
 
+from scipy.special import logit
+
 from haltwise.data.store import SampleStore
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.ladders import Kind, Ladder, ladders, stop_rules
@@ -145,7 +147,8 @@ class Search:
     def _try(self, ladder: Ladder, index: int, found: Sequence[Trial]) -> list[Trial] | None:
         """The rung if it keeps the promise, or else with a second pass. `None` if it is too dear to matter."""
         config, cost = ladder.rungs[index], 0.0
-        if config.window != "input" or not self.sweep.is_surveyed:  # Or else its outcomes are known already.
+        is_replayed = config.window == "input" or self.policy(config).rule._ranks
+        if not (is_replayed and self.sweep.is_surveyed):  # Or else its outcomes are known already.
             self._check_time(0)
             bar = min([self._bar(ladder.kind), *(each.cost for each in found if each.kind == ladder.kind)])
             if (cost := self._probed_cost(self.policy(config))) >= min(bar * _PROBE_ERROR, 1):
@@ -185,6 +188,8 @@ def describe_policy(config: PolicyConfig) -> str:
     elif config.merged:
         parts = ["padding halts" if threshold >= PADDING_ALONE else f"padding and pauses halt at {threshold:g}"]
         parts += [f"one token for {config.merged}"]
+    elif rule is not None and rule.name == "outranked":
+        parts = [f"passages halt once they trail the top k by {logit(threshold):.2f}"]
     elif config.threshold is not None:
         who = "whole inputs halt" if config.window == "input" else "segments halt"
         parts = [f"{who} by {rule.name if rule else 'its rule'} at {threshold:.7g}"]

@@ -15,6 +15,7 @@ from scipy.special import logit
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import first_cause
 from haltwise.data.store import SampleStore
+from haltwise.evaluation.rivals import Rivals
 from haltwise.evaluation.scoring import run_depth, score
 from haltwise.halting.rules import Confidence
 from haltwise.inference.datasets import split_store
@@ -30,7 +31,8 @@ from haltwise_runtime.idling import IDLEST_PAUSE, PADDING_ALONE
 from haltwise_runtime.pipeline import windows_of
 from haltwise_runtime.policy import HaltingPolicy, Outcome, Request, mean_steps, on_scale, shuffle_depths
 from haltwise_runtime.predicting import BATCH_SIZE
-from haltwise_runtime.running import length_batches
+from haltwise_runtime.ranking import MOST_RIVALS
+from haltwise_runtime.running import length_batches, spans_of
 
 _Ranges = NDArray[np.float32]  # The lowest and the highest score among an input's segments: rule, input, step, 2.
 
@@ -65,6 +67,7 @@ class Sweep:
         self._batch_size = batch_size or loaded.config.data.batch_size
         self._rules = list(rules) or [loaded.network.stop_rule, *filter(None, [self.rival])]
         self._known: dict[HaltingPolicy, list[Outcome]] = {}
+        self._rivals: dict[int, Rivals] = {}  # By query that has been surveyed.
 
     def under(self, policy: HaltingPolicy) -> list[Outcome]:
         if not policy.is_gated and policy.scale == 1:
@@ -88,7 +91,8 @@ class Sweep:
 
     def _steps_under(self, policy: HaltingPolicy) -> NDArray[np.int64]:
         """The fixed depth that it amounts to for each input, or 0."""
-        if policy.scale < 1 or policy.retry or (policy.is_gated and policy.rule not in self._rules):
+        is_unknown = policy.is_gated and (policy.rule not in self._rules or self.loaded.task._ranks)
+        if policy.scale < 1 or policy.retry or is_unknown:
             return np.zeros(len(self.store), np.int64)
         if not policy.is_gated:
             return np.full(len(self.store), policy.max_steps)
@@ -166,6 +170,8 @@ class Sweep:
         found = {
             index: surveyed[key] for index, step in enumerate(steps.tolist()) if (key := (index, step)) in surveyed
         }
+        if policy.is_gated and policy.rule._ranks and policy.rule in self._rules:
+            found |= {index: each.under(policy, self._rules.index(policy.rule)) for index, each in self._rivals.items()}
         if rest := [index for index in range(len(self.store)) if index not in found]:
             outcomes = run_depth(self.loaded, self.store.part(rest), policy.of(rest), self._batch_size, "Trying depths")
             found.update(zip(rest, outcomes, strict=True))
@@ -175,7 +181,7 @@ class Sweep:
     def _survey(self) -> tuple[dict[tuple[int, int], Outcome], _Ranges, list[bool]]:
         """The outcome by input and step, the scores, and which are logits.
 
-        Windows, written answers and exports are left out.
+        Long inputs, written answers and exports are left out.
         """
         store, outcomes = self.store, dict[tuple[int, int], Outcome]()
         ranges = np.zeros((len(self._rules), len(store), self.cap, 2), np.float32)
@@ -183,6 +189,10 @@ class Sweep:
         policy = replace(policy, retry=0.0 if self.has_leads else None)
         is_left_out = not store.task._is_one_pass or self.loaded.graphs
         batches = [] if is_left_out else length_batches(store.lengths, self._batch_size)
+        if batches and store.task._ranks:
+            for index in tracked(range(len(store)), "Running every depth"):
+                outcomes |= self._survey_query(index, policy)
+            return outcomes, ranges, are_logits
         for batch in tracked(batches, "Running every depth"):
             samples = {index: each for index in batch if isinstance(each := store[index], Sample)}
             if samples:
@@ -198,6 +208,17 @@ class Sweep:
                 if self._keeps_scores:
                     self.segment_logits |= zip(samples, watcher.segment_logits(steps[0]), strict=True)
         return outcomes, ranges, are_logits
+
+    def _survey_query(self, index: int, policy: HaltingPolicy) -> dict[tuple[int, int], Outcome]:
+        query = self.store[index]
+        if isinstance(query, Sample) or len(samples := list(query)) > MOST_RIVALS:
+            return {}
+        watcher = _Watcher(self.loaded.network, self._rules, len(samples), [False] * len(self._rules))
+        steps = list(_each_step(self.loaded, [Request(each, policy) for each in samples], watcher, None))
+        self._rivals[index] = rivals = Rivals(self.loaded, query, spans_of(samples), steps, watcher.ranges[..., 0])
+        if self._keeps_scores:
+            self.segment_logits[index] = rivals.gaps()
+        return {(index, step): rivals.at([step] * len(samples)) for step in range(1, len(steps) + 1)}
 
 
 def sweep_of(model: Model, data: DataSource, split: str | None) -> Sweep:

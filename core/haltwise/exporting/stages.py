@@ -283,6 +283,7 @@ def stages_of(network: Network, traits: Traits) -> tuple[dict[str, list[Stage]],
     with torch.no_grad():
         offered = core.block.project(core.zeros(1, options.dim), None)[1].shape[1] + bool(options.bias_reach)
     shape: dict[str, Any] = {"routes": routes, "stride": traits.stride, "axes": traits.axes, "offered": offered}
+    shape["ranks"] = network.stop_rule._ranks
     manifest = Manifest(crc32={}, **shape, trims=trims(network), has_logits=facts.has_logits, windows=facts.windows)
     return {name: list(variants.values()) for name, variants in found.items()}, manifest
 

@@ -24,6 +24,8 @@ def register_stop_rules(register: Register) -> None:
     register("patience", "haltwise.halting.rules:Patience")
     register("change", "haltwise.halting.rules:Change")
     register("idle", "haltwise.halting.rules:Idle")
+    register("outranked", "haltwise.halting.relevance:Outranked")
+    register("elsewhere", "haltwise.halting.relevance:Elsewhere")
 
 
 @hookimpl

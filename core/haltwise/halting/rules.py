@@ -97,7 +97,7 @@ class Patience(StopRule):
         if network.head.is_pooled:
             digests = _hashed(choices, torch.zeros_like(choices[:, 0])).index_select(0, running.inputs)
         else:  # One number for all of a segment's choices, since it can remember only a row.
-            owners, ends = _owners(running), running.sizes.cumsum(0)
+            owners, ends = running._owners, running.sizes.cumsum(0)
             places = torch.ones_like(owners).cumsum(0) - (ends - running.sizes).index_select(0, owners)
             digests = torch.zeros_like(ends).scatter_add(0, owners, _hashed(choices, places))
         marks = (digests % _PRIME + 1).float()
@@ -124,13 +124,7 @@ def _least(network: Network, running: Running, values: Tensor) -> Tensor:
     if network.head.is_pooled:
         return values.index_select(0, running.inputs)
     highest = torch.full_like(running.sizes, torch.inf, dtype=values.dtype)
-    return highest.scatter_reduce(0, _owners(running), values, "amin")
-
-
-def _owners(running: Running) -> Tensor:
-    """Each token's segment. ONNX has nothing like `repeat_interleave`."""
-    starts = running.sizes.cumsum(0) - running.sizes
-    return torch.zeros_like(running.tokens[:, 0], dtype=torch.long).scatter(0, starts, 1).cumsum(0) - 1
+    return highest.scatter_reduce(0, running._owners, values, "amin")
 
 
 def _hashed(choices: Tensor, places: Tensor) -> Tensor:

@@ -109,7 +109,10 @@ class LoadedModel(Pipeline):
     def read_request(self) -> ReadRequest:
         """To read data as training did, though its format and its headers may differ."""
         kinds = {name: [type(each)] for name, each in self.parts.items()}
-        return replace(read_request(self.config.data, type(self.task), [type(self.modality)], kinds), is_training=False)
+        request = read_request(self.config.data, type(self.task), [type(self.modality)], kinds)
+        pairs = dict.fromkeys([*request.pair_columns, *self.modality.pair_columns] if request.pair_columns else ())
+        pairing: Any = {"pair_columns": (*pairs,) * self.modality.takes_pairs, "needs_pairs": self.modality.needs_pairs}
+        return replace(request, **pairing, is_training=False)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

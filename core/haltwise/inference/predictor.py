@@ -38,10 +38,12 @@ from haltwise_runtime.predicting import (
     Answered,
     OnSegment,
     Prediction,
+    Ranked,
     answers_by_chunk,
     input_examples,
     is_table,
     predictions,
+    ranked,
 )
 from haltwise_runtime.running import Progress, Watch
 
@@ -148,6 +150,18 @@ class Model:
         return predictions(
             loaded, partial(answers, loaded, examples, batch_size, threshold, steps, skip_errors), on_segment
         )
+
+    def rank(
+        self,
+        query: str,
+        passages: Iterable[str],
+        top_k: int | None = None,
+        *,
+        threshold: float | None = None,
+        steps: int | None = None,
+    ) -> list[Ranked]:
+        """The best `top_k` passages, best first. The others may halt early; without `top_k` all are returned."""
+        return ranked(self._loaded, query, passages, top_k, threshold, steps)
 
 
 def row_examples(model: Model, data: Any) -> Iterator[Example]:

@@ -31,8 +31,14 @@ class Modality(ABC):
     """Whether a string is the input itself, rather than the path of a file."""
     has_words: bool = False
     """Whether its segments are a text's words, which every window of `read_windows` numbers in its `Wording`."""
+    takes_pairs: bool = False
+    """Whether an input may be a tuple of two, as a question and its context are."""
+    needs_pairs: bool = False
+    """Whether each must be."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Headers under which a table usually holds this input."""
+    pair_columns: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Likewise for a pair. A modality that has any has an option `pairs`, which training sets by the data."""
     excerpt_columns: ClassVar[tuple[str, ...]] = ()
     """Columns that pick a part of a file, the first by its start. Where a row fills one, its source is an `Excerpt`."""
     adjustable: ClassVar[tuple[str, ...]] = ()
@@ -151,6 +157,7 @@ class NumpyModality(Modality):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.preprocessor.restore(state)
+        self.takes_pairs, self.needs_pairs = self.preprocessor.takes_pairs, self.preprocessor.needs_pairs
 
     def decode(self, source: Any) -> Any:
         return self.preprocessor.decode(source)

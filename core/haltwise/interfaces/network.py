@@ -26,6 +26,7 @@ class StopRule(ABC):
     needs_gate: ClassVar[bool] = False
     """Whether it reads the learned gate, and so is of no use after an objective that trains none."""
     _takes_mixed_steps: ClassVar[bool] = False  # It never reads `running.step`, and takes a memory of zeros for none.
+    _ranks: ClassVar[bool] = False  # Its `_scores` are the inputs' own, and what counts is how far each trails.
 
     def __init__(self, options: Any) -> None:
         self.options = options

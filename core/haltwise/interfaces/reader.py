@@ -28,6 +28,9 @@ class ReadRequest:
     """This and the next two are the user's own choice, where they made one."""
     target_column: str | None = None
     group_column: str | None = None
+    pair_columns: tuple[tuple[str, str], ...] = ()
+    """Two columns of such names are one input: a tuple of their cells."""
+    needs_pairs: bool = False
     takes_flags: bool = False
     """This and the next are the task's."""
     labels_places: bool = False

@@ -15,9 +15,10 @@ from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, scaled
 from haltwise.model.continuation import Continuation
 from haltwise.model.state import State
-from haltwise.model.stopping import Scorer, forced_depths
+from haltwise.model.stopping import Running, Scorer, Scores, forced_depths
 from haltwise.model.tokens import Tokens
 from haltwise_runtime.policy import Finished, Outcome, Request
+from haltwise_runtime.ranking import trailing
 from haltwise_runtime.writing.stack import Stack
 
 Targets = Mapping[Request, Any]
@@ -62,7 +63,10 @@ class Runner:
             depths = [list(islice(cycle(each.forced or ()), width)) for each in requests]
             return forced_depths(torch.tensor(depths, device=self.device))
         gated = next((each.policy for each in requests if each.policy.is_gated), None)
-        return None if gated is None else partial(gated.rule._scores, self.network)
+        if gated is None:
+            return None
+        scorer = partial(gated.rule._scores, self.network)
+        return partial(_trailing, scorer, gated.top_k) if gated.rule._ranks else scorer
 
     def finish(self, requests: Sequence[Request], state: State, batch: Batch | None = None) -> Finished:
         readout = self.network.core.finish(state)
@@ -95,6 +99,11 @@ class Runner:
 
     def precision(self) -> AbstractContextManager[object]:
         return nullcontext() if self.autocast is None else torch.autocast(self.device.type, self.autocast)
+
+
+def _trailing(scorer: Callable[[Running], Scores], top_k: int | None, running: Running) -> Scores:
+    gaps = trailing(scorer(running).values.numpy(force=True), running.inputs.numpy(force=True), top_k)
+    return Scores(torch.from_numpy(gaps), _are_logits=True)
 
 
 def _limits(requests: Sequence[Request]) -> tuple[Any, Any]:

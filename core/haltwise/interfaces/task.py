@@ -35,6 +35,10 @@ class _Targets(ABC):
     """Whether a target may be a 0 or 1 for each label: a table's columns, by name, or a row of a matrix."""
     labels_places: ClassVar[bool] = False
     """Whether a target has a part for each place or segment, which augmentation must leave where it is."""
+    needs_pairs: ClassVar[bool] = False
+    """Whether each input is two texts."""
+    learns_from_windows: ClassVar[bool] = False
+    """Whether each window of a long input is a training example, for which `encode` is given the whole target."""
     counted: ClassVar[str] = "classes"
     """What `count` counts."""
 
@@ -204,6 +208,7 @@ class Task(_Targets, _Scoring, ABC):
     _transcribes: ClassVar[bool] = False  # Whether its answers have `text` and timed `words`.
     _has_masks: ClassVar[bool] = False  # Whether its answers have a `mask` of indices in `labels`.
     _only_grows: ClassVar[bool] = False  # Whether a further window only adds to the end of what `join` gives.
+    _ranks: ClassVar[bool] = False  # Whether a query's passages are its windows, and rivals for its option `top_k`.
     _gates: ClassVar[Gates | None] = None  # The only gates that it may use.
 
     def __init__(self, options: Any) -> None:
@@ -232,7 +237,8 @@ class Task(_Targets, _Scoring, ABC):
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         """One answer from those for overlapping windows, each of which lies at its span of the source.
 
-        Its `_shown`, if any, picks from all the windows' segments, end to end, those that `steps` and traces list.
+        Each has the `_steps` of its deepest segment. The result's `_shown`, if any, picks from all the windows'
+        segments, end to end, those that `steps` and traces list.
         """
         raise NotImplementedError
 

@@ -18,6 +18,7 @@ from haltwise.model.indexing import take, to_device, upload
 from haltwise.model.kv import HideStore, KeepStore, KVStore
 from haltwise.model.lab import growing_caps, with_fillers
 from haltwise.model.layout import ActiveSegments, Layout
+from haltwise.model.matching import Matcher
 from haltwise.model.merging import MergeStore
 from haltwise.model.positions import StepEmbedding, rotation
 from haltwise.model.state import State
@@ -56,6 +57,7 @@ class Core(nn.Module):
         self.exits = Exits(count, width, options.exit_ratio)
         self.drift = Exits(max(options.max_steps - 2, 0) * options.drift, options.dim, options.exit_ratio)
         self.salience = nn.Buffer(torch.zeros(options.max_steps - 1, options.dim)) if options.salience else None
+        self.matcher = Matcher(options.dim, options.max_steps - 1) if options.matching else None
         for index, letter in enumerate(options.schedule or "") if options.own_norms else ():
             _share_matrices(blocks[index], blocks[(options.schedule or "").index(letter)])
 

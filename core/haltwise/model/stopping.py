@@ -45,6 +45,16 @@ class Running:
         return self._known.neighbours(window)
 
     @property
+    def _own_steps(self) -> Int[Tensor, " running"]:
+        return 0 * self.sizes + self.step if self._steps is None else self._steps[:, 0].long()[self.inputs]
+
+    @property
+    def _owners(self) -> Int[Tensor, " row"]:
+        """Each token's segment. ONNX has nothing like `repeat_interleave`."""
+        starts = self.sizes.cumsum(0) - self.sizes
+        return self.tokens.new_zeros(self.tokens.shape[0]).long().scatter(0, starts, 1).cumsum(0) - 1
+
+    @property
     def _is_read(self) -> Bool[Tensor, " row"] | None:
         return None if self._surroundings is None else self._surroundings.is_read
 

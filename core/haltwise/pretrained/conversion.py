@@ -171,6 +171,7 @@ def _check(loaded: LoadedModel, family: Family, labels: Sequence[str]) -> float:
             for scores in outputs.scores:
                 found = head.beliefs(readout.pooled()[index] if head.is_pooled else ours) if labels else None
                 own = output[index] if found is None else _log_probabilities(found, labels, outputs.labels)
+                own = own[: len(scores)] if own.dim() == 2 else own  # By token, and so padded.
                 gap = (own - scores.clamp(min=_LEAST_LOG)).abs().max() if own.shape == scores.shape else math.inf
                 errors.append(("head", float(gap / scores.abs().max().clamp(1, -_LEAST_LOG))))
     for part, error in errors:

@@ -54,7 +54,7 @@ class Outputs:
     answers: Sequence[Mapping[str, Any]] = ()
     """Those of its head, in the task's form, if it was asked for them and can give them."""
     scores: Sequence[Float[Tensor, "*token output"]] = ()
-    """For each, its head's log-probability of every label, for the input or for each token; or else its embedding."""
+    """For each, its head's log-probability of every label, for the input or for each token; or else its output."""
     labels: Sequence[str] = ()
     """Its own names for those labels, in its own order."""
 
@@ -121,6 +121,8 @@ class Family(ABC):
             output = model(
                 **{name: each.to(model.device) if torch.is_tensor(each) else each for name, each in inputs.items()}
             )
+        if hasattr(output, "start_logits"):
+            return states[0], torch.stack([output.start_logits, output.end_logits], dim=2)
         return states[0], getattr(output, "logits", None)
 
     @staticmethod

@@ -52,3 +52,14 @@ def read_sentence_settings(pretrained: Pretrained) -> SentenceSettings:
         lowercase=bool(reader.get("do_lower_case")),
         left_out=[name for name, applies in departures.items() if applies],
     )
+
+
+def has_sigmoid(pretrained: Pretrained) -> bool:
+    """Whether a model with one output gives it through a sigmoid, as `CrossEncoder` does unless it is told not to."""
+    config = pretrained.config
+    named = (
+        pretrained.settings("config_sentence_transformers.json").get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    return str(named).endswith("Sigmoid") if named else config.get("problem_type") != "regression"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, final
@@ -13,12 +14,19 @@ from torch import Tensor
 
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labelled, labels_of
-from haltwise.pretrained.sentences import SentenceSettings, read_sentence_settings
+from haltwise.pretrained.sentences import SentenceSettings, has_sigmoid, read_sentence_settings
 from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.pairs import has_passages
+from haltwise_runtime.running import length_batches
 
 _POSITIONS = "embeddings.position_embeddings.weight"
 _MPNET_REACH = 128  # Its last bucket has begun by this offset.
 _AUTO_CLASSES = {"embedding": "AutoModel", "tagging": "AutoModelForTokenClassification"}
+_AUTO_CLASSES["question_answering"] = "AutoModelForQuestionAnswering"
+_SEGMENTS = {"tagging": "spaced", "question_answering": "sentence"}
+_QUESTION_TOKENS = 384  # The length at which SQuAD's models are fine-tuned.
+_PAIRS_A_BATCH = 8
+_TYPES = "embeddings.token_type_embeddings.weight"
 
 
 class Bert(Family):
@@ -50,7 +58,10 @@ class Bert(Family):
             "embedding.weight": weights["embeddings.word_embeddings.weight"],
             "positions.weight": positions,
         }
-        sentences, tokenizer = self._sentences, self._tokenizer()
+        sentences, tokenizer, takes_pairs = self._sentences, self._tokenizer(), task["name"] != "tagging"
+        encoder |= {"embedding.second": self._second_type()} if takes_pairs else {}
+        is_question = task["name"] == "question_answering"
+        limit = min(sentences.max_tokens or (_QUESTION_TOKENS if is_question else math.inf), len(positions))
         core = self.core_settings(norm="after", pooling="first" if "hidden" in task else sentences.pooling, dropout=0.1)
         block_count, sharing = self._sharing(core["max_steps"])
         return Conversion(
@@ -58,8 +69,9 @@ class Bert(Family):
                 "modality": {
                     "name": "text",
                     "vocabulary": "pretrained",
-                    "segment": "spaced" if task["name"] == "tagging" else "input",
-                    "max_tokens": min(sentences.max_tokens or len(positions), len(positions)),
+                    "segment": _SEGMENTS.get(task["name"], "input"),
+                    "max_tokens": limit,
+                    "pairs": is_question or (task["name"] == "ranking" and config.get("problem_type") != "regression"),
                     "drop_rate": 0,
                 },
                 "encoder": {
@@ -74,7 +86,7 @@ class Bert(Family):
                 "task": task,
                 "optimizer": {"pretrained_lr": 2e-4 if core["dim"] <= 384 else 3e-5},
             },
-            state={"tokenizer": tokenizer} | ({"prompt": sentences.prompt} if sentences.prompt else {}),
+            state={"tokenizer": tokenizer, "pairs": takes_pairs, "prompt": sentences.prompt},
             encoder=encoder,
             blocks=[self._block_weights(index) for index in range(block_count)],
             head=head,
@@ -85,7 +97,15 @@ class Bert(Family):
     def _positions(self) -> Tensor:
         config, weights = self.pretrained.config, self.pretrained.weights
         first = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
-        return weights[_POSITIONS][first:] + weights["embeddings.token_type_embeddings.weight"][0]  # One text, no pair.
+        return weights[_POSITIONS][first:] + weights[_TYPES][0]
+
+    def _second_type(self) -> Tensor:
+        """What the second text of a pair has added, beyond the first's type. Not every tokenizer gives types."""
+        weights, types = self.pretrained.weights, self._library_tokenizer("a", "a").get("token_type_ids", [0])
+        if _TYPES not in weights or types[-1] >= len(weights[_TYPES]):
+            return torch.zeros_like(weights[_POSITIONS][0])
+        second: Tensor = weights[_TYPES][types[-1]] - weights[_TYPES][0]
+        return second
 
     def _block_weights(self, index: int) -> dict[str, Tensor]:
         return self.pretrained.take(self._block, self._prefix.format(index))
@@ -99,10 +119,17 @@ class Bert(Family):
         if pretrained.has_architecture("ForTokenClassification"):
             head = pretrained.take({"project": "classifier"})
             return {"name": "tagging", "per": "segment", "first_token": True}, head
+        if pretrained.has_architecture("ForQuestionAnswering"):
+            names = f"{pretrained.name} {pretrained.config.get('_name_or_path')}"
+            unanswerable = bool(re.search(r"squad[-_]?v?2", names, re.IGNORECASE)) or None
+            head = pretrained.take({"project": "qa_outputs"})
+            return {"name": "question_answering", "unanswerable": unanswerable}, head
         if pretrained.has_architecture("ForSequenceClassification"):
             hidden = self._first_of("classifier.dense", "pre_classifier", "pooler", "pooler.dense")
             head = pretrained.take({"hidden.0": hidden, "project": self._first_of("classifier.out_proj", "classifier")})
-            if len(head["project.bias"]) > 1 and kind != "regression":
+            if len(head["project.bias"]) == 1:
+                return {"name": "ranking", "hidden": self._hidden, "sigmoid": has_sigmoid(pretrained)}, head
+            if kind != "regression":
                 name = "multilabel" if kind == "multi_label_classification" else "classification"
                 return {"name": name, "hidden": self._hidden}, head
         return {"name": "embedding"}, {}
@@ -114,8 +141,12 @@ class Bert(Family):
     def _sentences(self) -> SentenceSettings:
         return SentenceSettings() if self._head()[1] else read_sentence_settings(self.pretrained)
 
+    @cached_property
+    def _library_tokenizer(self) -> Any:
+        return self.pretrained.load("AutoTokenizer")
+
     def _tokenizer(self) -> Any:
-        tokenizer = self.pretrained.load("AutoTokenizer")
+        tokenizer = self._library_tokenizer
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # It makes one up when the files are missing.
             raise HaltwiseError("it has no tokenizer. Save that in the same folder, with `save_pretrained`.")
         backend = tokenizer.backend_tokenizer
@@ -131,11 +162,15 @@ class Bert(Family):
         tokenizer, limit = self.pretrained.load("AutoTokenizer"), modality.options.max_tokens
         labels = labels_of(model)
 
-        def run(texts: Sequence[str]) -> Outputs:
-            texts = [sentences.prompt + text for text in texts]
-            texts = [text.lower() for text in texts] if sentences.lowercase else texts
-            inputs = tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt").to(device)
+        def run(sources: Sequence[Any]) -> Outputs:
+            if any(map(has_passages, sources)):
+                return _by_batch(run, [(query, each) for query, passages in sources for each in passages])
+            texts = [_prompted(each, sentences) for each in sources]
+            cut = "only_second" if task == "question_answering" else True
+            inputs = tokenizer(texts, padding=True, truncation=cut, max_length=limit, return_tensors="pt").to(device)
             states, logits = self.run(model, **inputs)
+            if logits is not None and task in ("ranking", "question_answering"):
+                return Outputs(states.unbind(), scores=logits.unbind())
             if logits is not None:
                 return labelled(states.unbind(), logits, labels, task)
             is_real = inputs["attention_mask"][..., None]
@@ -144,6 +179,21 @@ class Bert(Family):
             return Outputs(states.unbind(), scores=F.normalize(pooled).unbind())
 
         return run
+
+
+def _prompted(source: str | tuple[str, str], sentences: SentenceSettings) -> Any:
+    first, *others = [source] if isinstance(source, str) else source
+    texts = [each.lower() if sentences.lowercase else each for each in (sentences.prompt + first, *others)]
+    return tuple(texts) if others else texts[0]
+
+
+def _by_batch(run: Callable[[Sequence[Any]], Outputs], pairs: Sequence[tuple[str, str]]) -> Outputs:
+    """The scores of all, from batches of like lengths. Only the last batch's states are kept."""
+    scores = dict[int, Tensor]()
+    for batch in length_batches([len(query + passage) for query, passage in pairs], _PAIRS_A_BATCH):
+        outputs = run([pairs[index] for index in batch])
+        scores.update(zip(batch, outputs.scores, strict=True))
+    return Outputs(outputs.states, scores=[scores[index] for index in range(len(pairs))])
 
 
 @final

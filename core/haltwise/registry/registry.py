@@ -23,6 +23,8 @@ _YIELDING |= {("task", "whisper"), ("family", "whisper"), ("encoder", "audio_whi
 _YIELDING |= {("stop_rule", "idle"), ("stop_rule", "blank"), ("objective", "cascade")}
 _YIELDING |= {("task", "segmentation"), ("reader", "masks")}
 _YIELDING |= {("task", "regression"), ("modality", "video"), ("encoder", "video_conv")}
+_YIELDING |= {("task", "ranking"), ("task", "question_answering"), ("reader", "squad")}
+_YIELDING |= {("stop_rule", "outranked"), ("stop_rule", "elsewhere")}
 
 _registered: dict[tuple[Kind, str], Entry] = {}
 

@@ -151,6 +151,8 @@ def _check(
 def _checks_for(harness: Harness, target: Target) -> _Checks:
     kind = harness.entry.kind
     of_models = {name: check for name, check in _OF_MODELS.items() if name not in _NOT_FOR.get(kind, ())}
+    if harness.loaded.task.needs_pairs:
+        del of_models["one token"]
     if kind != "modality":
         return of_models
     has_own_turn = any(

@@ -66,7 +66,7 @@ def make_harness(entry: Entry, fixtures: Fixtures) -> Harness:
     config, cls = _config(entry, fixtures), entry.load()
     modality = fixtures.registry.find("modality", config.modality.name or "").load()
     has_targets = fixtures.data is not None or "toy_target" in vars(cls)
-    is_untried = entry.kind == "task" and not (has_targets and cls._is_one_pass)
+    is_untried = entry.kind == "task" and not (has_targets and cls._is_one_pass and not cls._ranks)
     if tied := (is_untried and cls.only_modality) or modality.only_task:
         raise Skip(f"it works only with {tied!r}, so no stub can try it.")
     if entry.kind == "task" and fixtures.data is not None:
@@ -125,13 +125,14 @@ def _config(entry: Entry, fixtures: Fixtures) -> Config:
         if (kind, entry.kind) == ("encoder", "modality") and given.modality.name == entry.name:
             return theirs
         applies = name not in (None, stubs.NAME) and theirs.name in (None, name)
-        return Component(name=name, **(theirs.options if applies else {}))
+        pairs = {"pairs": True} if (kind, entry.kind) == ("modality", "task") and entry.load().needs_pairs else {}
+        return Component(name=name, **pairs | (theirs.options if applies else {}))
 
     has_options = entry.kind == "objective" and given.halting.objective in (objective, Halting().objective)
     return given.model_copy(
         update={
             **{str(kind): section(kind, name) for kind, name in names.items()},
-            "core": replace(given.core, min_steps=1, max_steps=STEPS, dropout=0.0),
+            "core": replace(given.core, min_steps=1, max_steps=STEPS, dropout=0.0, matching=entry.kind == "stop_rule"),
             "halting": Halting(objective=objective, options=given.halting.options if has_options else {}),
         }
     )

@@ -109,7 +109,9 @@ def _check(
 
 def _describe(prepared: Prepared) -> dict[str, Any]:
     loaded = prepared.loaded
-    stores = {"train": prepared.train, "validation": prepared.validation, "test": prepared.test}
+    firsts = {id(example): index for index, example in reversed(list(enumerate(prepared.train.examples)))}
+    train = prepared.train.part(sorted(firsts.values()))  # It may hold an example once for each of its windows.
+    stores = {"train": train, "validation": prepared.validation, "test": prepared.test}
     counts = {name: Counter[str]() for name in stores}
     for name, store in stores.items():
         for target in store.targets:
@@ -130,7 +132,7 @@ def _describe(prepared: Prepared) -> dict[str, Any]:
             "unit": prepared.train.unit,
             **dict(zip(("smallest", "median", "largest"), quantiles, strict=True)),
         },
-        "preview": [_preview(prepared.train, index) for index in range(len(prepared.train))[:_PREVIEWED_EXAMPLES]],
+        "preview": [_preview(train, index) for index in range(len(train))[:_PREVIEWED_EXAMPLES]],
     }
 
 

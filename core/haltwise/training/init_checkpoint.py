@@ -105,7 +105,7 @@ def with_core_of(init: InitCheckpoint, layers: Layers) -> Layers:
     block = {"name": "transformer", **init.config.block.model_dump(exclude_none=True)}
     if layers.overrides.get("block", {}).get("name") not in (None, block["name"]):
         raise HaltwiseError(f"the core of {init.name} has the block {block['name']!r}. Leave `block` out.")
-    core |= {"salience": False, "drift": False}  # They were fitted to weights that are about to change.
+    core |= dict.fromkeys(("salience", "drift", "matching"), False)  # Fitted to weights that are about to change.
     core["last_exit"] &= steps in (None, theirs["core"]["max_steps"])
     if core["exits"] != "none":
         core["exits"] = "token" if layers.given("streams") else "auto"
@@ -157,7 +157,7 @@ def init_for_encoder(inits: Sequence[InitCheckpoint], config: Config, stream: st
     """A pretrained one of this modality, or one whose modality and encoder agree with every setting of the config."""
 
     def agrees(ours: Component, theirs: Component) -> bool:
-        given, found = ours.model_dump(mode="json", exclude_unset=True), theirs.model_dump()
+        given, found = ours.model_dump(mode="json", exclude_unset=True), {"pairs": False} | theirs.model_dump()
         return all(found.get(key) == value for key, value in given.items() if (key, value) != ("name", None))
 
     def fits(init: InitCheckpoint) -> bool:

@@ -107,7 +107,8 @@ def _prepare(
     if layers.resolve().data.labels == "model":
         config, examples = labelled_by(inits, stream, layers, data, registry)
     else:
-        config, examples = recognise(layers, data, registry)
+        finds_pairs = like is None or "modality.pairs" in like.settings  # A run of format 1 goes on with one text.
+        config, examples = recognise(layers, data, registry, finds_pairs=finds_pairs)
     config, objective = choose_objective(config, registry)
     build_modality(config, registry)  # Nor should one in its options.
     task: Task = build(registry, "task", config.task)
@@ -162,7 +163,8 @@ def choose_objective(config: Config, registry: Registry) -> tuple[Config, Object
     """Also the config, with the objective's options and its stop rule written out."""
     cls = registry.find("objective", config.halting.objective).load()
     objective: Objective = cls(parse_options(cls.Options, config.halting.options, "halting.options"))
-    config = with_names(config, {"stop_rule": objective.default_stop_rule})
+    ranks = config.task.name and objective.trains_gate and registry.find("task", config.task.name).load()._ranks
+    config = with_names(config, {"stop_rule": "outranked" if ranks else objective.default_stop_rule})
     needs_gate = build(registry, "stop_rule", config.stop_rule).needs_gate
     if config.halting.threshold is not None and needs_gate and not objective.trains_gate:
         raise HaltwiseError(f"halting.threshold is set, but the objective {config.halting.objective!r} never halts.")

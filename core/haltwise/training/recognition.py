@@ -25,11 +25,14 @@ from haltwise.training.init_checkpoint import InitCheckpoint
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import Example
 from haltwise_runtime.options import Component
+from haltwise_runtime.pairs import as_pair
 
 _PROBED_EXAMPLES = 50
 
 
-def recognise(layers: Layers, data: DataSource, registry: Registry) -> tuple[Config, list[Example]]:
+def recognise(
+    layers: Layers, data: DataSource, registry: Registry, *, finds_pairs: bool = True
+) -> tuple[Config, list[Example]]:
     """Also the config, which may depend on the modality that the examples turn out to have."""
     config = layers.resolve()
     if config.modality.name is None and layers.may_swap_task and config.task.name:  # Its options may be another's.
@@ -47,14 +50,25 @@ def recognise(layers: Layers, data: DataSource, registry: Registry) -> tuple[Con
                 f"the modality {each!r} does not say what it reads. In its class, set suffixes to its files' endings, "
                 "or is_inline = True if a table's cell is the input itself."
             )
-    examples = find_examples(data, read_request(config.data, task, modalities.values()), registry, config.data)
+    request = read_request(config.data, task, modalities.values())
+    if not finds_pairs or layers.given("modality", "pairs") is False:
+        request = replace(request, pair_columns=())
+    examples = find_examples(data, request, registry, config.data)
     name = named or _infer_modality(examples, modalities, registry)
     if by_hand and name not in by_hand:
         notice(f"these inputs are read as {name!r}, because the modality {by_hand[0]!r} does not recognise them.")
     config = layers.resolve(name)
     if not named and isinstance(examples[0].source, os.PathLike):  # Only now can stray files be told from inputs.
         examples = find_examples(data, read_request(config.data, task, [modalities[name]]), registry, config.data)
-    return config, examples
+    return _with_pairing(config, modalities[name], examples), examples
+
+
+def _with_pairing(config: Config, modality: type[Modality], examples: Sequence[Example]) -> Config:
+    if not modality.pair_columns or "pairs" in config.modality.options:
+        return config
+    source = source_of(examples[0])
+    is_pair = isinstance(source, tuple | Mapping) and as_pair(source) is not None
+    return config.model_copy(update={"modality": config.modality.model_copy(update={"pairs": is_pair})})
 
 
 def _claims_nothing(modality: type[Modality]) -> bool:

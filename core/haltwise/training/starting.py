@@ -23,6 +23,7 @@ from haltwise.training.folding import Folding, start_folding
 from haltwise.training.init_checkpoint import InitCheckpoint, inherit, init_for_encoder, with_encoder_of
 from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
 from haltwise_runtime.examples import Example, located
+from haltwise_runtime.pairs import has_passages
 from haltwise_runtime.samples import check_values
 
 _PROBED_SAMPLES = 9
@@ -192,7 +193,8 @@ def usual_sample(modality: Modality, examples: Sequence[Example]) -> Sample | No
         source = source_of(example)
         try:
             with located(example.where), diverted_notices():
-                check_values(sample := modality.read(source), None)
+                sample = next(modality.read_windows(source)) if has_passages(source) else modality.read(source)
+                check_values(sample, None)
         except HaltwiseError:
             continue  # It is reported with the others.
         except TypeError as error:

@@ -69,6 +69,8 @@ class Architecture:
     """Give each step a network that predicts how a halted state would have moved on, for the keys that it projects."""
     salience: bool = False
     """Give each step before the cap a probe for how much a token bears on the answer, which `accelerate` fits."""
+    matching: bool = False
+    """Likewise, a measure of how well a segment matches the first text of its pair."""
     store: StoreKind = "keep"
     """Running tokens still attend to a halted segment's keys, see nothing of it, or take its tokens into their own."""
     window: Window = 0

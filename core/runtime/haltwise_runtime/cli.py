@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import haltwise_runtime
 from haltwise_runtime.errors import HaltwiseError
@@ -21,6 +21,7 @@ from haltwise_runtime.terminal import (
     check_all_answered,
     run_command,
     typed_inputs,
+    typed_pairs,
 )
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def _predict(arguments: Namespace) -> None:
             print(f"{progress.share:4.0%}" if progress.share < 1 else "    ", end="\r", file=sys.stderr, flush=True)
 
     typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
+    typed = typed_pairs(arguments.inputs, export) if typed and export.modality.needs_pairs else typed
     examples = _listed(Path(arguments.lines), export) if arguments.lines else input_examples(export, typed)
     policy = export.policy_for(arguments.threshold, arguments.steps)
     chunks = answers_by_chunk(export, examples, policy, arguments.batch_size, arguments.skip_errors, watch=watch)
@@ -95,7 +97,10 @@ def _predict(arguments: Namespace) -> None:
 
 
 def _listed(path: Path, export: "Pipeline") -> Iterator[Example]:
-    """The files in a folder, or the lines of a file or a pipe. A path in a file counts from that file's folder."""
+    """The files in a folder, or the lines of a file or a pipe. A path in a file counts from that file's folder.
+
+    Tabs part the texts of a pair, and a query from its passages.
+    """
     from haltwise_runtime.textfiles import Lines, read_text
 
     if path.is_dir():
@@ -107,7 +112,11 @@ def _listed(path: Path, export: "Pipeline") -> Iterator[Example]:
     empty = list[Example]()  # Those at the end are no inputs.
     for number, line in enumerate(lines, start=1):
         if text := line.strip():
-            yield from (*empty, Example(text if export.modality.is_inline else home / text, None, f"{path}:{number}"))
+            source: Any = text if export.modality.is_inline else home / text
+            if export.modality.needs_pairs and "\t" in text:
+                first, *others = text.split("\t")
+                source = (first, others) if export.task._ranks else (first, *others)
+            yield from (*empty, Example(source, None, f"{path}:{number}"))
             empty.clear()
         else:
             empty.append(Example("", None, f"{path}:{number}", error="this line is empty."))

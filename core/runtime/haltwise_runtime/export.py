@@ -35,6 +35,8 @@ _BUILT_IN = {
     ("task", "classification"): "decoding.pooled:LabelDecoder",
     ("task", "multilabel"): "decoding.pooled:MultiLabelDecoder",
     ("task", "embedding"): "decoding.pooled:EmbeddingDecoder",
+    ("task", "ranking"): "decoding.ranks:RankDecoder",
+    ("task", "question_answering"): "decoding.spans:SpanDecoder",
     ("task", "tagging"): "decoding.tags:TagDecoder",
     ("task", "transcription"): "decoding.ctc:CtcDecoder",
     ("task", "whisper"): "decoding.whisper:WhisperDecoder",

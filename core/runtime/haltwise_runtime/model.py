@@ -13,10 +13,12 @@ from haltwise_runtime.predicting import (
     BATCH_SIZE,
     OnSegment,
     Prediction,
+    Ranked,
     answers_by_chunk,
     input_examples,
     is_table,
     predictions,
+    ranked,
 )
 from haltwise_runtime.preprocessing.base import Preprocessor
 
@@ -67,6 +69,18 @@ class Model:
         model = self._export.asking(language=language, translate=translate, prompt=prompt, word_times=word_times)
         given = model, input_examples(model, inputs), model.policy_for(threshold, steps), batch_size, skip_errors
         return predictions(model, lambda watch: chain.from_iterable(answers_by_chunk(*given, watch=watch)), on_segment)
+
+    def rank(
+        self,
+        query: str,
+        passages: Iterable[str],
+        top_k: int | None = None,
+        *,
+        threshold: float | None = None,
+        steps: int | None = None,
+    ) -> list[Ranked]:
+        """The best `top_k` passages, best first. The others may halt early; without `top_k` all are returned."""
+        return ranked(self._export, query, passages, top_k, threshold, steps)
 
 
 def load(

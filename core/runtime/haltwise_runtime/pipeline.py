@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, final
 from haltwise_runtime.architecture import CoreOptions
 from haltwise_runtime.calibration import Calibration
 from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.pairs import has_passages
 from haltwise_runtime.policy import Finished, HaltingPolicy, Outcome, Request
 from haltwise_runtime.samples import Sample, check_values
 
@@ -23,6 +24,8 @@ class Reading(Protocol):
     suffixes: ClassVar[tuple[str, ...]]
     is_inline: ClassVar[bool]
     has_words: bool
+    takes_pairs: bool
+    needs_pairs: bool
 
     def _in_halves(self, window: Any) -> Sequence[Sample]: ...
     def _extent(self, source: Any) -> float | None: ...
@@ -37,6 +40,7 @@ class Answering(Protocol):
     _transcribes: ClassVar[bool]
     _has_masks: ClassVar[bool]
     _only_grows: ClassVar[bool]
+    _ranks: ClassVar[bool]
     options: Any
 
     def joins_for(self, modality: Any) -> bool: ...
@@ -63,7 +67,7 @@ class Stepper(Protocol):
 @final
 @dataclass(frozen=True)
 class Windows:
-    """An input too long for one pass. It is read afresh, a window at a time, whenever it is gone through."""
+    """An input too long for one pass, or a query's passages. It is read afresh whenever it is gone through."""
 
     modality: Reading
     source: Any
@@ -74,6 +78,9 @@ class Windows:
 
 def read_input(modality: Reading, task: Answering, source: Any) -> Any:
     """A sample of the modality's own kind, or `Windows`."""
+    if task._ranks and has_passages(source):
+        next(iter(passages := Windows(modality, source)))  # Faults show in the first.
+        return passages
     if not task.joins_for(modality):
         return modality.read(source)
     first, *more = islice(modality.read_windows(source), 2)
@@ -129,7 +136,8 @@ class Pipeline(ABC):
         """With these of its task's options for one call. `None` leaves one as it is."""
         changes = {name: each for name, each in asked.items() if each is not None and name in self.task.adjustable}
         for name in (name for name, each in asked.items() if each and name not in (*changes, *_HINTS)):
-            raise HaltwiseError(f"{name} is for Whisper, and this model's task is {self.names['task']}.")
+            user = "a reranker" if name == "top_k" else "Whisper"
+            raise HaltwiseError(f"{name} is for {user}, and this model's task is {self.names['task']}.")
         return self._with_task_options(changes) if changes else self
 
     def read(self, source: Any) -> Any:

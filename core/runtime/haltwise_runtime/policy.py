@@ -25,6 +25,7 @@ class HaltingPolicy:
     scale: float = 1.0  # Of the input's resolution.
     retry: float | None = None  # An input whose answer leads the next by fewer nats runs again, with nothing halted.
     merged: int = 0  # The most tokens for which one stands in, in a segment that is as idle as the threshold.
+    top_k: int | None = None  # If set, the inputs of a batch are rivals, of which a rule that ranks keeps so many.
     forced: Sequence[Sequence[int]] | None = None  # In place of the rule: a depth for each segment of each input.
 
     @property

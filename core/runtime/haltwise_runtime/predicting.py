@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, final
@@ -11,6 +12,7 @@ from haltwise_runtime.decoding.speech.subtitles import timed_segments
 from haltwise_runtime.errors import HaltwiseError, as_known, describe
 from haltwise_runtime.examples import Example, located
 from haltwise_runtime.masks import Mask
+from haltwise_runtime.pairs import as_pair
 from haltwise_runtime.pipeline import Answer, Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome
 from haltwise_runtime.running import Progress, Watch, chunk_size, infer
@@ -26,12 +28,25 @@ OnSegment = Callable[[dict[str, Any]], object]
 class Prediction(SimpleNamespace):
     """`input`, `steps` (a count for each segment) and the task's answer, such as `label`, `text` or `boxes`.
 
-    `input` is the text or the path; for an input in memory, it is its index. `vars(prediction)` is ready for JSON.
-    An input that was skipped has only `input` and `error`.
+    `input` is the text, a pair's texts or the path; for an input in memory, it is its index.
+    `vars(prediction)` is ready for JSON. An input that was skipped has only `input` and `error`.
     """
 
-    input: str | int | dict[str, str | int]
+    input: str | int | list[Any] | dict[str, str | int]
     steps: list[int]
+
+
+@final
+class Ranked(dict[str, Any]):
+    """A passage's `index` in its list, its `score` and the `steps` that it took, as keys and as attributes."""
+
+    index: int
+    score: float
+    steps: int
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        super().__init__(fields)
+        vars(self).update(fields)
 
 
 @final
@@ -131,6 +146,23 @@ def predictions(
     return found
 
 
+def ranked(
+    model: Pipeline, query: str, passages: Iterable[str], top_k: int | None, threshold: float | None, steps: int | None
+) -> list[Ranked]:
+    if not model.task._ranks:
+        raise HaltwiseError(f"rank is for a cross-encoder, and this model's task is {model.names['task']}.")
+    if isinstance(passages, str) or not isinstance(passages, Iterable):
+        raise HaltwiseError("rank takes a query and a list of passages. For a single one, write [passage].")
+    passages = list(passages)
+    if odd := [each for each in (query, *passages) if not isinstance(each, str)]:
+        raise HaltwiseError(f"a query and its passages are strings, but one is {repr(odd[0])[:60]}.")
+    if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 1):
+        raise HaltwiseError(f"top_k is {top_k!r}; it must be a whole number of at least 1, or None for all.")
+    policy, model = model.policy_for(threshold, steps), model.asking(top_k=int(top_k or len(passages) or 1))
+    outcomes = infer(model, [model.read((query, passages))] if passages else [], policy, 1)
+    return [Ranked(each) for outcome in outcomes for each in outcome.answer["ranking"]]
+
+
 def _answered(example: Example, result: Outcome | Exception, index: int, skip_errors: bool) -> Answered:
     name = _input_name(example.source, index)
     if isinstance(result, Outcome):
@@ -191,6 +223,8 @@ def prediction_of(name: Any, outcome: Outcome) -> Prediction:
 
 
 def _input_name(source: Any, index: int) -> Any:
+    if isinstance(source, tuple) and (pair := as_pair(source)):
+        return list(pair)
     if isinstance(source, Mapping):
         return {name: _input_name(part, index) for name, part in source.items()}
     return as_known(os.fspath(source)) if isinstance(source, str | os.PathLike) else index

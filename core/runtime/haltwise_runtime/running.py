@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, final
 from haltwise_runtime.errors import HaltwiseError
 from haltwise_runtime.pipeline import Answer, Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome, Request
+from haltwise_runtime.ranking import MOST_RIVALS
 from haltwise_runtime.samples import Sample
 
 _Item = TypeVar("_Item")
@@ -53,10 +54,11 @@ def _infer_windows(
     """Holds one batch of windows at a time."""
     whole, extent = LongInput(model, windows), watch and model.modality._extent(windows.source)
     forced = None if policy.forced is None else iter(policy.forced[0])
+    policy = whole.policy_from(policy)
     while samples := whole.next_windows(batch_size):
         if forced is not None:
             policy = policy.forcing([list(islice(forced, len(each.segments.places))) for each in samples])
-        whole.add(samples, infer(whole.model, samples, policy, batch_size))
+        whole.add(spans_of(samples), infer(whole.model, samples, policy, len(samples)))
         if watch:
             share = min(whole.spans[-1][1] / extent, 1) if extent else None
             watch(Progress(share, whole.joined if model.task._only_grows else None))
@@ -72,6 +74,10 @@ class LongInput:
         self.spans: list[tuple[float, float]] = []
         self._waiting, self._parts, self._is_settled = iter(windows), list[Outcome](), False
 
+    def policy_from(self, policy: HaltingPolicy) -> HaltingPolicy:
+        """For its windows, all of which `next_windows` gives at once must then run as one batch."""
+        return replace(policy, top_k=self.model.task.options.top_k) if self.model.task._ranks else policy
+
     def next_windows(self, most: int) -> list[Sample]:
         """One at a time, for as long as an answer may change how the others are asked for."""
         if (
@@ -80,19 +86,24 @@ class LongInput:
         ):
             self.model, self._is_settled = self.model.asking(**asked), True
         most = min(most, _STREAMED_WINDOWS) if self.model.task._only_grows else most
+        most = MOST_RIVALS if self.model.task._ranks else most
         return list(islice(self._waiting, most if self._is_settled else 1))
 
-    def add(self, windows: Sequence[Sample], outcomes: Sequence[Outcome]) -> None:
-        self.spans += [each.segments._span for each in windows]
+    def add(self, spans: Sequence[tuple[float, float]], outcomes: Sequence[Outcome]) -> None:
+        self.spans += spans
         self._parts += outcomes
 
     def joined(self) -> dict[str, Any]:
-        return self.model.task.join([each.answer for each in self._parts], self.spans)
+        return self.model.task.join([each.answer | {"_steps": max(each.depths)} for each in self._parts], self.spans)
 
     @property
     def outcome(self) -> Outcome:
         depths, sizes = ([one for each in self._parts for one in getattr(each, name)] for name in ("depths", "sizes"))
         return Outcome(self.joined(), depths, sizes, None, tuple(replace(each, answer={}) for each in self._parts))
+
+
+def spans_of(windows: Sequence[Sample]) -> list[tuple[float, float]]:
+    return [each.segments._span for each in windows]
 
 
 def chunks(items: Sequence[_Item], batch_size: int) -> list[Sequence[_Item]]:

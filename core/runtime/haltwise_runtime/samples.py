@@ -36,6 +36,8 @@ class Wording:
     """The number of the sample's first segment among those."""
     pieces: Pieces | None = None
     is_window: bool = False
+    second: int = 0
+    """In a pair, whose texts it holds with a line break between them: the character at which the second begins."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from haltwise_runtime.errors import HaltwiseError, Notice, describe, notice
 from haltwise_runtime.examples import files_in
 
 if TYPE_CHECKING:
-    from haltwise_runtime.pipeline import Reading
+    from haltwise_runtime.pipeline import Pipeline, Reading
     from haltwise_runtime.policy import Outcome
 
 _LISTED_SEGMENTS = 20
@@ -81,6 +81,14 @@ def asked_of(arguments: Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("language", "translate", "prompt")}
 
 
+def typed_pairs(texts: Sequence[str], model: "Pipeline") -> list[Any]:
+    """For a model of pairs: a query and then its passages, or the texts two by two."""
+    if len(texts) < 2 or (len(texts) % 2 and not model.task._ranks):
+        usage = "a query and then its passages" if model.task._ranks else "two texts for each input"
+        raise HaltwiseError(f"this model takes {usage}, each in quotes of its own.")
+    return [(texts[0], list(texts[1:]))] if model.task._ranks else list(zip(texts[::2], texts[1::2], strict=True))
+
+
 def typed_inputs(given: str, modality: "Reading") -> Iterator[str | Path]:
     """What an argument stands for: itself, or the inputs in a folder."""
     if modality.is_inline:
@@ -112,7 +120,9 @@ def answer_line(answer: Mapping[str, Any], summary: list[str] | None, outcome: "
         cells = [*summary, f"steps={outcome.mean_steps:.2f} a token, with its padding"]
     else:
         cells = [*summary, f"steps={sum(steps) / len(steps):.2f} on average over {len(steps):,} segments"]
-    return "\t".join(map(one_line, [str(answer["input"]), *cells]))
+    given = answer["input"]
+    texts = [each for each in given if isinstance(each, str)] if isinstance(given, list) else [str(given)]
+    return "\t".join(map(one_line, [*texts, *cells]))
 
 
 def one_line(text: str) -> str:

@@ -91,10 +91,10 @@ def test_files_that_are_not_used_get_one_notice(tmp_path, files, said):
 
 
 def test_columns_and_arrays_that_are_not_used_get_one_notice(tmp_path):
-    rows = [("Question", "sentence", "stars", "blank", "label"), ("why is it so", "because", 5, "", "a")]
+    rows = [("Title", "sentence", "stars", "blank", "label"), ("why is it so", "because", 5, "", "a")]
     (notice,) = read(toys.write_csv(tmp_path / "a.csv", rows))[1]
-    assert "2 column(s) are not used: 'Question', 'stars'" in notice
-    assert "parts=[sentence,question]" in notice
+    assert "2 column(s) are not used: 'Title', 'stars'" in notice
+    assert "parts=[sentence,title]" in notice
     arrays = {"x": np.eye(3), "y": [0, 1, 2]}
     for more, said in (
         ({"ages": [1, 2, 3]}, "1 array(s) are not used: 'ages'"),

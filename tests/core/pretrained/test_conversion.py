@@ -38,7 +38,7 @@ def sources(kind):
     if kind in ("vit", "multilabel-vit", "dinov2", *originals.IN_TIMM):
         sizes = [(16, 16), (41, 30), (23, 57)]
         return [Image.fromarray(generator.integers(0, 256, (*size, 3), dtype=np.uint8)) for size in sizes]
-    return TEXTS
+    return [(each, TEXTS[1]) for each in TEXTS] if kind.startswith(("reranker", "questions")) else TEXTS
 
 
 @pytest.mark.parametrize("kind", [*originals.IN_TRANSFORMERS, *originals.IN_TIMM])
@@ -317,15 +317,13 @@ def test_offline_a_sentence_encoder_has_its_limit_or_says_that_it_may_not(conver
 @pytest.mark.parametrize(
     ("kind", "source"),
     [
-        ("bert", ("how are you", "i am fine")),
-        ("bert", ("spy", "agent")),
-        ("bert", ["how are you", "fine"]),
+        ("bert", ("how are you", "i am fine", "so am i")),
         ("minilm", ["one text", "another text", "a third"]),
         ("tagger", ("how are you", "i am fine")),
     ],
 )
-def test_a_pair_of_texts_is_refused(converted, kind, source):
-    with pytest.raises(HaltwiseError, match=r"input 0: .* a pair or a list of texts"):
+def test_more_texts_than_a_model_reads_are_refused(converted, kind, source):
+    with pytest.raises(HaltwiseError, match=r"input 0: .* a list of texts"):
         haltwise.load(converted(kind)[1]).predict([source])
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, final
 
 from haltwise.data.formats.delimited import find_header
+from haltwise.data.formats.pairs import by_query, graded, pair_columns, pair_in
 from haltwise.data.formats.tables import (
     ID_COLUMNS,
     TEXT_SUFFIXES,
@@ -68,12 +69,12 @@ class TableReader(Reader):
     def read(self, path: Path, request: ReadRequest) -> Iterator[Example]:
         for file in tables_at(path) or [path]:
             table = read_table(file, _expected(request), is_lazy=not request.needs_targets, sheet=self.options.sheet)
-            yield from self._examples(table, request, file.parent)
+            yield from by_query(self._examples(table, request, file.parent), request)
 
     def read_rows(self, rows: Rows, name: str, request: ReadRequest) -> Iterator[Example]:
         """Those of a table in memory."""
         table = as_table(rows, name, _expected(request), is_lazy=not request.needs_targets)
-        return self._examples(table, request, Path())
+        return by_query(self._examples(table, request, Path()), request)
 
     def _examples(self, table: Table, request: ReadRequest, folder: Path) -> Iterator[Example]:
         """Paths count from `folder`. A row that lacks a cell comes with an `error`."""
@@ -85,13 +86,16 @@ class TableReader(Reader):
         parts = {
             _named(table, replace(request, is_training=True), name, "a part") or name: name for name in request.parts
         }
-        others = replace(table, columns=tuple(name for name in table.columns if name not in (*flags, *list(parts)[1:])))
+        pair = pair_columns(table, request)
+        several = [*parts, *pair]
+        others = replace(table, columns=tuple(name for name in table.columns if name not in (*flags, *several[1:])))
         wanted = replace(request, needs_targets=request.needs_targets and not flags)
         source_column, target_column = _choose_columns(
-            others, replace(wanted, input_column=next(iter(parts))) if parts else wanted, self._earlier
+            others, replace(wanted, input_column=several[0]) if several else wanted, self._earlier
         )
-        inputs = {column: request.parts[name] for column, name in parts.items()} or {source_column: request}
-        paths = {column: each for column, each in inputs.items() if _holds_paths(table, column, each)}
+        inputs = {column: request.parts[name] for column, name in parts.items()}
+        inputs = inputs or dict.fromkeys(pair or [source_column], request)
+        paths = {column: each for column, each in inputs.items() if not pair and _holds_paths(table, column, each)}
         group_column = _group_column(table, request, bool(paths), taken=(*inputs, target_column))
         timed = {name for each in paths.values() for name in each.excerpt_columns}
         excerpts = {name: _joined(name) for name in table.columns if _joined(name) in timed}
@@ -103,7 +107,8 @@ class TableReader(Reader):
         if request.is_training and not paths:
             _name_links(table, source_column)
 
-        required = [*inputs, *([] if target_column is None or request.allows_empty_targets else [target_column])]
+        required = [*(pair[:1] if pair and not request.needs_targets else inputs)]
+        required += [] if target_column is None or request.allows_empty_targets else [target_column]
         has_splits = SPLIT_COLUMN in table.columns and (request.needs_targets or request.skips_test)
         source: Any
         for where, cells, error in chain(table.rows, table.later_rows):
@@ -117,13 +122,15 @@ class TableReader(Reader):
                 )
             elif empty := [column for column in required if not cells[column].strip()]:
                 error = error or f"the {empty[0]!r} cell is empty. Fill it in, or remove the row."
+            elif pair:
+                source = pair_in(cells, pair, request)
             else:
                 sources = [_source(cells, name, paths.get(name), excerpts, folder) for name in inputs]
                 source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
             target = None if target_column is None else cells[target_column].strip()
             yield Example(
                 source,
-                {table.headers[name]: cells[name].strip() for name in flags} or target,
+                {table.headers[name]: cells[name].strip() for name in flags} or graded(source, target, target_column),
                 where,
                 split=cells[SPLIT_COLUMN].strip() if has_splits else None,
                 group=None if group_column is None else cells[group_column].strip() or None,
@@ -133,7 +140,8 @@ class TableReader(Reader):
 
 def _expected(request: ReadRequest) -> set[str]:
     chosen = filter(None, (request.input_column, request.target_column, *request.flag_columns, *request.parts))
-    return {*map(column_name, chosen), *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
+    paired = (name for names in request.pair_columns for name in names)
+    return {*map(column_name, chain(chosen, paired)), *request.input_columns, *request.target_columns, *_PATH_COLUMNS}
 
 
 def _unused(table: Table, used: set[str | None]) -> list[str]:

@@ -40,6 +40,7 @@ class BaseDecoder(ABC):
     _transcribes: ClassVar[bool] = False
     _has_masks: ClassVar[bool] = False
     _only_grows: ClassVar[bool] = False
+    _ranks: ClassVar[bool] = False
 
     def __init__(self, options: Any, state: Mapping[str, Any]) -> None:
         self.options, self.labels = options, state.get("labels", [])

@@ -19,6 +19,7 @@ from haltwise_runtime.engine.stepping import BlockPass
 from haltwise_runtime.indexing import Flags, Indices, starts_of
 from haltwise_runtime.neighbourhood import agreed, wholly_sure
 from haltwise_runtime.policy import Finished, Request, count_pinned_tokens
+from haltwise_runtime.ranking import trailing
 from haltwise_runtime.samples import scaled
 
 
@@ -125,8 +126,9 @@ class Driver:
     def _enough(self, batch: RunningBatch, found: Arrays, is_due: Flags) -> Flags:
         """The running segments that the gate and the window let halt. It notes what the rule keeps, and mixes."""
         owners, segments, window = batch.running_owners, batch.segments, batch.requests[0].policy.window
-        bars = batch.inputs["bars"][owners]
-        is_sure: Flags = found["logits" if self.manifest.has_logits else "scores"] >= bars
+        bars, scores = batch.inputs["bars"][owners], found["logits" if self.manifest.has_logits else "scores"]
+        scores = trailing(scores, owners, batch.requests[0].policy.top_k) if self.manifest.ranks else scores
+        is_sure: Flags = scores >= bars
         if window and 0 < np.count_nonzero(is_sure) < len(is_sure):
             if window == "input":
                 is_sure = wholly_sure(owners, is_sure)

@@ -41,6 +41,8 @@ class Manifest(BaseModel):
     """Whether the last step may pass over the tokens that the head does not read."""
     has_logits: bool = False
     """Whether the gate gives its scores as logits too."""
+    ranks: bool = False
+    """Whether those are the inputs' own scores, and what counts is how far each trails the best."""
     windows: list[int] = []
     """Those within which the stop rule asks for neighbours."""
     shapes: list[tuple[int, ...]] = []

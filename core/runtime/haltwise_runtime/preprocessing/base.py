@@ -16,6 +16,8 @@ class Preprocessor(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()
     is_inline: ClassVar[bool] = False
     has_words: bool = False
+    takes_pairs: bool = False
+    needs_pairs: bool = False
     adjustable: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, options: Any) -> None:

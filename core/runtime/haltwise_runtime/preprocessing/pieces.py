@@ -1,9 +1,31 @@
-"""Which tokens of a pretrained tokenizer a tagger reads."""
+"""What goes into a tokenizer, and which of its tokens a head reads."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
-_Span = tuple[int, int]
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise_runtime.preprocessing.segmenting import Span
+
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+def encodable(text: str) -> str:
+    """With a question mark for each lone surrogate, which the tokenizer refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def head_of(text: str, tokens: int, start: int = 0) -> str:
+    """Enough for so many tokens. A huge text is cut before it is tokenised."""
+    return encodable(text[start : start + tokens * _MOST_CHARACTERS_A_TOKEN])
+
+
+def among_marks(values: NDArray[Any], marks: tuple[int, int], fill: int) -> NDArray[Any]:
+    """With so many rows before them, and after. Several times faster than np.pad."""
+    padded = np.full((sum(marks) + len(values), *values.shape[1:]), fill, values.dtype)
+    padded[marks[0] : marks[0] + len(values)] = values
+    return padded
 
 
 @final
@@ -15,7 +37,7 @@ class PieceFinder:
         self._marks_subwords = bool(model.get("continuing_subword_prefix"))
         self._unknown = model["vocab"].get(model["unk_token"]) if "unk_token" in model else model.get("unk_id")
 
-    def begins(self, text: str, ids: Sequence[int], tokens: Sequence[str], spans: Sequence[_Span]) -> list[bool]:
+    def begins(self, text: str, ids: Sequence[int], tokens: Sequence[str], spans: Sequence[Span]) -> list[bool]:
         """Whether each token begins a piece. Without a mark such as WordPiece's ##, only a space parts two."""
         if self._marks_subwords:
             found = [len(token) == end - start for token, (start, end) in zip(tokens, spans, strict=True)]
@@ -24,7 +46,7 @@ class PieceFinder:
         return [begins or not index or ids[index] == self._unknown for index, begins in enumerate(found)]
 
 
-def leads(text: str, segments: Sequence[int], spans: Sequence[_Span], places: Sequence[_Span]) -> list[bool]:
+def leads(text: str, segments: Sequence[int], spans: Sequence[Span], places: Sequence[Span]) -> list[bool]:
     """Whether each token answers for its segment: the first does, unless marks come before a letter or a digit."""
     chosen, is_settled = dict[int, int](), set[int]()
     for index, (segment, (start, end)) in enumerate(zip(segments, spans, strict=True)):

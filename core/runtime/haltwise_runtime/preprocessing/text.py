@@ -1,32 +1,31 @@
-"""Reads text into token ids, and cuts it into words or windows."""
+"""Reads a text, or a pair of them, into token ids."""
 
 import json
 import os
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, final
+from typing import Any, Literal, final
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 from tokenizers import Tokenizer
 
 from haltwise_runtime import options as base
 from haltwise_runtime.cells import read_list
 from haltwise_runtime.errors import HaltwiseError, notice
+from haltwise_runtime.pairs import Pair, as_one_text, as_pair
 from haltwise_runtime.preprocessing.base import Preprocessor
-from haltwise_runtime.preprocessing.pieces import PieceFinder, leads
+from haltwise_runtime.preprocessing.pairs import PairReader
+from haltwise_runtime.preprocessing.pieces import PieceFinder, among_marks, encodable, head_of, leads
+from haltwise_runtime.preprocessing.segmenting import SegmentKind, Span, segmented
 from haltwise_runtime.samples import Pieces, Sample, Segments, Wording
 from haltwise_runtime.textfiles import read_text
 
 MAX_CHARACTERS = 10_000_000
 
 _NOT_SPACE = re.compile(r"\S")
-_Span = tuple[int, int]
-_MOST_CHARACTERS_A_TOKEN = 32  # Lets a huge text be cut before it is tokenised.
 
 
 @final
@@ -38,16 +37,19 @@ class TextPreprocessor(Preprocessor):
     class Options(base.Options):
         vocabulary: Literal["subwords", "bytes", "pretrained"] = "subwords"
         """Subwords are learned from the training split. A pretrained tokenizer comes with `--init`."""
-        segment: Literal["word", "spaced", "input"] | Annotated[int, Field(ge=1)] = "word"
-        """What halts together: a word or a mark, all between two spaces, the whole input, or this many tokens."""
+        segment: SegmentKind = "word"
+        """What halts together: a word or a mark, all between two spaces, a sentence, the input, or so many tokens."""
         max_tokens: int = Field(default=512, ge=1)
-        """Longer text is cut here, with a notice. A tagger of words takes it in overlapping windows of this length."""
+        """Longer text is cut here, with a notice. Words to tag and a question's context go in overlapping windows."""
+        pairs: bool = False
+        """Every input is two texts. Training sets it by the data. Without it, a pretrained model takes one or two."""
 
     options: Options
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.has_words = options.segment == "spaced"
+        self.has_words = options.segment == "spaced" and not options.pairs
+        self.takes_pairs = self.needs_pairs = options.pairs
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.tokenizer = Tokenizer.from_str(json.dumps(state["tokenizer"]))
@@ -56,9 +58,31 @@ class TextPreprocessor(Preprocessor):
         self._prompt: str = state.get("prompt", "")  # What a sentence encoder reads before every text.
         has_pieces = self.options.vocabulary == "pretrained" and self.options.segment != "input"
         self._pieces = PieceFinder(state["tokenizer"]["model"]) if has_pieces else None
+        self.takes_pairs = bool(state.get("pairs")) and not self.has_words
+        if self.needs_pairs and not self.takes_pairs:
+            raise HaltwiseError(
+                "these inputs are pairs, but the model to start from has no way to tell two texts apart. "
+                "Give --init a pretrained model's name, or leave it out."
+            )
+        if self.takes_pairs:
+            given = self.options.max_tokens, self.options.segment, self._prompt, has_pieces or self.needs_pairs
+            self.pair_reader = PairReader(self.tokenizer, *given)
 
-    def decode(self, source: Any) -> str:
-        return self._texts(source)[0]
+    def decode(self, source: Any) -> str | Pair:
+        return self._pair(source) or self._texts(source)[0]
+
+    def _pair(self, source: Any) -> Pair | None:
+        """Where one text would do too, a list of two words is that text."""
+        pair = as_pair(source) if self.takes_pairs else None
+        if pair is None and self.needs_pairs:
+            raise HaltwiseError(
+                f"this model reads two texts at once, as in (question, context), but got {repr(source)[:60]}."
+            )
+        if pair is None or (is_words(source) and not (self.needs_pairs or _is_several_texts(source))):
+            return None
+        if len(as_one_text(pair)) > MAX_CHARACTERS:
+            raise _too_long()
+        return pair
 
     def _texts(self, source: Any) -> tuple[str, str]:
         """As it is read, and as it is shown. They differ where one of a list of words has a space in it."""
@@ -72,9 +96,10 @@ class TextPreprocessor(Preprocessor):
             source = words if is_words(words := read_list(source)) and words else source
         if is_words(source):
             if _is_several_texts(source, is_for_tags=self.options.segment == "spaced"):
+                takes, got = ("one text or two", "a list") if self.takes_pairs else ("one text", "a pair or a list")
                 raise HaltwiseError(
-                    "a text model reads one text, or a list of its words, but this is a pair or a list of texts: "
-                    f"{str(source)[:60]}. Give each as an input of its own, or join them into one string."
+                    f"this model reads {takes}, or a list of words, but this is {got} of texts: {str(source)[:60]}. "
+                    "Give each as an input of its own, or join them into one string."
                 )
             source, shown = (" ".join(glue.join(word.split()) or "_" for word in source) for glue in "_ ")
         if not isinstance(source, str):
@@ -84,9 +109,14 @@ class TextPreprocessor(Preprocessor):
         return source, shown or source
 
     def read(self, source: Any) -> Sample:
+        match self._pair(source):
+            case (first, str(second)):
+                return self.pair_reader.read(first, second)
+            case (_, _):
+                raise HaltwiseError("this is a text with a list of others, which only a reranker reads.")
         text, shown = self._texts(source)
         if self.has_words:
-            wording = Wording(_encodable(shown), len(text.split()))
+            wording = Wording(encodable(shown), len(text.split()))
             sample, resumes = self._window(text, 0, len(text.rstrip()), wording)
         else:
             sample, resumes = self._window(text, 0, len(text), Wording(self.cut(shown), 0))
@@ -95,11 +125,16 @@ class TextPreprocessor(Preprocessor):
         return sample
 
     def read_windows(self, source: Any) -> Iterator[Sample]:
-        if not self.has_words:
-            yield self.read(source)
-            return
+        match self._pair(source):
+            case (question, str(context)):
+                return self.pair_reader.windows(question, context)
+            case (query, list(passages)):
+                return self.pair_reader.passages(query, passages)
+        return self._windows_of_words(source) if self.has_words else iter([self.read(source)])
+
+    def _windows_of_words(self, source: Any) -> Iterator[Sample]:
         text, shown = self._texts(source)
-        wording, start, end = Wording(_encodable(shown), len(text.split())), 0, len(text.rstrip())
+        wording, start, end = Wording(encodable(shown), len(text.split())), 0, len(text.rstrip())
         while True:
             sample, resumes = self._window(text, start, end, wording)
             yield sample
@@ -123,21 +158,15 @@ class TextPreprocessor(Preprocessor):
         tokens, spans = every[first:last], offsets[first:last]
         if shift:
             spans = [(max(start - shift, 0), end - shift) for start, end in spans]
-        if segment == "spaced":
-            ids, places = _between_spaces(kept, spans)
-            places = places[: max(ids, default=0) + 1] if is_cut else places
-        elif segment == "input":
-            ids, places = [0] * len(tokens), [(spans[0][0], spans[-1][1])]
-        else:
-            words = encoding.word_ids[first:] if segment == "word" else (n // segment for n in range(len(tokens)))
-            ids, places = _runs(words, spans)
+        ids, places = segmented(segment, kept, spans, encoding.word_ids[first:] if segment == "word" else ())
+        places = places[: max(ids, default=0) + 1] if is_cut else places
         pieces, resumes = None, start + _overlap_start(ids, spans, places, len(kept)) if is_cut else None
         if self._pieces:
             marks = len(opening), len(self.closing)
             begins = self._pieces.begins(kept, tokens, encoding.tokens[first:last], spans)
             pieces = Pieces(
-                _among_marks(np.array(spans, np.int32).reshape(-1, 2) + start, marks, -1),
-                *(_among_marks(np.array(each, bool), marks, 0) for each in (begins, leads(kept, ids, spans, places))),
+                among_marks(np.array(spans, np.int32).reshape(-1, 2) + start, marks, -1),
+                *(among_marks(np.array(each, bool), marks, 0) for each in (begins, leads(kept, ids, spans, places))),
             )
         wording = Wording(wording.text, wording.count or len(places), wording.first, pieces, is_cut or start > 0)
         ids = (ids[:1] or [0]) * len(opening) + ids + (ids[-1:] or [0]) * len(self.closing)
@@ -145,15 +174,10 @@ class TextPreprocessor(Preprocessor):
         return Sample(np.array(opening + tokens + self.closing, np.int32), segments), resumes
 
     def cut(self, text: str, start: int = 0) -> str:
-        return _encodable(text[start : start + self.options.max_tokens * _MOST_CHARACTERS_A_TOKEN])
+        return head_of(text, self.options.max_tokens, start)
 
 
-def _encodable(text: str) -> str:
-    """With a question mark for each lone surrogate, which the tokenizer refuses."""
-    return text.encode(errors="replace").decode()
-
-
-def _overlap_start(ids: Sequence[int], spans: Sequence[_Span], places: Sequence[_Span], length: int) -> int:
+def _overlap_start(ids: Sequence[int], spans: Sequence[Span], places: Sequence[Span], length: int) -> int:
     """Where about a quarter of a window's tokens are left: at the start of a word, unless that word is long."""
     if not spans:
         return length
@@ -162,35 +186,11 @@ def _overlap_start(ids: Sequence[int], spans: Sequence[_Span], places: Sequence[
     return start or max(spans[-1][1], 1)
 
 
-def _among_marks(values: NDArray[Any], marks: tuple[int, int], fill: int) -> NDArray[Any]:
-    """With so many rows before them, and after. Several times faster than np.pad."""
-    padded = np.full((sum(marks) + len(values), *values.shape[1:]), fill, values.dtype)
-    padded[marks[0] : marks[0] + len(values)] = values
-    return padded
-
-
-def _between_spaces(text: str, spans: Sequence[_Span]) -> tuple[list[int], list[_Span]]:
-    """Each token's segment, and each segment's characters. A token that is only space joins the next word."""
-    words = [match.span() for match in re.finditer(r"\S+", text)] or [(0, len(text))]
-    ends = [end for _, end in words]
-    return [min(bisect_right(ends, start), len(words) - 1) for start, _ in spans], words
-
-
-def _runs(keys: Iterable[object], spans: Sequence[_Span]) -> tuple[list[int], list[_Span]]:
-    """Likewise, with a segment for each run of tokens that have one key."""
-    ids, places, last = [], list[_Span](), None
-    for key, (start, end) in zip(keys, spans, strict=False):
-        places.append((places.pop()[0] if places and key == last else start, end))
-        ids.append(len(places) - 1)
-        last = key
-    return ids, places
-
-
 def is_words(source: object) -> bool:
     return isinstance(source, list | tuple) and all(isinstance(word, str) for word in source)
 
 
-def _is_several_texts(items: Sequence[str], *, is_for_tags: bool) -> bool:
+def _is_several_texts(items: Sequence[str], *, is_for_tags: bool = False) -> bool:
     """Rather than words, some of which may hold a space, as "New York" does. Among a tagger's, all may."""
     is_pair, phrases = isinstance(items, tuple) and len(items) == 2, sum(len(each.split()) > 1 for each in items)
     return is_pair and phrases == 2 if is_for_tags else is_pair or 2 * phrases >= len(items) > 0

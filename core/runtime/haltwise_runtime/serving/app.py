@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from haltwise_runtime.errors import HaltwiseError, describe
-from haltwise_runtime.serving import openai
+from haltwise_runtime.serving import openai, rerank
 from haltwise_runtime.serving.batching import DepthWise
 from haltwise_runtime.serving.service import Service
 from haltwise_runtime.serving.worker import Worker
@@ -41,7 +41,12 @@ def make_app(service: Service) -> FastAPI:
         content, media_type = call.reply((await service.answer(request, call.parse)).outcomes[0].answer)
         return Response(content, media_type=media_type) if media_type else _reply(content)
 
+    async def rank(request: Request) -> Response:
+        answers = await service.answer(request, (call := rerank.RerankCall(service.parser)).parse)
+        return _reply(call.reply(answers.outcomes, answers.notices))
+
     routes = {"/predict": predict} | dict.fromkeys(openai.ROUTES if service.model.task._transcribes else (), transcribe)
+    routes |= dict.fromkeys(rerank.ROUTES if service.model.task._ranks else (), rank)
     for path, answer in routes.items():  # Each reads its own body, so FastAPI's solver would only cost time.
         app.add_route(path, partial(_counted, service, answer), ["POST"])
 
@@ -100,6 +105,8 @@ def _refusal(
     headers: Mapping[str, str] | None = None,
     error: Exception | None = None,
 ) -> Response:
+    if request.scope["path"] in rerank.ROUTES:  # Cohere's clients read the second key, and Jina's the third.
+        return _reply(dict.fromkeys(("error", "message", "detail"), message), status, headers)
     if request.scope["path"].startswith("/v1/"):
         return _reply(*openai.refusal(message, status, error), headers)
     return _reply({"error": message}, status, headers)

@@ -24,10 +24,11 @@ class QueuedRequest(Request):
     arrived: float = field(default_factory=time.monotonic)
     is_dropped: bool = False
     asking: Pipeline | None = None  # The model with this request's own options, if it has any.
+    rivals: object = None  # The same for the passages of one query, which run together and with no others.
 
     @property
     def options(self) -> object:
-        return self.asking and self.asking.task.options
+        return self.asking and self.asking.task.options, self.rivals
 
 
 Results = list[tuple[QueuedRequest, Outcome | Exception]]
@@ -52,9 +53,9 @@ class Batcher(ABC):
     def _admitted(self, count: int) -> list[QueuedRequest]:
         """The oldest, for as long as they ask alike, in order of length."""
         requests = list[QueuedRequest]()
-        while (
-            self.waiting and len(requests) < count and (not requests or self.waiting[0].options == requests[0].options)
-        ):
+        while self.waiting and (not requests or self.waiting[0].options == requests[0].options):
+            if len(requests) >= count and self.waiting[0].rivals is None:
+                break
             if not (request := self.waiting.popleft()).is_dropped:
                 requests.append(request)
         return sorted(requests, key=lambda each: each.sample.values.shape)

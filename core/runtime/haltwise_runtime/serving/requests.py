@@ -19,6 +19,7 @@ from starlette.types import Message
 
 from haltwise_runtime.errors import suggest
 from haltwise_runtime.examples import suffix_among
+from haltwise_runtime.pairs import PAIR_COLUMNS, as_pair
 from haltwise_runtime.pipeline import Pipeline, Reading
 
 UPLOAD_SECONDS = 60
@@ -95,7 +96,7 @@ class RequestParser:
         parts, inputs, settings = self._parts, list[tuple[str, Any]](), dict[str, Any](request.query_params)
         for key in settings.keys() - known.keys():
             raise HTTPException(422, f"the query takes only {', '.join(known)}, and not {key[:60]!r}.")
-        for key, value in fields:
+        for key, value in self._with_pairs(list(fields)):
             if isinstance(value, UploadFile) or key in (parts or _TEXT_KEYS):
                 inputs += [(key, each) for each in (value if isinstance(value, list) else [value])]
             elif key in known or self._modality.is_inline:
@@ -117,8 +118,17 @@ class RequestParser:
         names = {key: each.name for key, each in found.items()}
         return [NamedInput(names, {key: each.source for key, each in found.items()})], budget
 
+    def _with_pairs(self, fields: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Fields such as `question` and `context` become one input."""
+        given = dict(fields) if self._modality.takes_pairs else {}
+        for names in (each for each in PAIR_COLUMNS if given.keys() >= {*each}):
+            return [("inputs", [[given[name] for name in names]]), *(each for each in fields if each[0] not in names)]
+        return fields
+
     @property
     def _usage(self) -> str:
+        if self._modality.needs_pairs:
+            return 'Send JSON such as {"inputs": [["a question", "its context"]]}.'
         if self._parts:
             return f"Send a form with one field for each of {', '.join(self._parts)}."
         if self._modality.is_inline:
@@ -179,6 +189,10 @@ class RequestParser:
             with path.open("wb") as file:
                 shutil.copyfileobj(value.file, file)
             return NamedInput(value.filename or "upload", path)
+        if modality.takes_pairs and (pair := as_pair(value)):
+            return NamedInput(list(pair), pair)
+        if modality.needs_pairs:
+            raise HTTPException(422, f"an input must be two strings. {self._usage}")
         if not (isinstance(value, str) and modality.is_inline):
             raise HTTPException(
                 422, f"an input must be {'a string' if modality.is_inline else 'a file'}. {self._usage}"

@@ -18,7 +18,7 @@ from haltwise_runtime.errors import HaltwiseError, diverted_notices, notice
 from haltwise_runtime.pipeline import Pipeline, Windows
 from haltwise_runtime.policy import HaltingPolicy, Outcome
 from haltwise_runtime.predicting import prediction_of
-from haltwise_runtime.running import LongInput
+from haltwise_runtime.running import LongInput, spans_of
 from haltwise_runtime.samples import Sample
 from haltwise_runtime.serving.batching import Batcher, DepthWise, WholeBatches
 from haltwise_runtime.serving.latency import controller_for
@@ -91,7 +91,7 @@ class Service:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._holding(1))
             inputs, budget = await parse(request, stack)
-            stack.enter_context(self._holding(len(inputs) - 1))
+            stack.enter_context(self._holding(max(len(inputs) - 1, 0)))
             arrived, policy, notices = time.monotonic(), self._policy_for(budget, len(inputs)), dict[str, None]()
             with diverted_notices(lambda message, _: notices.setdefault(message)):
                 model = self.model.asking(**budget.asked)
@@ -168,7 +168,7 @@ class Service:
                 return whole.next_windows(_WINDOWS_AT_ONCE)
 
         while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
-            whole.add(samples, await self.worker.outcomes(samples, policy, whole.model))
+            whole.add(spans_of(samples), await self.worker.outcomes(samples, whole.policy_from(policy), whole.model))
         return whole.outcome
 
 
@@ -190,6 +190,8 @@ def _named(given: NamedInput, index: int, notices: dict[str, None]) -> Iterator[
 
 
 def _batcher(model: Pipeline, settings: Settings) -> Batcher:
+    if model.task._ranks:  # A query's passages are a batch, and end together.
+        return WholeBatches(model, settings.batch_size)
     if settings.batching == "depth" and (stepper := model.stepper):
         return DepthWise(model, stepper, settings.batch_size)
     if settings.batching == "depth":

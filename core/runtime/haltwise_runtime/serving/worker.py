@@ -36,7 +36,8 @@ class Worker:
     ) -> list[Outcome]:
         """If it is cancelled, the inputs that have not begun never do."""
         loop = asyncio.get_running_loop()
-        own = {QueuedRequest(sample, policy, asking=asking): loop.create_future() for sample in samples}
+        rivals = None if policy.top_k is None else object()
+        own = {QueuedRequest(sample, policy, asking=asking, rivals=rivals): loop.create_future() for sample in samples}
         self._awaited |= own
         self._batcher.waiting.extend(own)
         self._has_news.set()
