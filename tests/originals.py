@@ -77,6 +77,11 @@ IN_TRANSFORMERS = {
     "names-bpe": ("RobertaForTokenClassification", byte_pairs, NAMES),
     "names-unigram": ("XLMRobertaForTokenClassification", unigrams, NAMES),
     "reranker": ("BertForSequenceClassification", word_pieces, TEXT | {"num_labels": 1}),
+    "similarity": (
+        "BertForSequenceClassification",
+        word_pieces,
+        TEXT | {"num_labels": 1, "problem_type": "regression"},
+    ),
     "questions": ("BertForQuestionAnswering", marked_pieces, NAMES | {"id2label": {0: "start", 1: "end"}}),
     "questions-bpe": ("RobertaForQuestionAnswering", byte_pairs, NAMES | {"id2label": {0: "start", 1: "end"}}),
     "multilabel": ("BertForSequenceClassification", word_pieces, TEXT | LABELS | SEVERAL),

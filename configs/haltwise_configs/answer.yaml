@@ -1,7 +1,7 @@
 # Finds the answer to a question in its context.
 task: question_answering
 modality: {name: text, segment: sentence, max_tokens: 384, drop_rate: 0}
-core: {locality: 1.0, store: hide}
+core: {locality: 1.0, store: hide, pinned: true}
 halting: {gates: segment}
 data: {batch_size: 16}
 trainer: {max_epochs: 15, max_time: 10m}

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 import haltwise
-from haltwise_text.types import TableOptions, TypedEmbedding
+from haltwise_text.types import TableOptions, TypedEmbedding, in_first_text, pinned
 
 
 @final
@@ -47,12 +47,8 @@ class BertEmbedding(haltwise.Encoder):
         is_mark = tokens.positions == 0
         if self.closing:
             is_mark = is_mark | F.pad(tokens.is_padding, (0, 1), value=True)[:, 1:, None]
-        if self.embedding.second is not None:  # The first text of a pair is pinned as the marks are.
-            is_second = batch.values < 0
-            is_mark = is_mark | (is_second.any(dim=1, keepdim=True) & ~is_second)[..., None]
-        # A mark lies nowhere in the text. Its position, -1 less its column, still says how far it is from each word.
-        positions = torch.where(is_mark, -tokens.positions, tokens.positions) - 1
-        return replace(tokens, positions=positions, is_read=None if torch.compiler.is_exporting() else _read(batch))
+        tokens = pinned(tokens, is_mark if self.embedding.second is None else is_mark | in_first_text(batch.values))
+        return replace(tokens, is_read=None if torch.compiler.is_exporting() else _read(batch))
 
 
 def _read(batch: haltwise.Batch) -> Tensor | None:

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import nn
 
 import haltwise
-from haltwise_text.types import TableOptions, TypedEmbedding
+from haltwise_text.types import TableOptions, TypedEmbedding, in_first_text, pinned
 
 
 @final
@@ -33,4 +33,5 @@ class TextEmbedding(haltwise.Encoder):
     def forward(self, batch: haltwise.Batch) -> haltwise.Tokens:
         values = self.dropout(self.embedding(batch.values)) * ~batch.is_padding()[..., None]
         padded = F.pad(values, (0, 0, 1, 1))
-        return batch.tokens(values + self.before * padded[:, :-2] + self.after * padded[:, 2:])
+        tokens = batch.tokens(values + self.before * padded[:, :-2] + self.after * padded[:, 2:])
+        return tokens if self.embedding.second is None else pinned(tokens, in_first_text(batch.values))

@@ -1,5 +1,6 @@
 """Token types: how an encoder tells the second text of a pair from the first."""
 
+from dataclasses import replace
 from typing import final
 
 import torch
@@ -28,3 +29,13 @@ class TypedEmbedding(nn.Embedding):
         if self.second is None:
             return super().forward(ids)
         return super().forward(torch.maximum(ids, -1 - ids)) + (ids < 0)[..., None] * self.second
+
+
+def in_first_text(ids: Tensor) -> Tensor:
+    """Whether each token is in the first text of a pair."""
+    return ((ids < 0).any(dim=1, keepdim=True) & (ids >= 0))[..., None]
+
+
+def pinned(tokens: haltwise.Tokens, is_pinned: Tensor) -> haltwise.Tokens:
+    """These lie nowhere in the text. A position of -1 less its column still says how far each is from a word."""
+    return replace(tokens, positions=torch.where(is_pinned, -tokens.positions, tokens.positions) - 1)

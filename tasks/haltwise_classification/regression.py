@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, final
+from typing import Any, Literal, final
 
 import numpy as np
 import torch
@@ -52,6 +52,8 @@ class Regression(haltwise.Task):
     class Options(haltwise.Options):
         dropout: float = Field(default=0.0, ge=0, lt=1)
         """On the read-out."""
+        hidden: bool | Literal["relu"] = False
+        """Put a layer and a tanh, or ReLU, before the last one, as a converted head has."""
 
     options: Options
 
@@ -79,6 +81,9 @@ class Regression(haltwise.Task):
             )
         return {"names": list(rows[0]), "mean": values.mean(axis=0).tolist(), "deviation": values.std(axis=0).tolist()}
 
+    def named(self, labels: Sequence[str]) -> dict[str, Any]:
+        return {"names": list(labels), "mean": [0.0] * len(labels), "deviation": [1.0] * len(labels)}
+
     def adopt(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """A head goes on in its own units."""
         return theirs if ours["names"] == theirs.get("names") else None
@@ -87,7 +92,7 @@ class Regression(haltwise.Task):
         self._decoder = ValueDecoder(self.options, state)
 
     def head(self, dim: int) -> ValueHead:
-        return ValueHead(dim, len(self._decoder.names), self.options.dropout, False, None, None)
+        return ValueHead(dim, len(self._decoder.names), self.options.dropout, self.options.hidden, None, None)
 
     def check(self, target: Any, sample: haltwise.Sample) -> list[float]:
         return list(_by_name(target, self._decoder.names).values())

@@ -1,5 +1,6 @@
 """The right answers to a question, and how SQuAD's script scores against them (Rajpurkar et al. 2016)."""
 
+import ast
 import json
 import re
 import string
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import haltwise
 
+_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=\S+?)?\)(?=[,}])", re.DOTALL)
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -21,7 +23,7 @@ class Span(NamedTuple):
 
 def listed_answers(target: Any) -> list[tuple[str, Any]]:
     """Each one's text, and its start if that is given. An unanswerable question has none."""
-    if isinstance(target, str) and target[:1] in "[{":
+    if isinstance(target, str) and target.startswith(("[", "{")):
         target = _parsed(target)
     match target:
         case {"text": [*texts]}:  # As Hugging Face's data sets have it.
@@ -39,13 +41,13 @@ def listed_answers(target: Any) -> list[tuple[str, Any]]:
 
 
 def _parsed(cell: str) -> Any:
-    """As JSON has it, or as pandas prints a dict of lists or arrays. Anything else is the answer itself."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    fields = re.findall(r"""'(text|answer_start)': (?:array\()?(\[(?:[^]'"]|'(?:[^'\\]|\\.)*'|"[^"]*")*\])""", cell)
-    if fields:
-        return {name: haltwise.read_list(items) for name, items in fields}
-    return cell if (items := haltwise.read_list(cell)) is None else items
+    """As JSON has it, or as pandas prints lists, dicts and arrays. Anything else, such as [1], is the answer itself."""
+    for parse in (json.loads, lambda text: ast.literal_eval(_ARRAY.sub(r"\1", text))):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            found = parse(cell)
+            if isinstance(found, dict) or (isinstance(found, list) and all(isinstance(e, str | dict) for e in found)):
+                return found
+    return cell
 
 
 def found_in(context: str, text: str, start: Any) -> Span:

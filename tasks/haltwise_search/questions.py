@@ -27,7 +27,6 @@ class QuestionAnswering(haltwise.Task):
     columns = ("answers", "answer", "answer_text")
     only_modality = "text"
     needs_pairs = learns_from_windows = allows_empty_targets = joins = True
-    counted = "questions"
     adjustable = SpanDecoder.adjustable
     metric = "f1"
     default_agreement = 0.95
@@ -63,8 +62,10 @@ class QuestionAnswering(haltwise.Task):
         return SpanHead(dim, self.options.dropout)
 
     def check(self, target: Any, sample: haltwise.Sample) -> list[Span]:
-        wording = _wording(sample.segments)
-        return [found_in(wording.text[wording.second :], *each) for each in listed_answers(target)]
+        wording, answers = _wording(sample.segments), listed_answers(target)
+        if not (answers or self._decoder.may_abstain):
+            haltwise.notice("this question has no answer, but the model always gives one. See task.unanswerable.")
+        return [found_in(wording.text[wording.second :], *each) for each in answers]
 
     def encode(self, target: _Spans, sample: haltwise.Sample) -> SpanTarget:
         """The first answer that lies wholly in this window, or else the first token."""

@@ -57,10 +57,9 @@ class Ranking(haltwise.Task):
     """Puts a query's passages in order, as a cross-encoder does. A target lists the relevant ones, counted from 0."""
 
     target_kind = "ranking"
-    columns = ("relevant", "relevance", "label", "labels", "score", "scores")
+    columns = ("relevant", "relevance", "label", "labels")
     only_modality = "text"
     needs_pairs = learns_from_windows = _ranks = True
-    counted = "passages"
     adjustable = RankDecoder.adjustable
     metric = "mrr"
     default_agreement = 0.95
@@ -166,11 +165,17 @@ def _grades(target: Any) -> Grades:
     """From a grade for each index, or from the indices of the relevant passages."""
     if isinstance(target, Mapping):
         cells = {int(index): str(each).strip().lower() for index, each in target.items()}
-        return {n: _FLAGS[cell] if cell in _FLAGS else read_number(cell, "a label") for n, cell in cells.items()}
+        return {
+            n: _FLAGS[cell] if cell in _FLAGS else read_number(cell, "a passage's grade") for n, cell in cells.items()
+        }
     listed = haltwise.read_list(target) if isinstance(target, str) else target
     indices = [str(each).removesuffix(".0") for each in (listed if isinstance(listed, list | tuple) else [target])]
     if odd := [each for each in indices if not each.removeprefix("-").isdecimal()]:
         raise haltwise.HaltwiseError(
             f"the relevant passages are given by their numbers, from 0, as in [0, 3], but one is {odd[0][:40]!r}."
+        )
+    if len({*indices}) < len(indices):
+        raise haltwise.HaltwiseError(
+            "a passage is listed twice as relevant. If these are flags, one for each passage, call them `labels`."
         )
     return dict.fromkeys(map(int, indices), 1.0)

@@ -38,7 +38,7 @@ class Squad(haltwise.Reader):
             for within, paragraph in _records(article, "paragraphs", at):
                 for where, asked in _records(paragraph, "qas", within):
                     with haltwise.checking(where):
-                        yield _example(asked, paragraph.get("context"), where, within)
+                        yield _example(asked, paragraph.get("context"), where, request.needs_targets)
 
 
 def _records(parent: Any, key: str, where: str) -> list[tuple[str, dict[str, Any]]]:
@@ -48,9 +48,10 @@ def _records(parent: Any, key: str, where: str) -> list[tuple[str, dict[str, Any
     return [(f"{where} {key}[{index}]", each) for index, each in enumerate(found)]
 
 
-def _example(asked: dict[str, Any], context: object, where: str, paragraph: str) -> haltwise.Example:
+def _example(asked: dict[str, Any], context: object, where: str, needs_answers: bool) -> haltwise.Example:
     """The questions about one paragraph stay in one split."""
     if not (isinstance(question := asked.get("question"), str) and isinstance(context, str)):
         raise haltwise.HaltwiseError("this needs a `question`, and its paragraph a `context`, each of them a string.")
     answers = [] if asked.get("is_impossible") else asked.get("answers")
-    return haltwise.Example((question, context), answers, where, group=paragraph, id=asked.get("id"))
+    error = "this needs labels, but its questions have no `answers`." if needs_answers and answers is None else None
+    return haltwise.Example((question, context), answers, where, group=context, id=asked.get("id"), error=error)

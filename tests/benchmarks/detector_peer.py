@@ -6,7 +6,7 @@ Run on an idle machine:
 
 The peer is trained into FOLDER, or found there. It has our splits, our augmentation, our scoring, bfloat16
 where ours trains in that, and the images' own resolution.
- Both are timed from decoded images to boxes, taking turns, and each at its best batch size.
+Both are timed from decoded images to boxes, taking turns, and each at its best batch size.
 """
 
 import argparse

@@ -65,6 +65,21 @@ def test_a_converted_classifier_answers_pairs_as_its_source_does(converted, both
     assert (found[0].input, single.input) == (["the spy", "very salt"], "the spy")
 
 
+def test_a_converted_regressor_gives_its_sources_value(converted, both):
+    (tokenizer, model), source = (
+        both("similarity"),
+        hf.AutoModelForSequenceClassification.from_pretrained(converted("similarity")[0]),
+    )
+    wanted = source(**tokenizer("the spy", "very salt", return_tensors="pt")).logits.item()
+    assert model.predict([("the spy", "very salt")])[0].value == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_column_of_files_is_the_input_even_beside_a_pair(tmp_path):
+    files = sorted(toys.write_pictures(tmp_path, 10).glob("*/*.png"))
+    rows = [("image", "question", "context", "label"), *((each, "what", "this", each.parent.name) for each in files)]
+    assert haltwise.check_data("classify", toys.write_csv(tmp_path / "a.csv", rows))["modality"] == "image"
+
+
 def test_a_model_that_was_stored_without_types_refuses_a_pair():
     with pytest.raises(haltwise.HaltwiseError, match="reads one text, or a list of words, but this is a pair"):
         haltwise.load(STORED / "bert").predict([("how are you", "i am fine")])
@@ -101,7 +116,7 @@ def test_a_model_learns_what_neither_text_tells_alone(tmp_path, capsys):
     capsys.readouterr()
     assert main(["predict", str(folder), "the spy", "a martini", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["input"] == ["the spy", "a martini"]
-    with pytest.raises(haltwise.HaltwiseError, match="reads two texts at once"):
+    with pytest.raises(haltwise.HaltwiseError, match="each input of this model is two texts"):
         model.predict(["the spy"])
     with pytest.raises(haltwise.HaltwiseError, match="each input is two texts, in columns such as text and text_pair"):
         model.predict(frame[["text"]])

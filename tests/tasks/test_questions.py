@@ -72,6 +72,7 @@ def test_the_span_is_the_best_in_any_of_the_sources_windows(both, kind, context,
 def test_an_empty_context_and_a_question_that_fills_the_model_are_named(both):
     model = both("questions")[2]
     faults = {"context is empty": ("who?", " "), "question is too long": ("spy " * 70, CONTEXT), "two texts": "who?"}
+    faults["only a reranker"] = "who?", [CONTEXT, CONTEXT]
     for cause, source in faults.items():
         with pytest.raises(haltwise.HaltwiseError, match=cause):
             model.predict([source])
@@ -79,8 +80,8 @@ def test_an_empty_context_and_a_question_that_fills_the_model_are_named(both):
 
 
 def test_the_question_goes_as_deep_as_the_deepest_sentence():
-    (found,) = haltwise.load(HALTING).predict([("who had salt?", CONTEXT)], threshold=0.52)
-    assert len(found.steps) == 5
+    (found,) = haltwise.load(HALTING).predict([("who?", CONTEXT[:60])], threshold=0.52)
+    assert len(found.steps) == 4
     assert found.steps[0] == max(found.steps) > min(found.steps)
 
 
@@ -112,6 +113,7 @@ def test_scores_are_squads():
         "{'text': array(['spy'], dtype=object), 'answer_start': array([72], dtype=int32)}",
         "{'answer_start': [70], 'text': [' spy']}",
         '[{"text": "spy", "answer_start": 72}]',
+        "[{'text': 'spy', 'answer_start': 72}]",
     ],
 )
 def test_answers_are_read_as_tools_print_them(cell):
@@ -150,6 +152,20 @@ def test_a_fault_in_squads_json_is_named_by_its_place(tmp_path):
     assert problems.keys() == {f"data[0] paragraphs[{index}] qas[0]" for index in (3, 5)}
     assert "'lead' is not in its context" in problems["data[0] paragraphs[3] qas[0]"]
     assert report["preview"][0]["input"][0] == "which?"
+
+
+@pytest.mark.slow
+def test_accelerate_fits_a_matcher_and_keeps_the_sources_answers(tmp_path, converted, monkeypatch):
+    for name in ("fitting._FEWEST_UPDATES", "matching._UPDATES"):
+        monkeypatch.setattr(f"haltwise.acceleration.{name}", 20)
+    original, ours = converted("questions")
+    data, pairs = write_squad(tmp_path / "questions.json", 90), [("who?", CONTEXT)]
+    haltwise.accelerate(original, data, tmp_path / "fast", agreement=0.9)
+    fast, (wanted,) = haltwise.load(tmp_path / "fast"), haltwise.load(ours).predict(pairs)
+    assert fast.network.core.matcher.gains.all()
+    assert vars(fast.predict(pairs, threshold=1)[0]) == approximately(vars(wanted))
+    frame = haltwise.trace(fast, data, details=False)
+    assert {"question", "answer"} <= {*frame["region"]}
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,9 +16,11 @@ from sklearn.metrics import ndcg_score
 import haltwise
 import haltwise_runtime
 import toys
+from haltwise.acceleration import matching
 from haltwise.cli import main
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.sweep import sweep_of
+from haltwise.model.matching import Matcher, Matches
 from haltwise_runtime.ranking import MOST_RIVALS, trailing
 from haltwise_search.ranking import Ranking
 from servers import STORED, served
@@ -56,7 +60,12 @@ def test_no_passages_rank_as_none_and_other_faults_are_named(converted):
     model = haltwise.load(converted("reranker")[1])
     assert model.rank(QUERY, []) == []
     assert [each.index for each in model.rank("spy " * 99, iter(["salt"]), top_k=5)] == [0]
-    faults = {"a list of passages": (QUERY, "salt"), "one is None": (QUERY, ["a", None]), "empty": (" ", ["a"])}
+    faults = {
+        "not a str": (QUERY, "salt"),
+        "not a dict": (QUERY, {"a": "salt"}),
+        "one is None": (QUERY, ["a", None]),
+        "empty": (" ", ["a"]),
+    }
     for cause, arguments in (faults | {"top_k is 0": (QUERY, ["a"], 0)}).items():
         with pytest.raises(haltwise.HaltwiseError, match=cause):
             model.rank(*arguments)
@@ -145,6 +154,43 @@ def test_a_row_for_each_passage_reads_like_a_list(tmp_path, converted):
         haltwise.evaluate(model, listed)
 
 
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"passages": PASSAGES[:3], "labels": [0, 1]}], "2 labels for 3 passages"),
+        ([{"passages": PASSAGES[:3], "relevant": [0, 0, 1]}], "listed twice"),
+        ([{"query": each, "passage": each, "label": 1} for each in PASSAGES], "nothing to rank"),
+        ([{"positive": PASSAGES}], "columns such as query and passages"),
+    ],
+)
+def test_unclear_lists_are_refused(tmp_path, rows, cause):
+    (data := tmp_path / "queries.jsonl").write_text("\n".join(json.dumps({"query": QUERY} | each) for each in rows))
+    with pytest.raises(haltwise.HaltwiseError, match=cause):
+        haltwise.evaluate(HALTING, data)
+
+
+def test_the_sources_own_limit_and_activation_are_kept(tmp_path, converted):
+    original = shutil.copytree(converted("reranker")[0], tmp_path / "original")
+    (original / "sentence_bert_config.json").write_text('{"max_seq_length": 12}')
+    (original / "config_sentence_transformers.json").write_text('{"activation_fn": "torch.nn.Identity"}')
+    kept = haltwise.load(converted("reranker")[1]).rank(QUERY, ["salt " * 5])[0].score  # The query is 4 tokens.
+    (cut,) = haltwise.convert(original, tmp_path / "ours").rank(QUERY, ["salt " * 30])
+    assert 1 / (1 + np.exp(-cut.score)) == pytest.approx(kept, abs=1e-5)
+
+
+def test_a_matcher_is_fitted_to_what_sets_rivals_apart():
+    """The wanted score is a token's cosine, and each query has a level of its own that must not matter."""
+    torch.manual_seed(0)
+
+    def contest(level):
+        cosines, rivals, yes = torch.rand(8, 1), torch.arange(8), torch.ones(8, 1, dtype=torch.bool)
+        matches = Matches(torch.randn(8, 1, 4), yes, rivals, cosines, torch.zeros(8), yes[:, 0])
+        return matching._Contest(matches, 5 * cosines[:, 0] ** 2 + level + 0.5 * torch.randn(8))
+
+    fitted = matching._fit(Matcher(4, 1), list(map(contest, range(60))), 60, are_scores=True)
+    assert fitted["gains"][0, 0].item() == pytest.approx(5 / 0.5, rel=0.2)  # In units of its error.
+
+
 def test_the_command_takes_a_query_and_then_its_passages(capsys):
     assert main(["predict", str(HALTING), QUERY, *PASSAGES, "--set", "task.top_k=2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["ranking"] == haltwise.load(HALTING).rank(QUERY, PASSAGES, 2)
@@ -163,6 +209,10 @@ def test_the_server_reranks_as_cohere_and_jina_do():
         wanted, body = client.model.rank(QUERY, PASSAGES, 3, threshold=0.55), {"model": "any", "query": QUERY}
         reply = client.post("/v2/rerank", json=body | {"documents": PASSAGES, "top_n": 3, "threshold": 0.55}).json()
         assert [(e["index"], e["relevance_score"]) for e in reply["results"]] == [(e.index, e.score) for e in wanted]
+        bodies = [{"query": each, "documents": PASSAGES, "top_n": 2} for each in PASSAGES[:6]]
+        replies = ThreadPoolExecutor(6).map(lambda each: client.post("/rerank?threshold=0.55", json=each), bodies)
+        alone = [[e.index for e in client.model.rank(query, PASSAGES, 2, threshold=0.55)] for query in PASSAGES[:6]]
+        assert [[each["index"] for each in reply.json()["results"]] for reply in replies] == alone
         documents = [{"text": each, "id": index} for index, each in enumerate(PASSAGES)]
         results = client.post("/rerank", json=body | {"documents": documents, "return_documents": True}).json()[
             "results"

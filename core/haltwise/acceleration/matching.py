@@ -20,7 +20,7 @@ from haltwise.model.stopping import Running
 from haltwise.progress import tracked
 
 _UPDATES, _SEGMENTS_AN_UPDATE = 400, 40
-_PACES = 0.3, 2.0, 100.0  # How fast the weights, the opinions and the gains move, against the usual rate.
+_WEIGHTS_PACE, _OPINIONS_PACE, _GAINS_PACE = 0.3, 2.0, 100.0  # Against the usual learning rate.
 
 
 class _Contest(NamedTuple):
@@ -71,7 +71,7 @@ def _matches(network: Network, trajectory: Trajectory, step: int) -> Matches:
 def _of_input(contest: _Contest, index: int) -> _Contest:
     query, is_query, inputs, *by_segment = contest.matches
     own, one = inputs == index, slice(index, index + 1)
-    matches = Matches(query[one], is_query[one], 0 * inputs[own], *(each[own] for each in by_segment))
+    matches = Matches(query[one], is_query[one], inputs[own] - index, *(each[own] for each in by_segment))
     return _Contest(matches, contest.wanted[own])
 
 
@@ -84,16 +84,16 @@ def _fit(matcher: Matcher, contests: Sequence[_Contest], seconds: float, *, are_
     """One step's weights. Scores come out in units of their own error, so that one threshold suits every step."""
     rows = torch.cat([each.matches.query[each.matches.is_query] for each in contests[:200]])
     spread = (rows.std(dim=0) + rows.std(dim=0).median() / 4 + 1e-3).nan_to_num(1)[:, None]
-    probe, gains = nn.Parameter(0 * matcher.probes[:1]), nn.Parameter(0 * matcher.gains[:1])
+    probe, gains = (nn.Parameter(torch.zeros_like(each[:1])) for each in (matcher.probes, matcher.gains))
     centre = rows.mean(dim=0).nan_to_num()
 
     def weights(unit: float = 1.0) -> dict[str, Tensor]:
-        paces = probe.new_tensor([_PACES[0], _PACES[1] / unit])
-        return {"probes": probe * paces / spread, "gains": gains * _PACES[2] / unit}
+        paces = probe.new_tensor([_WEIGHTS_PACE, _OPINIONS_PACE / unit])
+        return {"probes": probe * paces / spread, "gains": gains * _GAINS_PACE / unit}
 
     def loss(contest: _Contest) -> Tensor:
         matches = contest.matches._replace(query=contest.matches.query - centre)  # That moves all rivals alike.
-        given: Tensor = functional_call(matcher, weights(), (matches, 0 * matches.inputs + 1))
+        given: Tensor = functional_call(matcher, weights(), (matches, torch.ones_like(matches.inputs)))
         if are_scores:
             return (given - contest.wanted).var(correction=0)
         return F.cross_entropy(given.masked_fill(~matches.is_free, NEVER), contest.wanted * matches.is_free)

@@ -154,6 +154,8 @@ def _opened(
 
 
 def _with_top_k(loaded: LoadedModel, top_k: int) -> LoadedModel:
+    if not loaded.task._ranks:
+        raise HaltwiseError(f"--top-k is for a reranker, and this model's task is {loaded.config.task.name}.")
     asked = loaded.asking(top_k=top_k)
     assert isinstance(asked, LoadedModel)
     return replace(asked, config=adjust(loaded.config, loaded.registry, {"task": {"top_k": top_k}}))
@@ -213,7 +215,8 @@ def _fitted(loaded: LoadedModel, store: SampleStore, limit: float) -> LoadedMode
         tokens = int((~network.encoder(Batch.of(some := evenly(samples, 8)).to(loaded.device)).is_padding).sum())
     size = max(1, min(_TOKENS_A_BATCH * len(some) // tokens, len(samples) // 10))
     starts = list(range(0, len(samples), size))
-    random.Random(0).shuffle(starts)
+    if not loaded.task._ranks:  # If the cache fills, it should hold whole lists of rivals.
+        random.Random(0).shuffle(starts)
     batches = [samples[start : start + size] for start in starts]
     if network.core.salience is not None and any(len(each.segments.places) > 1 for each in samples):
         network.requires_grad_(False)  # Or every layer's input would be kept for the backward pass.

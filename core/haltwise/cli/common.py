@@ -49,9 +49,9 @@ def add_stream(parser: ArgumentParser) -> None:
     parser.add_argument("--stream", metavar="NAME", help="one stream of a joint model")
 
 
-def given_data(arguments: Namespace) -> str | dict[str, str]:
+def given_data(arguments: Namespace, name: str = r"\w[\w-]*") -> str | dict[str, str]:
     """A path, or paths by the name of their stream or split. A file that is really called `a=b` is a path."""
-    pairs = [None if os.path.lexists(each) else re.fullmatch(r"(\w[\w-]*)=(.+)", each) for each in arguments.data]
+    pairs = [None if os.path.lexists(each) else re.fullmatch(f"({name})=(.+)", each) for each in arguments.data]
     named = {pair[1]: pair[2] for pair in pairs if pair}
     if len(named) < len(pairs) > 1:
         raise HaltwiseError("--data is given more than once. Give each a name of its own, as in --data NAME=PATH.")

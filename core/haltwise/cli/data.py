@@ -48,7 +48,7 @@ def _print_contents(report: Mapping[str, Any]) -> None:
     print(f"{report['modality']} {report['task']}" + f", {len(classes):,} {report['counted']}" * bool(classes) + "\n")
     rows = [("(examples)", report["splits"])]
     if any(report["groups"].values()):
-        rows.append(("(speakers or subjects)", report["groups"]))
+        rows.append(("(groups, such as speakers)", report["groups"]))
     rows += [(one_line(label)[:40], counts) for label, counts in classes[:_SHOWN_CLASSES]]
     print_table(["", *report["splits"]], ([name, *(f"{each:,}" for each in counts.values())] for name, counts in rows))
     if len(classes) > _SHOWN_CLASSES:

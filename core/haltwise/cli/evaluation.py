@@ -193,7 +193,7 @@ def compare(arguments: Namespace) -> None:
     options = passed(
         arguments, "figures", "tracking_uri", "budget", "max_drop", "split", "regions", "device", "plugins"
     )
-    options["data"] = arguments.data and given_data(arguments)
+    options["data"] = arguments.data and given_data(arguments, "[^=]+")
     report = haltwise.compare(arguments.sources, arguments.out, track=not arguments.no_track, **options)
     lines = list(report["findings"])
     for group in report["groups"]:

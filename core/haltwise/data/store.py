@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, final
@@ -77,7 +77,7 @@ class SampleStore:
             notice(f"{'left out of training' if self.is_for_training else 'scored all the same'}: {obstacle}")
         length, (_, extent) = sample.segments.ids.numel(), sample.segments.bounds
         if isinstance(item, Windows) and self._by_window:
-            sizes = ((each.segments.ids.numel(), extent, self._cache.put(each)) for each in item)
+            sizes = ((each.segments.ids.numel(), extent, self._cache.put(_without_text(each))) for each in item)
             return [_Checked(target, *each, None, number) for number, each in enumerate(sizes)]
         cached = item if isinstance(item, Windows) else self._cache.put(item)
         return [_Checked(target, length, extent, cached, obstacle)]
@@ -130,3 +130,9 @@ class SampleStore:
         sample = self[index]
         assert isinstance(sample, Sample)
         return sample
+
+
+def _without_text(window: Sample) -> Sample:
+    """Or the cache would hold the whole input once for each of its windows."""
+    wording = window.segments.wording and replace(window.segments.wording, text="")
+    return replace(window, segments=replace(window.segments, wording=wording))

@@ -36,7 +36,7 @@ def _input_column(table: pd.DataFrame, loaded: LoadedModel) -> Any:
     for pair in request.pair_columns:
         if all(name.casefold() in spelt for name in pair):
             firsts, seconds = (table[spelt[name.casefold()]] for name in pair)
-            return [(a, b if isinstance(b, str) else list(b)) for a, b in zip(firsts, seconds, strict=True)]
+            return list(zip(firsts, seconds, strict=True))
     usual = [request.input_column] if request.input_column else [*loaded.modality.columns, "path"]
     found = [name for name in table if str(name).casefold() in map(str.casefold, usual)] or list(table)
     if len(found) != 1:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from haltwise.outputs import check_output
 from haltwise.report.comparison import write_report
 from haltwise.report.sources import Sources, read_profiles, without_seed
-from haltwise_runtime.errors import HaltwiseError
+from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import located
 
 if TYPE_CHECKING:  # These bring torch, whose import takes seconds that traces have no need of.
@@ -54,6 +54,7 @@ def _retrace(
     data: "DataSource", options: Mapping[str, Any], loading: Mapping[str, Any], name: str, source: Any
 ) -> "pd.DataFrame":
     from haltwise.data.splitnames import SPLIT_NAMES
+    from haltwise.evaluation.regions import ForOtherData
     from haltwise.evaluation.tracing import trace
     from haltwise.inference.predictor import Model, load
 
@@ -65,4 +66,8 @@ def _retrace(
             if own is None and are_paths and data.keys().isdisjoint([*SPLIT_NAMES, *model.streams]):
                 raise HaltwiseError(f"there is no data for it. Add --data {without_seed(name)}=PATH.")
             data = data if own is None else data[own]
-        return trace(model, data, **options)
+        try:
+            return trace(model, data, **options)
+        except ForOtherData as error:
+            notice(f"{name} keeps its task's own regions. {error}")
+            return trace(model, data, **{key: each for key, each in options.items() if key != "regions"})

@@ -42,13 +42,15 @@ def choose_fastest(
     A `guarantee` has inputs that nothing has used, and a confidence.
     """
     simple = [*search.best("fixed"), *search.best("static")[:2]]
+    rival_depths = simple if search.loaded.task._ranks else []
+    simple = [search.full] if rival_depths else simple  # A reranker's best passages must keep the source's scores.
     adaptive = [*search.best("whole inputs")[:1], *search.best("segments")[:_FINALISTS]]
     adaptive = [each for each in adaptive if each.cost < simple[0].cost]
     say("Timing the best policies")
     if source is not None and not _uncut(search):
         notice("the source is not timed: it would cut these long inputs short.")
         source = None
-    times = _seconds(search, [search.full, *simple, *adaptive], source, batch_size, seconds)
+    times = _seconds(search, [search.full, *rival_depths, *simple, *adaptive], source, batch_size, seconds)
     if any(
         times[each.policy] * _IMPLAUSIBLE_GAIN < each.cost * times[search.full.policy] for each in simple + adaptive
     ):

@@ -17,11 +17,15 @@ from haltwise.data.problems import checking, reporting
 from haltwise.report.tracefile import BETWEEN_REGIONS, PLACE_COLUMNS
 from haltwise_runtime.cells import read_number
 from haltwise_runtime.errors import HaltwiseError, notice
-from haltwise_runtime.examples import Example
+from haltwise_runtime.examples import Example, Excerpt
 from haltwise_runtime.pairs import as_one_text, as_pair
 
 Region = tuple[str, Sequence[float]]
 _SPAN, _BOX = PLACE_COLUMNS[2], PLACE_COLUMNS[4]
+
+
+class ForOtherData(HaltwiseError):
+    pass
 
 
 @final
@@ -83,21 +87,25 @@ def by_example(marked: Sequence[Marked], examples: Sequence[Example]) -> dict[in
         for text in (each for each in pieces if isinstance(each, str)):
             texts[text.strip()].append(index)
         files = [Path(each).absolute().as_posix() for each in pieces if isinstance(each, os.PathLike)]
-        for path in files or [example.where]:
-            for start in range(len(parts := _parts(path))):
-                paths[parts[start:]].setdefault(path, []).append(index)
+        start = next((f" from {each.start}" for each in pieces if isinstance(each, Excerpt) and each.start), "")
+        names = {name: path + start for path in files for name in (path, path + start)}
+        for name, whole in ({example.where: next(iter(names.values()), example.where)} | names).items():
+            for first in range(len(parts := _parts(name))):
+                paths[parts[first:]].setdefault(whole, []).append(index)
     found, unknown = defaultdict[int, list[Marked]](list), []
     with reporting():
         for each in marked:
             named = [texts[each.input]] if each.input in texts else [*paths.get(_parts(each.input), {}).values()]
             with checking(each.where):
                 if len(named) > 1:
-                    raise HaltwiseError(f"{each.input!r} names {len(named):,} inputs. Give more of its path.")
+                    raise HaltwiseError(
+                        f"{each.input!r} names {len(named):,} inputs. Give more of its path, or its row."
+                    )
             unknown += [each] * (not named)
-            for index in named[0] if named else ():
+            for index in dict.fromkeys(named[0]) if named else ():
                 found[index].append(each)
     if unknown and not found:
-        raise HaltwiseError(
+        raise ForOtherData(
             f"{unknown[0].where}: {unknown[0].input[:60]!r} is not among the traced inputs, nor is any other row's. "
             "Give a text or the end of a path, and see --split."
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, final
 
@@ -16,12 +17,12 @@ from haltwise.data.splitnames import split_name
 from haltwise.data.splits import Record
 from haltwise.data.store import SampleStore
 from haltwise.evaluation import curves
-from haltwise.evaluation.regions import Marked, by_example, kinds_at, lying_on, read_regions
+from haltwise.evaluation.regions import Marked, Region, by_example, kinds_at, lying_on, read_regions
 from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.selection import choose_depths, threshold_for_steps
 from haltwise.evaluation.sweep import Sweep, sweep_of
 from haltwise.inference.datasets import split_store, with_data
-from haltwise.inference.folder import TRACE, read_record, run_of
+from haltwise.inference.folder import TRACE, plugins_needed, read_record, run_of
 from haltwise.inference.loaded import LoadedModel
 from haltwise.inference.predictor import Model, open_model
 from haltwise.outputs import check_output, write_outputs
@@ -202,6 +203,7 @@ def _details(run: Run, names: Sequence[str], batch_size: int, wanted: bool | Non
         overall=overall,
         exhibits=_extremes(run, names, {None: options.examples, True: options.examples or 3, False: 0}[wanted]),
         has_common_colours=True,
+        has_own_regions=run.marked is None and (loaded.task._transcribes or not store.is_labelled),
         **curves.measure(loaded, store, run.policy, run.outcomes, batch_size, has_answers=has_answers)
         if has_curves
         else {},
@@ -211,6 +213,7 @@ def _details(run: Run, names: Sequence[str], batch_size: int, wanted: bool | Non
 def _settings(run: Run) -> dict[str, Any]:
     loaded, config, policy = run.loaded, run.loaded.config, run.policy
     depth = run.asked or (loaded.calibration.report or {}).get("goal")
+    code = [each["digest"] for each in plugins_needed(loaded) if each["package"] != "haltwise"]
     is_gated = policy.threshold is not None and loaded.network.stop_rule.needs_gate
     return {
         "task": config.task.name,
@@ -224,7 +227,9 @@ def _settings(run: Run) -> dict[str, Any]:
         "split": run.split,
         "matched": "".join(f"{key} {run.asked[key]:g}" for key in ("budget", "max_drop") if key in run.asked),
         "seed": config.seed,
-        "setup": setup_digest(config.model_dump(mode="json"), loaded.source, run.record, depth, loaded.task.adjustable),
+        "setup": setup_digest(
+            config.model_dump(mode="json") | {"code": code}, loaded.source, run.record, depth, loaded.task.adjustable
+        ),
     }
 
 
@@ -241,7 +246,7 @@ def _rows(run: Run, names: Sequence[str], first: int) -> Iterator[tuple[dict[str
             "loss": outcome.loss,
             **_verdict(run, index),
         }
-        left = None if run.marked is None else list(run.marked[index])
+        left = [] if run.marked is None else list(run.marked[index])
         for piece in placed(run.loaded, example, store[index], outcome):
             ran = [number for number, depth in enumerate(piece.depths) if depth]  # Others have no token.
             own = _placed_columns(piece, ran)
@@ -249,23 +254,30 @@ def _rows(run: Run, names: Sequence[str], first: int) -> Iterator[tuple[dict[str
             if store.is_labelled and (labels := task.segment_labels(answer, target, piece.segments)):
                 own["segment_label"] = [encodable(labels[number]) for number in ran]
             places = piece.segments.places.numpy()[ran]
-            if run.marked is None or left is None:
-                regions = task.find_regions(answer, target, piece.segments)
-            else:
-                columns = PLACE_COLUMNS[places.shape[1]] if piece.modality and ran else ()
-                fitting = [(each, region) for each in run.marked[index] if (region := each.on(columns))]
-                regions = [region for _, region in fitting]
-                met = [each for each, region in fitting if lying_on(places, [region]).any()]
-                left = [each for each in left if each not in met]
-            own["region"] = encodable(kinds_at(places, regions))
+            left = [each for each in left if not (ran and _meets(each, piece, places))]
+            own["region"] = encodable(kinds_at(places, _regions(run, index, piece)))
             yield own, {**encodable(shared), "modality": piece.kind, "part": piece.part, "unit": piece.segments.unit}
-        unused += left or ()
+        unused += left
     if unused:
         notice(
             f"{len(unused):,} region(s) lie on no segment of their input. Places are in the trace's own columns and "
             f"unit, here the {store.unit}.",
             where=unused[0].where,
         )
+
+
+def _regions(run: Run, index: int, piece: Placed) -> Sequence[Region]:
+    if run.marked is None:
+        return run.loaded.task.find_regions(run.outcomes[index].answer, run.store.targets[index], piece.segments)
+    return [region for each in run.marked[index] if (region := _within(each, piece))]
+
+
+def _within(marked: Marked, piece: Placed) -> Region | None:
+    return marked.on(PLACE_COLUMNS[piece.segments.places.shape[1]] if piece.modality else ())
+
+
+def _meets(marked: Marked, piece: Placed, places: Any) -> bool:
+    return (region := _within(marked, piece)) is not None and bool(lying_on(places, [region]).any())
 
 
 def _placed_columns(piece: Placed, ran: list[int]) -> dict[str, list[Any]]:
@@ -293,7 +305,16 @@ def _extremes(run: Run, names: Sequence[str], count: int) -> list[Exhibit]:
     shallowest = sorted(order, key=depths.__getitem__)[: min(count, (len(store) + 1) // 2)]
     deepest = sorted((each for each in order if each not in shallowest), key=lambda index: -depths[index])[:count]
     return [
-        exhibit(run.loaded, store.examples[n], store[n], outcomes[n], kind=kind, name=names[n], **_verdict(run, n))
+        exhibit(
+            run.loaded,
+            store.examples[n],
+            store[n],
+            outcomes[n],
+            partial(_regions, run, n),
+            kind=kind,
+            name=names[n],
+            **_verdict(run, n),
+        )
         for kind, indices in (("shallowest", shallowest), ("deepest", deepest))
         for n in indices
     ]

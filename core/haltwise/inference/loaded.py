@@ -110,9 +110,9 @@ class LoadedModel(Pipeline):
         """To read data as training did, though its format and its headers may differ."""
         kinds = {name: [type(each)] for name, each in self.parts.items()}
         request = read_request(self.config.data, type(self.task), [type(self.modality)], kinds)
-        pairs = dict.fromkeys([*request.pair_columns, *self.modality.pair_columns] if request.pair_columns else ())
-        pairing: Any = {"pair_columns": (*pairs,) * self.modality.takes_pairs, "needs_pairs": self.modality.needs_pairs}
-        return replace(request, **pairing, is_training=False)
+        is_paired = self.modality.takes_pairs and request.pair_columns
+        pairs = tuple(dict.fromkeys([*request.pair_columns, *self.modality.pair_columns])) if is_paired else ()
+        return replace(request, pair_columns=pairs, needs_pairs=self.modality.needs_pairs, is_training=False)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

@@ -28,6 +28,7 @@ class Matches(NamedTuple):
 
     @staticmethod
     def of(running: Running, doubts: Float[Tensor, "row doubt"]) -> "Matches":
+        """Sizes are tensors throughout, since a graph would fix a number. A query's tokens come first."""
         peers, owners = running._known.peers, running._owners
         width, wanted = torch.ones_like(peers.sizes[0]).long().sum(), torch.arange(QUERY_TOKENS, device=owners.device)
         places = torch.minimum(wanted, width - 1)
@@ -35,6 +36,7 @@ class Matches(NamedTuple):
         products = (peers.reads @ F.normalize(query, dim=2).mT).flatten(0, 1).index_select(0, peers.cells)
         is_free = peers.is_free.flatten().index_select(0, peers.cells)[:, None].float()
         cosines = products / running.tokens.norm(dim=1, keepdim=True).clamp(min=1e-9)
+        # One maximum over each segment serves all three. Pinned tokens count as 0.
         table = torch.cat([cosines, doubts, is_free], dim=1).float() * is_free
         zeros = torch.zeros_like(running.sizes, dtype=table.dtype)[:, None].repeat(1, table.shape[1])
         highest = zeros.scatter_reduce(0, owners[:, None].expand_as(table), table, "amax")

@@ -54,12 +54,11 @@ def read_sentence_settings(pretrained: Pretrained) -> SentenceSettings:
     )
 
 
-def has_sigmoid(pretrained: Pretrained) -> bool:
-    """Whether a model with one output gives it through a sigmoid, as `CrossEncoder` does unless it is told not to."""
-    config = pretrained.config
-    named = (
+def cross_encoder_activation(pretrained: Pretrained) -> str | None:
+    """What `CrossEncoder` puts after a model's output, if its files name that. By default it is a sigmoid."""
+    named: str | None = (
         pretrained.settings("config_sentence_transformers.json").get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
+        or (pretrained.config.get("sentence_transformers") or {}).get("activation_fn")
+        or pretrained.config.get("sbert_ce_default_activation_function")
     )
-    return str(named).endswith("Sigmoid") if named else config.get("problem_type") != "regression"
+    return named

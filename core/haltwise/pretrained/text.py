@@ -14,7 +14,7 @@ from torch import Tensor
 
 from haltwise.interfaces.modality import Modality
 from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labelled, labels_of
-from haltwise.pretrained.sentences import SentenceSettings, has_sigmoid, read_sentence_settings
+from haltwise.pretrained.sentences import SentenceSettings, cross_encoder_activation, read_sentence_settings
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.pairs import has_passages
 from haltwise_runtime.running import length_batches
@@ -25,6 +25,7 @@ _AUTO_CLASSES = {"embedding": "AutoModel", "tagging": "AutoModelForTokenClassifi
 _AUTO_CLASSES["question_answering"] = "AutoModelForQuestionAnswering"
 _SEGMENTS = {"tagging": "spaced", "question_answering": "sentence"}
 _QUESTION_TOKENS = 384  # The length at which SQuAD's models are fine-tuned.
+_OF_PAIRS = ("ranking", "question_answering")
 _PAIRS_A_BATCH = 8
 _TYPES = "embeddings.token_type_embeddings.weight"
 
@@ -60,8 +61,10 @@ class Bert(Family):
         }
         sentences, tokenizer, takes_pairs = self._sentences, self._tokenizer(), task["name"] != "tagging"
         encoder |= {"embedding.second": self._second_type()} if takes_pairs else {}
-        is_question = task["name"] == "question_answering"
-        limit = min(sentences.max_tokens or (_QUESTION_TOKENS if is_question else math.inf), len(positions))
+        limit = min(sentences.max_tokens or self._limit(task["name"]), len(positions))
+        if task["name"] == "question_answering":
+            does = "may answer that there is none" if task["unanswerable"] else "will answer every question"
+            notice(f"by its name, this model {does}. If that is wrong, change task.unanswerable with --set.")
         core = self.core_settings(norm="after", pooling="first" if "hidden" in task else sentences.pooling, dropout=0.1)
         block_count, sharing = self._sharing(core["max_steps"])
         return Conversion(
@@ -71,7 +74,7 @@ class Bert(Family):
                     "vocabulary": "pretrained",
                     "segment": _SEGMENTS.get(task["name"], "input"),
                     "max_tokens": limit,
-                    "pairs": is_question or (task["name"] == "ranking" and config.get("problem_type") != "regression"),
+                    "pairs": task["name"] in _OF_PAIRS or None,
                     "drop_rate": 0,
                 },
                 "encoder": {
@@ -93,6 +96,14 @@ class Bert(Family):
             labels=self.distinct(pretrained.labels(len(head.get("project.bias", ())))),
             left_out=sentences.left_out,
         )
+
+    def _limit(self, task: str) -> float:
+        """Where its own library cuts an input for its head."""
+        if task in ("embedding", "tagging"):
+            return math.inf
+        saved = self.pretrained.settings("sentence_bert_config.json").get("max_seq_length")
+        limit: float = saved or self._library_tokenizer.model_max_length
+        return min(limit, _QUESTION_TOKENS) if task == "question_answering" else limit
 
     def _positions(self) -> Tensor:
         config, weights = self.pretrained.config, self.pretrained.weights
@@ -127,11 +138,15 @@ class Bert(Family):
         if pretrained.has_architecture("ForSequenceClassification"):
             hidden = self._first_of("classifier.dense", "pre_classifier", "pooler", "pooler.dense")
             head = pretrained.take({"hidden.0": hidden, "project": self._first_of("classifier.out_proj", "classifier")})
-            if len(head["project.bias"]) == 1:
-                return {"name": "ranking", "hidden": self._hidden, "sigmoid": has_sigmoid(pretrained)}, head
-            if kind != "regression":
-                name = "multilabel" if kind == "multi_label_classification" else "classification"
-                return {"name": name, "hidden": self._hidden}, head
+            activation = cross_encoder_activation(pretrained)
+            if len(head["project.bias"]) == 1 and (activation or kind != "regression"):
+                return {
+                    "name": "ranking",
+                    "hidden": self._hidden,
+                    "sigmoid": "Sigmoid" in (activation or "Sigmoid"),
+                }, head
+            tasks = {"regression": "regression", "multi_label_classification": "multilabel"}
+            return {"name": tasks.get(str(kind), "classification"), "hidden": self._hidden}, head
         return {"name": "embedding"}, {}
 
     def _first_of(self, *layers: str) -> str:
@@ -169,7 +184,7 @@ class Bert(Family):
             cut = "only_second" if task == "question_answering" else True
             inputs = tokenizer(texts, padding=True, truncation=cut, max_length=limit, return_tensors="pt").to(device)
             states, logits = self.run(model, **inputs)
-            if logits is not None and task in ("ranking", "question_answering"):
+            if logits is not None and task in (*_OF_PAIRS, "regression"):
                 return Outputs(states.unbind(), scores=logits.unbind())
             if logits is not None:
                 return labelled(states.unbind(), logits, labels, task)

@@ -49,7 +49,9 @@ def quality(profile: Profile, everyone: _Everyone) -> Chart | None:
     )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     _legend(figure)
-    return Chart(figure, _numbers(curves, "share_of_cap"))
+    points = (point for kind in curves for point in getattr(profile.details, kind))
+    rows = zip(_numbers(curves, "share_of_cap"), points, strict=True)
+    return Chart(figure, [row | {"metric": metric, "setting": point.setting} for row, point in rows])
 
 
 def _qualities(profile: Profile) -> dict[str, _Curve]:
@@ -142,9 +144,10 @@ def overview(everyone: _Everyone, contrasts: Sequence[Contrast]) -> dict[str, Ch
     if marked:
         firsts = [(each.cap, next(iter(each.by_region.values()))) for each in marked]
         series = {side: [getattr(row, side).times(1 / cap) for cap, row in firsts] for side in ("on", "off")}
-        found["regions"] = _rows("Depth on regions", _SHARE, [each.name for each in marked], series, (0, 1))
+        kinds = [f"{each.name}\n{next(iter(each.by_region))}" for each in marked]
+        found["regions"] = _rows("Depth on regions", _SHARE, kinds, series, (0, 1))
     if contrasts:
-        pairs = [f"{shortened(each.deeper.name, 22)}\nless {shortened(each.shallower.name, 18)}" for each in contrasts]
+        pairs = [f"{each.deeper.name}\nless {each.shallower.name}" for each in contrasts]
         found["differences"] = _rows("Differences", "steps", pairs, {"steps": [each.steps for each in contrasts]}, None)
     return found
 
@@ -183,7 +186,7 @@ def _rows(
     span: tuple[int, int] | None,
 ) -> Chart:
     """Without a `span`, differences."""
-    labels = names if span is None else [shortened(each, 22) for each in names]
+    labels = ["\n".join(shortened(line, 23) for line in each.split("\n", 1)) for each in names]
     lines = max(len(series), 1 + max(each.count("\n") for each in labels))
     figure, axes = new_chart("", xlabel, "", height=0.75 + 0.25 * len(series) + len(names) * (0.1 + 0.17 * lines))
     figure.suptitle(shortened(title, 38), x=0.02, ha="left", fontsize=11, fontweight="bold", parse_math=False)

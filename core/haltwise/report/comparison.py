@@ -151,8 +151,9 @@ def _summary(profile: Profile) -> dict[str, Any]:
         "saved_by_inputs": profile.saved_by_inputs.value,
         "saved_by_segments": profile.saved_by_segments.value,
         "regions": {
-            kind: {"examples": examples, "on": asdict(on), "off": asdict(off), "difference": asdict(lead)}
-            for kind, (examples, on, off, lead) in profile.by_region.items()
+            kind: {"examples": each.examples, "is_within_inputs": each.is_within}
+            | {name: asdict(getattr(each, name)) for name in ("on", "off", "difference")}
+            for kind, each in profile.by_region.items()
         },
         **{name: each and asdict(each) for name, each in estimates.items()},
         "findings": findings.within(profile),

@@ -111,7 +111,7 @@ def _worst(
     wrong = [index for index, verdict in enumerate(verdicts) if not verdict]
     for index in sorted(wrong, key=lambda index: -(outcomes[index].loss or 0))[:_WORST]:
         example, wanted = store.examples[index], task.as_answer(store.targets[index])
-        fields = {"kind": "given", "label": task.caption(wanted)[:_LONGEST_LABEL], "correct": verdicts[index]}
+        fields: Any = {"kind": "given", "label": task.caption(wanted)[:_LONGEST_LABEL], "correct": verdicts[index]}
         shown = exhibit(loaded, example, store[index], outcomes[index], **fields)
         with optional("the picture of a label"):
             shown = shown.model_copy(update={"panels": [*shown.panels, *label_panels(loaded, example, wanted)]})

@@ -2,9 +2,9 @@
 
 import base64
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, final
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from haltwise.data.datasets import source_of
 from haltwise.data.store import Input
@@ -55,6 +56,9 @@ class Placed:
         return decoded if isinstance(decoded, str) else None
 
 
+_RegionsOf = Callable[[Placed], Sequence[tuple[str, Sequence[float]]]]
+
+
 def placed(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome) -> Iterator[Placed]:
     config, modality, source, start = loaded.config, loaded.modality, source_of(example), 0
     written, depths = outcome.written, outcome.shown_depths
@@ -87,32 +91,42 @@ def input_names(examples: Sequence[Example]) -> list[str]:
     return ["/".join(each[shared:]) for each in paths]
 
 
-def exhibit(loaded: LoadedModel, example: Example, item: Input, outcome: Outcome, **fields: Any) -> Exhibit:
+def exhibit(
+    loaded: LoadedModel,
+    example: Example,
+    item: Input,
+    outcome: Outcome,
+    regions_of: _RegionsOf = lambda _: (),
+    **fields: Any,
+) -> Exhibit:
     parts = [list(group) for _, group in groupby(placed(loaded, example, item, outcome), key=lambda each: each.part)]
     answer = outcome.answer if type(loaded.task).draw is not Task.draw else None  # The default is only a caption.
     return Exhibit(
         mean_steps=outcome.mean_steps,
         prediction=loaded.task.caption(outcome.answer)[:_SHOWN_CHARACTERS],
-        panels=[_panel(windows, loaded.task, answer) for windows in parts],
+        panels=[_panel(windows, loaded.task, answer, regions_of) for windows in parts],
         **{"name": input_names([example])[0], **fields},
     )
 
 
-def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | None) -> Panel:
-    first = windows[0]
+def _panel(windows: Sequence[Placed], task: Task, answer: Mapping[str, Any] | None, regions_of: _RegionsOf) -> Panel:
+    first, regions = windows[0], list({tuple(place) for each in windows for _, place in regions_of(each)})
     places = np.concatenate([each.segments.places.numpy() for each in windows])
     depths = np.concatenate(
         [np.pad(each.depths, (0, len(each.segments.places) - len(each.depths))) for each in windows]
     )
     places, depths = places[depths > 0], depths[depths > 0].astype(int)
     if (text := first.text) is not None:
-        return Panel(part=first.part, words=_words(text, places.astype(int).tolist(), depths.tolist()))
+        words = _words(text, places.astype(int).tolist(), depths.tolist())
+        edges = enumerate(pairwise(accumulate((len(word) for word, _ in words), initial=0)))
+        marked = [n for n, (start, end) in edges if words[n][1] and any(a < end and start < b for a, b in regions)]
+        return Panel(part=first.part, words=words, marked=marked)
     try:
         with diverted_notices():
-            return Panel(part=first.part, jpeg=_picture(first, places, depths, task, answer))
+            return Panel(part=first.part, jpeg=_picture(first, places, depths, task, answer, regions))
     except Exception as error:
         notice(f"the {first.kind} plugin's drawing failed, so a plain strip is shown: {describe(error)}")
-        return Panel(part=first.part, jpeg=_picture(first, places, depths, None, None))
+        return Panel(part=first.part, jpeg=_picture(first, places, depths, None, None, regions))
 
 
 def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[str, int]]:
@@ -127,7 +141,14 @@ def _words(text: str, places: list[list[int]], depths: list[int]) -> list[tuple[
     return [word for word in [*words, (rest, 0)] if word[0]]
 
 
-def _picture(piece: Placed, places: Any, depths: Any, task: Task | None, answer: Mapping[str, Any] | None) -> str:
+def _picture(
+    piece: Placed,
+    places: Any,
+    depths: Any,
+    task: Task | None,
+    answer: Mapping[str, Any] | None,
+    regions: Sequence[Sequence[float]],
+) -> str:
     """Without a task, the input itself is not drawn."""
     if places.shape[1] == 6:
         return _as_jpeg(_film(piece, places, depths, has_frames=task is not None))
@@ -152,6 +173,9 @@ def _picture(piece: Placed, places: Any, depths: Any, task: Task | None, answer:
     elif not task:
         band.set(xlim=(places[:, 0].min(), places[:, 2].max()), ylim=(places[:, 3].max(), places[:, 1].min()))
     _tint(band, places, depths, alpha=1 if is_flat else 0.45)
+    for x0, y0, x1, y1 in ((each[0], 0.04, each[1], 0.96) if is_flat else each for each in regions):
+        for colour, dashes in (("white", "-"), ("black", "--")):
+            band.add_artist(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, edgecolor=colour, linestyle=dashes))
     if task and answer:
         task.draw(encodable(answer), axes)
         axes.set_title("")  # The page gives the answer as text.

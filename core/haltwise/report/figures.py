@@ -36,16 +36,16 @@ def of_panel(exhibit: Exhibit, panel: Panel) -> Chart:
 
 def _words(panel: Panel) -> Figure:
     cells, at = [], 0
-    for text, steps in panel.words:
+    for index, (text, steps) in enumerate(panel.words):
         for piece in textwrap.wrap(shortened(text, 1500), _COLUMNS, drop_whitespace=False):
             at += -at % _COLUMNS if at % _COLUMNS + len(piece) > _COLUMNS else 0
-            cells.append((*divmod(at, _COLUMNS), piece, steps))
+            cells.append((*divmod(at, _COLUMNS), piece, steps, index in panel.marked))
             at += len(piece)
     lines = 1 + max((line for line, *_ in cells), default=0)
     figure = Figure(figsize=(_COLUMNS * _CHARACTER_INCHES + 0.2, _LINE_INCHES * lines + 0.1), dpi=150)
-    for line, column, piece, steps in cells:
+    for line, column, piece, steps, is_marked in cells:
         colour = depth_colour(steps) if steps else "#ffffff"
-        plate = {"facecolor": colour, "linewidth": 0, "pad": 0.5} if steps else None
+        plate = {"facecolor": colour, "linewidth": 0.8 * is_marked, "linestyle": "--", "pad": 0.5} if steps else None
         place = 0.1 + column * _CHARACTER_INCHES, _LINE_INCHES * (lines - line) - 0.13
         figure.text(
             *place,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any, final
 
 import numpy as np
@@ -13,6 +13,7 @@ from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, cliffs_delta
 
 _LEAST_STEPS, _LEAST_CORRELATION, _LEAST_SHARE = 0.05, 0.1, 0.02  # Smaller effects are not worth a sentence.
 _SIZES = ((0.147, "negligible"), (0.33, "small"), (0.474, "medium"), (2, "large"))  # Of Cliff's delta, as is usual.
+_MISS = 0.03  # Of the cap. A model that is further from its budget was not matched.
 _TOLD_CONTRASTS, _TOLD_REGIONS, _LISTED_SETTINGS = 3, 4, 12
 
 
@@ -28,7 +29,14 @@ class Contrast:
 
     @property
     def is_clear(self) -> bool:
-        return self.steps.is_beyond(_LEAST_STEPS)
+        if self.has_one_cap:
+            return self.steps.is_beyond(_LEAST_STEPS)
+        return self.share_of_cap.is_beyond(_LEAST_STEPS / min(self.deeper.cap, self.shallower.cap))
+
+    @property
+    def has_one_cap(self) -> bool:
+        """If not, steps are not comparable, and shares of the cap decide."""
+        return self.deeper.cap == self.shallower.cap
 
     @property
     def compares_seeds(self) -> bool:
@@ -41,14 +49,17 @@ class Contrast:
 
 def contrasts(profiles: Sequence[Profile]) -> list[Contrast]:
     """Every pair, largest difference first. All the intervals hold together at 95%."""
-    ranked = sorted((each for each in profiles if len(each.keys) >= FEWEST_EXAMPLES), key=lambda each: -each.mean_steps)
+    ranked = sorted(
+        (each for each in profiles if len(each.keys) >= FEWEST_EXAMPLES), key=lambda each: -each.share_of_cap.value
+    )
     pairs, found = list(combinations(ranked, 2)), []
     for one, other in pairs:
         _, ours, theirs = np.intersect1d(one.keys, other.keys, assume_unique=True, return_indices=True)
         how = (ours, theirs), 1 - 0.05 / len(pairs)
         steps, part = one.steps.against(other.steps, *how), one.share_of_cap.against(other.share_of_cap, *how)
-        found.append(Contrast(one, other, steps, part, cliffs_delta(one.depths, other.depths, *how), len(ours)))
-    return sorted(found, key=lambda each: -each.steps.value)
+        delta = cliffs_delta(one.depths / one.cap, other.depths / other.cap, *how)
+        found.append(Contrast(one, other, steps, part, delta, len(ours)))
+    return sorted(found, key=lambda each: -each.share_of_cap.value)
 
 
 def across(profiles: Sequence[Profile], found: Sequence[Contrast]) -> list[str]:
@@ -62,7 +73,11 @@ def across(profiles: Sequence[Profile], found: Sequence[Contrast]) -> list[str]:
     if len(goals := {each.settings.get("matched") for each in profiles}) == 1 and (goal := goals.pop()):
         kind, _, amount = goal.partition(" ")
         aim = f"take {amount} of its cap" if kind == "budget" else f"lose at most {amount} of its metric on validation"
-        sentences.insert(0, f"Every model was set to {aim}.")
+        missed = [
+            each for each in profiles if kind == "budget" and abs(each.share_of_cap.value - float(amount)) > _MISS
+        ]
+        took = ", ".join(f"{each.name} took {share(each.share_of_cap.value)}" for each in missed)
+        sentences.insert(0, f"Every model was set to {aim}{f', but {took}' * bool(missed)}.")
     few = [each.name for each in profiles if len(each.keys) < FEWEST_EXAMPLES]
     return sentences + [f"{name} has under {FEWEST_EXAMPLES} examples, too few to compare." for name in few]
 
@@ -74,10 +89,13 @@ def _headline(contrast: Contrast) -> str:
     unlike = [SETTINGS[key] for key in _differing(pair)]
     buts = [f"they differ in {' and '.join(filter(None, [', '.join(unlike[:-1]), unlike[-1]]))}"] if unlike else []
     buts += [] if contrast.compares_seeds else ["seeds were not compared"]
+    amount, ends = f"{steps.value:.2f} steps", f"{steps.low:.2f} to {steps.high:.2f}"
+    if not contrast.has_one_cap:
+        part = contrast.share_of_cap
+        amount, ends = f"{part.value:.0%} of its cap", f"{part.low:.0%} to {part.high:.0%}"
     return (
-        f"{_named(pair[0])} runs {steps.value:.2f} steps deeper than {_named(pair[1])} "
-        f"({steps.low:.2f} to {steps.high:.2f}; {shares} of the cap): a {contrast.size} effect"
-        + (f", but {', and '.join(buts)}." if buts else ", over seeds and examples.")
+        f"{_named(pair[0])} runs {amount} deeper than {_named(pair[1])} ({ends}; {shares} of the cap): "
+        f"a {contrast.size} effect" + (f", but {', and '.join(buts)}." if buts else ", over seeds and examples.")
     )
 
 
@@ -96,7 +114,7 @@ def within(profile: Profile) -> list[str]:
         return [f"It runs at a fixed depth of {profile.cap}."]
     opening = (
         f"It takes {profile.mean_steps:.2f} of {profile.cap} steps a token, or {share(profile.share_of_cap.value)} of "
-        f"its cap; {share(sum(profile.shares[profile.cap - 1 :]))} of its tokens reach the cap."
+        f"its cap; {share(profile.at_cap)} of its tokens reach the cap."
     )
     net = " net of their second passes," * (profile.most_steps > profile.cap)
     savings = (
@@ -108,20 +126,22 @@ def within(profile: Profile) -> list[str]:
 
 def _on_regions(profile: Profile) -> Iterator[str]:
     lone = "" if len(profile.seeds) > 1 else "; seeds were not compared"
-    for kind, (examples, on, off, lead) in list(profile.by_region.items())[:_TOLD_REGIONS]:
-        name = kind if kind == ANY_REGION else f"“{kind[:60]}”"
+    whose = " (by its own answers)" if profile.details and profile.details.has_own_regions else ""
+    for kind, each in list(profile.by_region.items())[:_TOLD_REGIONS]:
+        name, lead = kind if kind == ANY_REGION else f"“{kind[:60]}”", each.difference
         verdict = f"{_way(lead)} by {abs(lead.value):.2f}" if lead.is_beyond(_LEAST_STEPS) else "no clear difference"
-        verdict += f" ({lead.low:+.2f} to {lead.high:+.2f})"
-        verdict = verdict if examples >= FEWEST_EXAMPLES else "too few examples to tell"
-        yield f"On {name} it takes {on.value:.2f} steps, and elsewhere {off.value:.2f}: {verdict}{lone}."
+        verdict += f" {'within an input' if each.is_within else 'between inputs'} ({lead.low:+.2f} to {lead.high:+.2f})"
+        verdict = verdict if each.examples >= FEWEST_EXAMPLES else "too few examples to tell"
+        depths = f"it takes {each.on.value:.2f} steps, and elsewhere {each.off.value:.2f}"
+        yield f"On {name}{whose} {depths}: {verdict}{lone}."
         lone = ""
 
 
 def _against_baselines(profile: Profile) -> Iterator[str]:
     if not (details := profile.details) or not details.fixed:
         return
-    for own, dealt in zip(details.adaptive, details.shuffled, strict=False):
-        if profile.uses(own):
+    for own, dealt in product(details.adaptive, details.shuffled):
+        if profile.uses(own) and profile.uses(dealt):
             nearest = min(details.fixed, key=lambda each: abs(each.mean_steps - own.mean_steps))
             yield (
                 f"Its {details.metric} is {own.quality:.3f}, against {dealt.quality:.3f} with shuffled depths, "
@@ -150,8 +170,8 @@ def _what_depth_follows(profile: Profile) -> Iterator[str]:
         amount = share(position.value) if position.is_beyond(_LEAST_SHARE) else "no clear share"
         yield f"Position alone explains {amount} of the variance in depth."
     if profile.details and (noise := profile.details.noise) and profile.details.curve_examples >= FEWEST_EXAMPLES:
-        clean, noisy = noise[0].mean_steps, noise[-1].mean_steps
-        if abs(noisy - clean) >= _LEAST_STEPS:
+        (clean, *_), (noisy, lowest, highest) = (each.bounded("mean_steps") for each in (noise[0], noise[-1]))
+        if abs(noisy - clean) >= _LEAST_STEPS and not lowest < clean < highest:
             yield f"Strong added noise takes depth from {clean:.2f} to {noisy:.2f} steps."
 
 

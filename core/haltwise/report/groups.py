@@ -14,7 +14,8 @@ from haltwise.report.sources import distinct
 from haltwise.report.statistics import Estimate, Measure, over_seeds
 from haltwise.report.tracefile import Point, StreamDetails
 
-_CLAIMS = ("wrong_less_right", "with_loss", "with_length", "from_class", "from_position")
+_CLAIMS = {"wrong_less_right": (-np.inf, np.inf), "with_loss": (-1, 1), "with_length": (-1, 1)}  # With their bounds.
+_CLAIMS |= {"from_class": (0, 1), "from_position": (0, 1)}
 
 
 def grouped(profiles: Sequence[Profile]) -> list[tuple[Profile, list[Profile]]]:
@@ -30,20 +31,24 @@ def grouped(profiles: Sequence[Profile]) -> list[tuple[Profile, list[Profile]]]:
 
 
 def _joined(members: Sequence[Profile]) -> Profile:
-    """Its pictures and its settings are the first seed's."""
+    """Its pictures and its settings are the first seed's. Of several caps, it is drawn under the highest."""
     first, longest = members[0], max(each.most_steps for each in members)
 
     def of(field: str) -> list[Any]:
         return [getattr(each, field) for each in members]
 
-    claims: dict[str, Any] = {key: over_seeds(of(key), CONFIDENCE) if all(of(key)) else None for key in _CLAIMS}
-    by_class = _by_key(of("by_class"), _counted)
+    claims: dict[str, Any] = {
+        key: over_seeds(of(key), CONFIDENCE).clipped(*ends) if all(of(key)) else None for key, ends in _CLAIMS.items()
+    }
+    by_class, caps = _by_key(of("by_class"), _counted), sorted({*of("cap")})
     return replace(
         first,
         name=_common_name(of("name")),
         seeds=sum(of("seeds"), ()),
         details=_details(members),
-        cap=max(of("cap")),
+        settings=first.settings | ({} if len(caps) == 1 else {"max_steps": f"{caps[0]} to {caps[-1]}"}),
+        cap=caps[-1],
+        at_cap=fmean(of("at_cap")),
         shares=np.mean([np.pad(each, (0, longest - len(each))) for each in of("shares")], axis=0).tolist(),
         depths=np.concatenate(of("depths")),
         steps=Measure.over_seeds(of("steps")),
@@ -76,8 +81,8 @@ def _counted(rows: Sequence[tuple[int, Estimate]]) -> tuple[int, Estimate]:
 
 
 def _on_region(rows: Sequence[OnRegion]) -> OnRegion:
-    counts, on, off, differences = zip(*rows, strict=True)
-    return OnRegion(min(counts), over_seeds(on), over_seeds(off), over_seeds(differences, CONFIDENCE))
+    on, off, leads, are_within = zip(*rows, strict=True)
+    return OnRegion(over_seeds(on), over_seeds(off), Measure.over_seeds(leads), all(are_within))
 
 
 def _details(members: Sequence[Profile]) -> StreamDetails | None:
@@ -85,7 +90,9 @@ def _details(members: Sequence[Profile]) -> StreamDetails | None:
         return None
     overall, changes = [each.overall for each in known if each.overall], dict[str, Any]()
     for kind in ("fixed", "noise"):
-        rows = zip(*(getattr(each, kind) for each in known), strict=False)
+        curves = [getattr(each, kind) for each in known]
+        *rows, _ = [*zip(*curves, strict=False)] or [()]
+        rows += [tuple(each[-1] for each in curves)] if all(curves) else []  # Each seed's own full depth.
         changes[kind] = [_point(each, "mean_steps" if kind == "noise" else "quality") for each in rows]
     for kind in ("adaptive", "shuffled"):
         changes[kind] = _thresholds(members, [getattr(each, kind) for each in known])

@@ -38,10 +38,18 @@ class Origin(NamedTuple):
 
 
 class OnRegion(NamedTuple):
-    examples: int
     on: Estimate
     off: Estimate
-    difference: Estimate
+    lead: Measure
+    is_within: bool  # Whether the lead is within inputs. If regions cover whole inputs, it can only be between them.
+
+    @property
+    def examples(self) -> int:
+        return self.lead.examples
+
+    @property
+    def difference(self) -> Estimate:
+        return self.lead.estimate(CONFIDENCE)
 
 
 @final
@@ -61,6 +69,7 @@ class Profile:
     has_segment_labels: bool
     segments: int
     cap: int
+    at_cap: float  # The share of the tokens that reach it.
     shares: list[float]  # Of the tokens, at each depth up to the cap, or to twice that with a second pass.
     keys: Numbers  # A number for each example, which is the same in every trace of it, in rising order.
     depths: Numbers  # By seed and example.
@@ -157,18 +166,20 @@ def _profile(name: str, rows: pd.DataFrame, told: dict[str, Any]) -> Profile:
     sizes = np.searchsorted(np.unique(np.quantile(lengths, np.linspace(0, 1, _LENGTHS + 1)[1:])), lengths)
     settings = {key: first[key] for key in SETTINGS if key in rows and pd.notna(first[key]) and first[key] != ""}
     setup = [first["setup"]] if first.get("setup") else [each for each in settings.items() if each[0] != "threshold"]
+    examined = hash(keys[order].tobytes()), hash(tuple(firsts.get("label", ())))
     depths, has_loss = taken / lengths, np.isfinite(loss)
     return Profile(
         name=name,
         modality=str(first["modality"]),
         settings={**settings, "segment_tokens": float(np.median(tokens))},
         **told,
-        kin=(*setup, *(first.get(key) for key in ("stream", "part", "modality", "task")), hash(keys[order].tobytes())),
+        kin=(*setup, *(first.get(key) for key in ("stream", "part", "modality", "task")), *examined),
         seeds=(str(first.get("seed", "")),),
         is_part=bool(first["part"]),
         has_segment_labels=_is_filled(rows, "segment_label"),
         segments=len(rows),
         cap=cap,
+        at_cap=float(tokens[steps >= cap].sum() / tokens.sum()),
         shares=(
             np.bincount(steps.astype(int), tokens, (1 + (steps.max() > cap)) * cap + 1)[1:] / tokens.sum()
         ).tolist(),
@@ -210,13 +221,21 @@ def _regions(rows: pd.DataFrame, examples: Numbers, steps: Numbers, tokens: Numb
     anywhere = {ANY_REGION: [code for code, cell in enumerate(cells) if cell]} if len(kinds) > 1 else {}
     for kind, own in (anywhere | {kind: holders[kind] for kind in kinds}).items():
         if not (is_on := np.isin(codes, own)).all():
-            on, off = (
-                Measure.ratio(np.bincount(examples, tokens * steps * side), np.bincount(examples, tokens * side))
-                for side in (is_on, ~is_on)
+            sums, totals = (
+                np.array([np.bincount(examples, each * side) for side in (is_on, ~is_on)])
+                for each in (tokens * steps, tokens)
             )
-            lead = on.less(off)
-            found[kind] = OnRegion(lead.examples, on.estimate(), off.estimate(), lead.estimate(CONFIDENCE))
+            found[kind] = _on_region(sums, totals)
     return found
+
+
+def _on_region(sums: Numbers, totals: Numbers) -> OnRegion:
+    """From steps and tokens, by side and example. An input that is deeper throughout gives no lead."""
+    on, off = map(Measure.ratio, sums, totals)
+    weights = totals.prod(axis=0) / totals.sum(axis=0)  # As in a regression with a level for each example.
+    leads = np.subtract(*(sums / totals.clip(min=1)))
+    lead = Measure.ratio(weights * leads, weights) if weights.any() else on.less(off)
+    return OnRegion(on.estimate(), off.estimate(), lead, bool(weights.any()))
 
 
 def _by_category(

@@ -26,6 +26,9 @@ class Estimate:
         """Whether its interval leaves out zero, and it is at least this far from it."""
         return self.low * self.high > 0 and abs(self.value) >= least
 
+    def clipped(self, low: float, high: float) -> "Estimate":
+        return Estimate(*np.clip([self.value, self.low, self.high], low, high).tolist())
+
     def times(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, *sorted((self.low * factor, self.high * factor)))
 
@@ -154,5 +157,4 @@ def explained(
         np.bincount(examples, weights * (depths - guess) ** 2)
         for guess in (by_category[folds, categories], overall[folds])
     )
-    found = Measure.ratio(whole - left, whole + 1e-12).estimate(confidence)
-    return Estimate(*np.clip([found.value, found.low, found.high], 0, 1).tolist())
+    return Measure.ratio(whole - left, whole + 1e-12).estimate(confidence).clipped(0, 1)

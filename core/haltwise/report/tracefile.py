@@ -82,6 +82,7 @@ class Panel(_Record):
     part: str = ""
     jpeg: str | None = pydantic.Field(default=None, pattern=r"^[A-Za-z0-9+/=]*$")
     words: list[tuple[str, int]] = []
+    marked: list[int] = []  # The words that lie on a region.
 
 
 class Exhibit(_Record):
@@ -101,6 +102,7 @@ class StreamDetails(_Record):
     overall: Point | None = None
     courses: Courses | None = None
     has_common_colours: bool = False  # If not, the colours in its pictures run from step 1 to its own cap.
+    has_own_regions: bool = False  # Whether its regions are where the model itself finds something.
     curve_examples: int = 0
     fixed: list[Point] = []
     adaptive: list[Point] = []
@@ -135,7 +137,8 @@ def setup_digest(
     left_out = [*_NO_SETUP, *(f"task.{each}" for each in chosen), *_CHOSEN_CAP * config["halting"].get("choose_cap", 0)]
     starts = tuple(f"{each}." for each in left_out)
     settings = {key: value for key, value in flatten(config) if not f"{key}.".startswith(starts)}
-    setup = settings, source and source["model"], record.get("train"), depth
+    settings["init"] = bool(config.get("init"))  # Each seed may start from a folder of its own.
+    setup = settings, source and source["model"], record.get("train"), record.get("inherited"), depth
     return hashlib.blake2b(json.dumps(setup, sort_keys=True).encode(), digest_size=6).hexdigest()
 
 

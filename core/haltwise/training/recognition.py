@@ -24,7 +24,7 @@ from haltwise.registry.registry import Registry
 from haltwise.training.init_checkpoint import InitCheckpoint
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import Example
-from haltwise_runtime.options import Component
+from haltwise_runtime.options import Component, options_of
 from haltwise_runtime.pairs import as_pair
 
 _PROBED_EXAMPLES = 50
@@ -51,7 +51,9 @@ def recognise(
                 "or is_inline = True if a table's cell is the input itself."
             )
     request = read_request(config.data, task, modalities.values())
-    if not finds_pairs or layers.given("modality", "pairs") is False:
+    encoder = config.encoder.name and registry.find("encoder", config.encoder.name).load()
+    has_types = not encoder or "pairs" in options_of(encoder).model_fields
+    if not (finds_pairs and has_types) or layers.given("modality", "pairs") is False:
         request = replace(request, pair_columns=())
     examples = find_examples(data, request, registry, config.data)
     name = named or _infer_modality(examples, modalities, registry)
@@ -64,7 +66,7 @@ def recognise(
 
 
 def _with_pairing(config: Config, modality: type[Modality], examples: Sequence[Example]) -> Config:
-    if not modality.pair_columns or "pairs" in config.modality.options:
+    if not modality.pair_columns or config.modality.options.get("pairs") is not None:
         return config
     source = source_of(examples[0])
     is_pair = isinstance(source, tuple | Mapping) and as_pair(source) is not None

@@ -109,7 +109,8 @@ class Reporter(Callback):
             self.qualities[name].append([updates, float(scores["metrics"][metric])])
             if has_line:
                 self._log_samples(name, store, outcomes, epoch)
-            loss = "" if metric == "loss" else f"loss {scores['metrics'].get('loss', math.nan):.3f}, "
+            has_loss = metric != "loss" and "loss" in scores["metrics"]  # Inputs in windows have none.
+            loss = f"loss {scores['metrics']['loss']:.3f}, " if has_loss else ""
             quality = f"{name or 'validation'} {metric} {scores['metrics'][metric]:.4f}"
             lines.append(f"{quality}, {loss}{scores['mean_steps']:.2f} steps")
         if has_line:

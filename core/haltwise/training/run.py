@@ -187,12 +187,16 @@ def _params(streams: Mapping[str, Prepared], data: DataSource) -> dict[str, Any]
     params: dict[str, Any] = {}
     for name, source in data_by_stream(streams, data).items():
         prepared, needed = streams[name], plugins_needed(streams[name].loaded)
+        digests = {
+            kind: " ".join(e["digest"] or "" for e in needed if e["kind"] == kind)
+            for kind in (e["kind"] for e in needed)
+        }
         own = {
             **prepared.loaded.config.model_dump(mode="json"),
             "source": Path(source).absolute() if isinstance(source, str | os.PathLike) else type(source).__name__,
             "examples": {"train": len(prepared.train), "validation": len(prepared.validation)},
             "plugins": {each["kind"]: f"{each['package']} {each['version'] or ''}" for each in needed},
-            "digests": {"data": prepared.fingerprint.data, "plugins": {e["kind"]: e["digest"] for e in needed}},
+            "digests": {"data": prepared.fingerprint.data, "plugins": digests},
         }
         params |= {name: own} if name else own
     return params

@@ -77,8 +77,10 @@ def _predict(arguments: Namespace) -> None:
         if progress.share is not None and sys.stderr.isatty() and not (files and sys.stdout.isatty()):
             print(f"{progress.share:4.0%}" if progress.share < 1 else "    ", end="\r", file=sys.stderr, flush=True)
 
-    typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
-    typed = typed_pairs(arguments.inputs, export) if typed and export.modality.needs_pairs else typed
+    if arguments.inputs and export.modality.needs_pairs:
+        typed = typed_pairs(arguments.inputs, export)
+    else:
+        typed = [each for given in arguments.inputs for each in typed_inputs(given, export.modality)]
     examples = _listed(Path(arguments.lines), export) if arguments.lines else input_examples(export, typed)
     policy = export.policy_for(arguments.threshold, arguments.steps)
     chunks = answers_by_chunk(export, examples, policy, arguments.batch_size, arguments.skip_errors, watch=watch)
@@ -113,7 +115,7 @@ def _listed(path: Path, export: "Pipeline") -> Iterator[Example]:
     for number, line in enumerate(lines, start=1):
         if text := line.strip():
             source: Any = text if export.modality.is_inline else home / text
-            if export.modality.needs_pairs and "\t" in text:
+            if export.modality.takes_pairs and "\t" in text:
                 first, *others = text.split("\t")
                 source = (first, others) if export.task._ranks else (first, *others)
             yield from (*empty, Example(source, None, f"{path}:{number}"))

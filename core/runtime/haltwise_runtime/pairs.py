@@ -11,7 +11,7 @@ PAIR_COLUMNS = (
     ("text", "text_pair"),
     ("premise", "hypothesis"),
     *(("question", each) for each in ("context", "passages", "passage", "sentence")),
-    *(("query", each) for each in ("passages", "documents", "passage", "document")),
+    *(("query", each) for each in ("passages", "documents", "docs", "passage", "document")),
     *((name + a, name + b) for name in ("text", "sentence", "question") for a, b in ("12", ("_1", "_2"), ("_a", "_b"))),
 )
 
@@ -21,10 +21,13 @@ def as_pair(source: Any) -> Pair | None:
     if isinstance(source, Mapping):
         source = next(((source[a], source[b]) for a, b in PAIR_COLUMNS if a in source and b in source), None)
     match source:
+        case (str(query), column) if getattr(column, "ndim", 0) == 1:  # An array, or a Series.
+            return as_pair((query, column.tolist()))
         case (str(first), str(second)):
             return first, second
-        case (str(query), [*passages]) if all(isinstance(each, str) for each in passages):
-            return query, passages
+        case (str(query), [*passages]):
+            texts: list[Any] = [each.get("text") if isinstance(each, Mapping) else each for each in passages]
+            return (query, texts) if all(isinstance(each, str) for each in texts) else None
     return None
 
 

@@ -81,7 +81,7 @@ def read_input(modality: Reading, task: Answering, source: Any) -> Any:
     if task._ranks and has_passages(source):
         next(iter(passages := Windows(modality, source)))  # Faults show in the first.
         return passages
-    if not task.joins_for(modality):
+    if not task.joins_for(modality) or (modality.takes_pairs and has_passages(source)):
         return modality.read(source)
     first, *more = islice(modality.read_windows(source), 2)
     return Windows(modality, source) if more else first

@@ -64,6 +64,7 @@ def is_table(data: Any) -> bool:
 def input_examples(model: Pipeline, inputs: Iterable[Any]) -> list[Example]:
     if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
         raise HaltwiseError("predict takes a list of inputs. For a single one, write predict([input]).")
+    inputs = [as_pair(each) or each for each in inputs] if model.modality.needs_pairs else inputs
     sources = [Path(each) if isinstance(each, str) and not model.modality.is_inline else each for each in inputs]
     return [
         Example(source, None, os.fspath(source) if isinstance(source, os.PathLike) else f"input {index}")
@@ -151,8 +152,8 @@ def ranked(
 ) -> list[Ranked]:
     if not model.task._ranks:
         raise HaltwiseError(f"rank is for a cross-encoder, and this model's task is {model.names['task']}.")
-    if isinstance(passages, str) or not isinstance(passages, Iterable):
-        raise HaltwiseError("rank takes a query and a list of passages. For a single one, write [passage].")
+    if isinstance(passages, str | Mapping) or is_table(passages) or not isinstance(passages, Iterable):
+        raise HaltwiseError(f"rank takes a query and a list of passages, and not a {type(passages).__name__}.")
     passages = list(passages)
     if odd := [each for each in (query, *passages) if not isinstance(each, str)]:
         raise HaltwiseError(f"a query and its passages are strings, but one is {repr(odd[0])[:60]}.")

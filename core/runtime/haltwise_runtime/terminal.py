@@ -86,6 +86,7 @@ def typed_pairs(texts: Sequence[str], model: "Pipeline") -> list[Any]:
     if len(texts) < 2 or (len(texts) % 2 and not model.task._ranks):
         usage = "a query and then its passages" if model.task._ranks else "two texts for each input"
         raise HaltwiseError(f"this model takes {usage}, each in quotes of its own.")
+    texts = [str(each) for given in texts for each in typed_inputs(given, model.modality)]
     return [(texts[0], list(texts[1:]))] if model.task._ranks else list(zip(texts[::2], texts[1::2], strict=True))
 
 

@@ -97,3 +97,12 @@ def test_the_interval_of_a_regions_depth_covers_what_was_planted():
     assert np.mean([each.high - each.low for each in found]) / 5.3 == pytest.approx(
         np.std([each.value for each in found]), rel=0.3
     )
+
+
+def test_regions_that_only_deep_inputs_have_get_no_lead_from_that():
+    rows = planted(100, 4)
+    rows["steps"] = rows.groupby("example").steps.transform("max")
+    rows["region"] = np.where((rows.segment == 1) & (rows.steps > 4), "box", "")
+    found = profile("a", rows).by_region["box"]
+    assert found.on.value > found.off.value + 0.5
+    assert found.difference.value == pytest.approx(0)

@@ -111,3 +111,11 @@ def test_from_seeds_to_a_matched_comparison(tmp_path, home, capsys):
     assert curves[curves.curve == "fixed"].share_of_cap.tolist() == pytest.approx([1 / 3, 2 / 3, 1], abs=1e-4)
     stems = {each.stem for each in (tmp_path / "figures").iterdir()}
     assert len([*(tmp_path / "figures").iterdir()]) == 4 * len(stems)
+
+
+def test_equal_shares_of_unequal_caps_are_no_difference_and_a_missed_budget_is_told():
+    rows = planted().assign(matched="budget 0.2")
+    both = [profile("low", rows), profile("high", rows.assign(steps=3 * rows.steps, max_steps=24))]
+    budget, verdict = findings.across(both, findings.contrasts(both))
+    assert budget.endswith(f"but low took {both[0].mean_steps / 8:.0%}, high took {both[0].mean_steps / 8:.0%}.")
+    assert verdict.startswith("No difference in depth is clear")

@@ -86,7 +86,8 @@ class TableReader(Reader):
         parts = {
             _named(table, replace(request, is_training=True), name, "a part") or name: name for name in request.parts
         }
-        pair = pair_columns(table, request)
+        may_be_text = request.is_inline or not any(_names_files(table, e, request.suffixes) for e in table.columns)
+        pair = pair_columns(table, request) if may_be_text or request.needs_pairs else ()
         several = [*parts, *pair]
         others = replace(table, columns=tuple(name for name in table.columns if name not in (*flags, *several[1:])))
         wanted = replace(request, needs_targets=request.needs_targets and not flags)
@@ -107,7 +108,7 @@ class TableReader(Reader):
         if request.is_training and not paths:
             _name_links(table, source_column)
 
-        required = [*(pair[:1] if pair and not request.needs_targets else inputs)]
+        required = [*(pair[:1] if pair and (request.target_kind == "ranking" or not request.needs_targets) else inputs)]
         required += [] if target_column is None or request.allows_empty_targets else [target_column]
         has_splits = SPLIT_COLUMN in table.columns and (request.needs_targets or request.skips_test)
         source: Any
@@ -128,9 +129,13 @@ class TableReader(Reader):
                 sources = [_source(cells, name, paths.get(name), excerpts, folder) for name in inputs]
                 source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
             target = None if target_column is None else cells[target_column].strip()
+            try:
+                target = graded(source, target, target_column)
+            except HaltwiseError as fault:
+                error = str(fault)
             yield Example(
                 source,
-                {table.headers[name]: cells[name].strip() for name in flags} or graded(source, target, target_column),
+                {table.headers[name]: cells[name].strip() for name in flags} or target,
                 where,
                 split=cells[SPLIT_COLUMN].strip() if has_splits else None,
                 group=None if group_column is None else cells[group_column].strip() or None,

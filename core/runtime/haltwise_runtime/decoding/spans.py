@@ -1,7 +1,7 @@
 """The answer to a question: a span of its context."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,7 +13,13 @@ from haltwise_runtime.decoding.base import Decoder, Output
 from haltwise_runtime.pipeline import Answer
 from haltwise_runtime.samples import Segments
 
-_SPAN = ("answer", "start", "end", "score")
+
+class _Span(NamedTuple):
+    logit: float  # Of its start and its end together. Spans are compared by it.
+    answer: str
+    start: int
+    end: int
+    score: float
 
 
 @final
@@ -28,7 +34,7 @@ class SpanDecoder(Decoder):
 
     def __init__(self, options: Options, state: Mapping[str, Any]) -> None:
         super().__init__(options, state)
-        self._may_abstain = bool(state.get("unanswerable") if options.unanswerable is None else options.unanswerable)
+        self.may_abstain = bool(state.get("unanswerable") if options.unanswerable is None else options.unanswerable)
 
     def decode(self, output: Output) -> list[dict[str, Any]]:
         return [self._answer(self._window(*each)) for each in zip(output.arrays[0], output.segments, strict=True)]
@@ -47,17 +53,16 @@ class SpanDecoder(Decoder):
         text = wording.text[(start := int(spans[words == words[first], 0][0])) :]
         text = text[: spans[words == words[first + length], 1][-1] - start]
         start += len(text) - len(text.lstrip()) - wording.second
-        span = text.strip(), start, start + len(text.strip()), float(np.exp(sums.max() - total))
-        null = float(logits[0].sum())
+        best, null, text = float(sums.max()), float(logits[0].sum()), text.strip()
         return {
-            "_best": (float(sums.max()), span),
-            "_null": (null, ("", 0, 0, float(np.exp(null - total)))),
+            "_best": _Span(best, text, start, start + len(text), float(np.exp(best - total))),
+            "_null": _Span(null, "", 0, 0, float(np.exp(null - total))),
             "_places": np.asarray(segments.places).tolist() if wording.is_window else [],
         }
 
     def _answer(self, found: Answer) -> dict[str, Any]:
-        _, span = max(found["_best"], found["_null"]) if self._may_abstain else found["_best"]
-        return dict(zip(_SPAN, span, strict=True)) | dict(found)
+        span: _Span = max(found["_best"], found["_null"]) if self.may_abstain else found["_best"]
+        return {"answer": span.answer, "start": span.start, "end": span.end, "score": span.score, **found}
 
     def joins_for(self, modality: Any) -> bool:
         return True
@@ -65,8 +70,8 @@ class SpanDecoder(Decoder):
     def join(self, answers: Sequence[Answer], spans: Sequence[tuple[float, float]]) -> dict[str, Any]:
         """Windows are compared by their logits: one that holds nothing still shares out a probability of 1."""
         shown, reached = list[int](), 0.0
-        for index, (start, end) in enumerate(place for each in answers for place in each["_places"]):
-            if start >= reached:
+        for index, (_, end) in enumerate(place for each in answers for place in each["_places"]):
+            if end > reached:
                 shown.append(index)
                 reached = end
         best, null = max(each["_best"] for each in answers), min(each["_null"] for each in answers)

@@ -86,7 +86,7 @@ class PairReader:
 
     def _first(self, text: str) -> list[int]:
         if not text.strip():
-            raise HaltwiseError("the first text of this pair is empty.")
+            raise HaltwiseError("the query, which is the first text of a pair, is empty.")
         ids: list[int] = self._tokenizer.encode(self._prompt + text, add_special_tokens=False).ids
         return ids
 

@@ -41,15 +41,15 @@ class TextPreprocessor(Preprocessor):
         """What halts together: a word or a mark, all between two spaces, a sentence, the input, or so many tokens."""
         max_tokens: int = Field(default=512, ge=1)
         """Longer text is cut here, with a notice. Words to tag and a question's context go in overlapping windows."""
-        pairs: bool = False
-        """Every input is two texts. Training sets it by the data. Without it, a pretrained model takes one or two."""
+        pairs: bool | None = None
+        """Whether each input is two texts. Training sets it by the data; a converted model may take either."""
 
     options: Options
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.has_words = options.segment == "spaced" and not options.pairs
-        self.takes_pairs = self.needs_pairs = options.pairs
+        self.takes_pairs = self.needs_pairs = bool(options.pairs)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.tokenizer = Tokenizer.from_str(json.dumps(state["tokenizer"]))
@@ -58,11 +58,11 @@ class TextPreprocessor(Preprocessor):
         self._prompt: str = state.get("prompt", "")  # What a sentence encoder reads before every text.
         has_pieces = self.options.vocabulary == "pretrained" and self.options.segment != "input"
         self._pieces = PieceFinder(state["tokenizer"]["model"]) if has_pieces else None
-        self.takes_pairs = bool(state.get("pairs")) and not self.has_words
+        self.takes_pairs = bool(state.get("pairs")) and self.options.pairs is not False and not self.has_words
         if self.needs_pairs and not self.takes_pairs:
             raise HaltwiseError(
                 "these inputs are pairs, but the model to start from has no way to tell two texts apart. "
-                "Give --init a pretrained model's name, or leave it out."
+                "Give --init a pretrained model's name, or read one text with data.input_column=NAME."
             )
         if self.takes_pairs:
             given = self.options.max_tokens, self.options.segment, self._prompt, has_pieces or self.needs_pairs
@@ -76,7 +76,7 @@ class TextPreprocessor(Preprocessor):
         pair = as_pair(source) if self.takes_pairs else None
         if pair is None and self.needs_pairs:
             raise HaltwiseError(
-                f"this model reads two texts at once, as in (question, context), but got {repr(source)[:60]}."
+                f"each input of this model is two texts, as in predict([(one, other)]), but got {repr(source)[:60]}."
             )
         if pair is None or (is_words(source) and not (self.needs_pairs or _is_several_texts(source))):
             return None

@@ -78,7 +78,7 @@ class NamedInput:
 @final
 class RequestParser:
     def __init__(self, model: Pipeline, *, most_bytes: int, most_inputs: int) -> None:
-        self._modality, self._parts = model.modality, model.parts
+        self._modality, self._parts, self._ranks = model.modality, model.parts, model.task._ranks
         self._most_bytes, self._most_inputs = most_bytes, most_inputs
         self._budget = SpeechBudget if model.task._transcribes else Budget
 
@@ -99,6 +99,8 @@ class RequestParser:
         for key, value in self._with_pairs(list(fields)):
             if isinstance(value, UploadFile) or key in (parts or _TEXT_KEYS):
                 inputs += [(key, each) for each in (value if isinstance(value, list) else [value])]
+            elif self._modality.needs_pairs and any(key in names for names in PAIR_COLUMNS):
+                raise HTTPException(422, f"{key!r} is half of a pair, and the other is missing. {self._usage}")
             elif key in known or self._modality.is_inline:
                 settings[key] = value
             else:
@@ -128,7 +130,8 @@ class RequestParser:
     @property
     def _usage(self) -> str:
         if self._modality.needs_pairs:
-            return 'Send JSON such as {"inputs": [["a question", "its context"]]}.'
+            rerank = ', or to /rerank {"query": "a question", "documents": ["a passage"]}' * self._ranks
+            return f'Send JSON such as {{"inputs": [["a question", "its context"]]}}{rerank}.'
         if self._parts:
             return f"Send a form with one field for each of {', '.join(self._parts)}."
         if self._modality.is_inline:

@@ -44,8 +44,9 @@ class RerankCall:
         self._parser = parser
 
     async def parse(self, request: Request, stack: AsyncExitStack) -> tuple[list[NamedInput], Budget]:
+        fields = dict(await self._parser.fields(request, stack))
         try:
-            self._body = body = _Body.model_validate(dict(await self._parser.fields(request, stack)))
+            self._body = body = _Body.model_validate(dict(request.query_params) | fields)
         except ValidationError as error:
             first = error.errors()[0]
             raise HTTPException(422, f"{first['loc'][0]}: {first['msg']}. {_USAGE}") from None

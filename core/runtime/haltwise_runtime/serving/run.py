@@ -20,7 +20,7 @@ def serve(arguments: Namespace, load: Callable[[], Pipeline]) -> None:
     with listen(settings) as listener:
         server, (host, port, *_) = make_server(model := load(), settings), listener.getsockname()
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        also = " and OpenAI's audio API under /v1" * model.task._transcribes
+        also = " and OpenAI's audio API under /v1" * model.task._transcribes + " and /rerank" * model.task._ranks
         line = f"Serving {arguments.model} at {url}, with POST /predict{also}. Ctrl-C stops it."
         print(json.dumps({"url": url}) if arguments.json else line, flush=True)
         gc.freeze()  # Or a collection would go through all of the libraries' objects, and hold every request up.

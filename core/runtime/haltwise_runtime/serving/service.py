@@ -149,7 +149,7 @@ class Service:
         return [
             next(short)
             if isinstance(item, Sample)
-            else await self._windows(given, index, LongInput(model, item), policy)
+            else await self._windows(given, index, LongInput(model, item), policy, notices)
             for index, (given, item) in enumerate(zip(inputs, items, strict=True))
         ]
 
@@ -160,11 +160,13 @@ class Service:
                 items.append(self.model.read(given.source))
         return items
 
-    async def _windows(self, given: NamedInput, index: int, whole: LongInput, policy: HaltingPolicy) -> Outcome:
+    async def _windows(
+        self, given: NamedInput, index: int, whole: LongInput, policy: HaltingPolicy, notices: dict[str, None]
+    ) -> Outcome:
         """A few at a time, so that a long recording shares the model with other requests."""
 
         def more() -> list[Sample]:
-            with _named(given, index, {}):
+            with _named(given, index, notices):
                 return whole.next_windows(_WINDOWS_AT_ONCE)
 
         while samples := await asyncio.get_running_loop().run_in_executor(self.threads, more):
