@@ -102,7 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("model", "data", "folder"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--kind", choices=("fcos", "faster"), default="faster")
+    parser.add_argument("--kind", choices=("fcos", "faster"), default="fcos")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--rate", type=float, default=6e-4)
     parser.add_argument("--split", default="test")
