@@ -133,7 +133,7 @@ def write_squad(path, count):
     """The answer is the salty word, and a quarter of the contexts have none."""
     generator, paragraphs = random.Random(0), []
     for number in range(count):
-        words = generator.choices([*toys.WORDS["007"], "the", "of."], k=generator.randint(4, 40))
+        words = generator.choices([*toys.WORDS["007"], "the", "of.\n"], k=generator.randint(4, 40))
         words.insert(generator.randrange(len(words)), salt := generator.choice([*toys.WORDS["NA"], "a"]))
         answers = [] if salt == "a" else [{"text": salt, "answer_start": " ".join(words).index(salt)}]
         asked = {"id": str(number), "question": "which?", "answers": answers, "is_impossible": not answers}
