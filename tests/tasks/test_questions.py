@@ -164,7 +164,7 @@ def test_accelerate_fits_a_matcher_and_keeps_the_sources_answers(tmp_path, conve
     fast, (wanted,) = haltwise.load(tmp_path / "fast"), haltwise.load(ours).predict(pairs)
     assert fast.network.core.matcher.gains.all()
     assert vars(fast.predict(pairs, threshold=1)[0]) == approximately(vars(wanted))
-    frame = haltwise.trace(fast, data, details=False)
+    frame = haltwise.trace(fast, data, split="validation", details=False)
     assert {"question", "answer"} <= {*frame["region"]}
 
 
