@@ -15,6 +15,7 @@ from torch.func import functional_call
 from haltwise.acceleration.fitting import Trajectory, descend
 from haltwise.halting.relevance import matches_of
 from haltwise.interfaces.network import Network
+from haltwise.model.exits import floored
 from haltwise.model.matching import NEVER, Matcher, Matches
 from haltwise.model.stopping import Running
 from haltwise.progress import tracked
@@ -83,7 +84,7 @@ def _joined(inputs: Sequence[_Contest]) -> _Contest:
 def _fit(matcher: Matcher, contests: Sequence[_Contest], seconds: float, *, are_scores: bool) -> dict[str, Tensor]:
     """One step's weights. Scores come out in units of their own error, so that one threshold suits every step."""
     rows = torch.cat([each.matches.query[each.matches.is_query] for each in contests[:200]])
-    spread = (rows.std(dim=0) + rows.std(dim=0).median() / 4 + 1e-3).nan_to_num(1)[:, None]
+    spread = floored(rows.std(dim=0)).nan_to_num(1)[:, None]
     probe, gains = (nn.Parameter(torch.zeros_like(each[:1])) for each in (matcher.probes, matcher.gains))
     centre = rows.mean(dim=0).nan_to_num()
 

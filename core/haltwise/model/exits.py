@@ -62,14 +62,18 @@ class Exit(nn.Module):
 
     def standardise(self, rows: Tensor) -> None:
         """Early layers give every input much the same read-out, in which what tells inputs apart would be lost."""
-        spread = rows.std(dim=0, correction=0)
         self.centre.copy_(rows.mean(dim=0))
-        self.spread.copy_(spread + spread.median() / 4 + 1e-3)
+        self.spread.copy_(floored(rows.std(dim=0, correction=0)))
 
     def forward(self, rows: Tensor) -> Tensor:
         plain = F.layer_norm((rows - self.centre) / self.spread, rows.shape[-1:])
         change: Tensor = self.narrow(F.gelu(self.widen(plain)))
         return change.addcmul(rows, self.gain)
+
+
+def floored(spread: Float[Tensor, " width"]) -> Float[Tensor, " width"]:
+    """The channels' deviations, to divide by: one that barely varies is not blown up."""
+    return spread + spread.median() / 4 + 1e-3
 
 
 def _unchanged(rows: Tensor) -> Tensor:

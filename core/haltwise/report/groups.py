@@ -91,8 +91,8 @@ def _details(members: Sequence[Profile]) -> StreamDetails | None:
     overall, changes = [each.overall for each in known if each.overall], dict[str, Any]()
     for kind in ("fixed", "noise"):
         curves = [getattr(each, kind) for each in known]
-        *rows, _ = [*zip(*curves, strict=False)] or [()]
-        rows += [tuple(each[-1] for each in curves)] if all(curves) else []  # Each seed's own full depth.
+        count = min(map(len, curves))  # Caps may differ, so each seed keeps its last point, which is its full depth.
+        rows = zip(*(each[: count - 1] + each[-1:] for each in curves), strict=True) if count else ()
         changes[kind] = [_point(each, "mean_steps" if kind == "noise" else "quality") for each in rows]
     for kind in ("adaptive", "shuffled"):
         changes[kind] = _thresholds(members, [getattr(each, kind) for each in known])

@@ -78,10 +78,11 @@ class Windows:
 
 def read_input(modality: Reading, task: Answering, source: Any) -> Any:
     """A sample of the modality's own kind, or `Windows`."""
-    if task._ranks and has_passages(source):
+    is_list = modality.takes_pairs and has_passages(source)
+    if is_list and task._ranks:
         next(iter(passages := Windows(modality, source)))  # Faults show in the first.
         return passages
-    if not task.joins_for(modality) or (modality.takes_pairs and has_passages(source)):
+    if is_list or not task.joins_for(modality):
         return modality.read(source)
     first, *more = islice(modality.read_windows(source), 2)
     return Windows(modality, source) if more else first
@@ -136,8 +137,7 @@ class Pipeline(ABC):
         """With these of its task's options for one call. `None` leaves one as it is."""
         changes = {name: each for name, each in asked.items() if each is not None and name in self.task.adjustable}
         for name in (name for name, each in asked.items() if each and name not in (*changes, *_HINTS)):
-            user = "a reranker" if name == "top_k" else "Whisper"
-            raise HaltwiseError(f"{name} is for {user}, and this model's task is {self.names['task']}.")
+            raise HaltwiseError(f"{name} is for Whisper, and this model's task is {self.names['task']}.")
         return self._with_task_options(changes) if changes else self
 
     def read(self, source: Any) -> Any:

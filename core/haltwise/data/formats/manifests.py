@@ -130,7 +130,7 @@ class TableReader(Reader):
                 source = dict(zip(parts.values(), sources, strict=True)) if parts else sources[0]
             target = None if target_column is None else cells[target_column].strip()
             try:
-                target = graded(source, target, target_column)
+                target = graded(source, target, target_column) if pair else target
             except HaltwiseError as fault:
                 error = str(fault)
             yield Example(

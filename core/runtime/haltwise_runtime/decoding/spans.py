@@ -50,8 +50,8 @@ class SpanDecoder(Decoder):
         reach = min(self.options.max_answer_tokens, len(places))
         sums = starts[:, None] + sliding_window_view(np.append(ends, [-np.inf] * (reach - 1)), reach)
         first, length = divmod(int(sums.argmax()), reach)
-        text = wording.text[(start := int(spans[words == words[first], 0][0])) :]
-        text = text[: spans[words == words[first + length], 1][-1] - start]
+        start, end = int(spans[words == words[first], 0][0]), int(spans[words == words[first + length], 1][-1])
+        text = wording.text[start:end]
         start += len(text) - len(text.lstrip()) - wording.second
         best, null, text = float(sums.max()), float(logits[0].sum()), text.strip()
         return {

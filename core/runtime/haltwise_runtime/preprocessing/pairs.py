@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple, final
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.pairs import BETWEEN, as_one_text
@@ -21,10 +21,6 @@ class _Tokens(NamedTuple):
     ids: list[int]
     spans: list[Span]
     words: Sequence[int | None]
-
-    @staticmethod
-    def of(encoding: Encoding) -> "_Tokens":
-        return _Tokens(encoding.ids, encoding.offsets, encoding.word_ids)
 
     def part(self, start: int, end: int) -> "_Tokens":
         return _Tokens(self.ids[start:end], self.spans[start:end], self.words[start:end])
@@ -82,13 +78,13 @@ class PairReader:
             yield self._sample(asked, tokens.part(start, start + room), wording, self._segment, True)
 
     def _encoded(self, text: str) -> _Tokens:
-        return _Tokens.of(self._tokenizer.encode(text, add_special_tokens=False))
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return _Tokens(encoding.ids, encoding.offsets, encoding.word_ids)
 
     def _first(self, text: str) -> list[int]:
         if not text.strip():
             raise HaltwiseError("the query, which is the first text of a pair, is empty.")
-        ids: list[int] = self._tokenizer.encode(self._prompt + text, add_special_tokens=False).ids
-        return ids
+        return self._encoded(self._prompt + text).ids
 
     def _cut(self, first: list[int], second: str) -> tuple[list[int], _Tokens]:
         """The longer text gives way, down to half of the room: `longest_first`, as transformers calls it."""
@@ -107,9 +103,9 @@ class PairReader:
         values = np.array(before + second.ids + self._closing, np.int32)
         values[len(before) :] = ~values[len(before) :]
         ids, places = np.zeros(len(values), np.int32), [(0, len(wording.text))]
-        is_cut = segment != "input" and bool(second.ids)
-        spans = [(start + shift, end + shift) for start, end in second.spans] if is_cut or has_pieces else []
-        if is_cut:
+        is_segmented = segment != "input" and bool(second.ids)
+        spans = [(start + shift, end + shift) for start, end in second.spans] if is_segmented or has_pieces else []
+        if is_segmented:
             own, places = segmented(segment, wording.text, spans, second.words)
             ids[len(before) :], places = np.array(own + own[-1:] * after) + 1, [(0, shift - len(BETWEEN)), *places]
         if has_pieces:
