@@ -61,5 +61,7 @@ class VitEmbedding(haltwise.Encoder):
         options, positions = self.options, self.positions.permute(2, 0, 1)[None]
         patches: Tensor = self.embed(standardised(values, options.pixel_mean, options.pixel_std))
         if patches.shape[2:] != positions.shape[2:]:
+            if positions.is_mps and options.antialias:  # MPS has no gradient for it in torch 2.11.
+                positions = positions.cpu()
             positions = F.interpolate(positions, patches.shape[2:], mode="bicubic", antialias=options.antialias)
-        return (patches + positions).permute(0, 2, 3, 1)
+        return (patches + positions.to(patches.device)).permute(0, 2, 3, 1)

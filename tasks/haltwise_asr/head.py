@@ -43,10 +43,14 @@ class CtcHead(haltwise.Head):
     def loss(self, output: Emissions, targets: Sequence[Sequence[int]]) -> Float[Tensor, " batch"]:
         """Nats a unit. Clips that are too short were listed before training; here only a faster tempo makes one so."""
         logs = output.log_probabilities.transpose(0, 1)
+        logs = logs.cpu() if logs.is_mps else logs  # MPS has no CTC in torch 2.11.
         ids = torch.tensor(list(chain.from_iterable(targets)), dtype=torch.long, device=logs.device)
-        counts = torch.tensor([len(each) for each in targets], device=logs.device)
-        nats = F.ctc_loss(logs, ids, output.lengths, counts, BLANK, reduction="none", zero_infinity=self.training)
-        return nats / counts.clamp(min=1)
+        counts, lengths = (
+            torch.tensor([len(each) for each in targets], device=logs.device),
+            output.lengths.to(logs.device),
+        )
+        nats = F.ctc_loss(logs, ids, lengths, counts, BLANK, reduction="none", zero_infinity=self.training)
+        return (nats / counts.clamp(min=1)).to(output.log_probabilities.device)
 
     def doubts(self, tokens: Float[Tensor, "*token dim"]) -> Float[Tensor, "*token doubt"]:
         """The chance that the best symbol is wrong, and that the frame is no blank."""

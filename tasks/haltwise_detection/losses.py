@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 _CELLS_AN_OBJECT = 9
 _BOX_WEIGHT = 2.0
@@ -37,53 +38,58 @@ class Truth:
 
 
 def detection_loss(proposals: Proposals, truths: Sequence[Truth]) -> Float[Tensor, " batch"]:
-    """GIoU for boxes, and quality focal loss (Li et al. 2020), under which a score learns its box's overlap."""
-    logits, device = proposals.logits, proposals.logits.device
-    counts = logits.new_zeros(len(truths))
-    is_counted = ~proposals.is_padding[..., None].expand_as(logits)
-    matches = []
-    for image, truth in enumerate(truths):
-        boxes, labels, is_ignored = truth.boxes.to(device), truth.labels.to(device), truth.is_ignored.to(device)
-        centres = proposals.centres[image].masked_fill(proposals.is_padding[image, :, None], _FAR)
-        cells, objects = assign(centres, boxes[~is_ignored], proposals.cell_size)
-        matches.append(
-            (torch.full_like(cells, image), cells, boxes[~is_ignored][objects], labels[~is_ignored][objects])
-        )
-        counts[image] = len(cells)
-        if truth.is_ignored.any():
-            is_inside = ((centres[:, None] >= boxes[is_ignored, :2]) & (centres[:, None] <= boxes[is_ignored, 2:])).all(
-                2
-            )
-            inside, region = is_inside.nonzero(as_tuple=True)
-            is_counted[image, inside, labels[is_ignored][region]] = False
-    images, cells, boxes, labels = map(torch.cat, zip(*matches, strict=True))
-    is_counted[images, cells, labels] = True
+    """GIoU for boxes, and quality focal loss (Li et al. 2020), under which a score learns its box's overlap.
 
-    overlap, general = aligned_iou(proposals.boxes[images, cells], boxes)
-    wanted = torch.zeros_like(logits).index_put_((images, cells, labels), overlap.detach())
+    No shape depends on what matches, so a GPU never has to report back.
+    """
+    logits, (boxes, labels, is_object, is_ignored) = proposals.logits, _padded(truths, proposals.logits.device)
+    centres = proposals.centres.masked_fill(proposals.is_padding[..., None], _FAR)
+    cells, is_match = assign(centres, boxes, is_object, proposals.cell_size)
+    chosen = torch.arange(len(truths), device=logits.device)[:, None, None], cells
+    overlap, general = aligned_iou(proposals.boxes[chosen], boxes[:, :, None])
+    places = (cells * logits.shape[2] + labels[..., None]).flatten(1)
+
+    def spread(values: Float[Tensor, "batch box match"]) -> Float[Tensor, "batch cell label"]:
+        return (
+            torch.zeros_like(logits).flatten(1).scatter_add(1, places, (values * is_match).flatten(1)).view_as(logits)
+        )
+
+    wanted, is_counted = spread(overlap.detach()), ~proposals.is_padding[..., None]
+    if any(each.is_ignored.any() for each in truths):
+        is_inside = ((centres[:, None] >= boxes[:, :, None, :2]) & (centres[:, None] <= boxes[:, :, None, 2:])).all(3)
+        is_of_class = labels[..., None] == torch.arange(logits.shape[2], device=logits.device)
+        crowds = is_inside.float().mT @ (is_of_class & is_ignored[..., None]).float()
+        is_counted = is_counted & ((crowds == 0) | (spread(torch.ones_like(overlap)) > 0))
     focal = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * (logits.sigmoid() - wanted).square()
-    totals = (focal * is_counted).sum(dim=(1, 2)).index_add(0, images, _BOX_WEIGHT * (1 - general))
-    return totals / counts.clamp(min=_CELLS_AN_OBJECT)
+    totals = (focal * is_counted).sum(dim=(1, 2)) + _BOX_WEIGHT * ((1 - general) * is_match).sum(dim=(1, 2))
+    return totals / is_match.sum(dim=(1, 2)).clamp(min=_CELLS_AN_OBJECT)
+
+
+def _padded(truths: Sequence[Truth], device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """By image and box, in one upload: the boxes, their labels, and whether each is an object, or ignored."""
+    rows = [torch.column_stack([each.boxes, each.labels, ~each.is_ignored, each.is_ignored]) for each in truths]
+    table = F.pad(pad_sequence(rows, batch_first=True), (0, 0, 0, 1)).to(device)  # So that there is at least one.
+    return table[..., :4], table[..., 4].long(), table[..., 5] > 0, table[..., 6] > 0
 
 
 def assign(
-    centres: Float[Tensor, "cell 2"], boxes: Float[Tensor, "box 4"], cell_size: float
-) -> tuple[Int[Tensor, " match"], Int[Tensor, " match"]]:
-    """Cells and their objects. Each object asks for the cells nearest its middle, and the nearest object wins a cell.
+    centres: Float[Tensor, "batch cell 2"],
+    boxes: Float[Tensor, "batch box 4"],
+    is_object: Bool[Tensor, "batch box"],
+    cell_size: float,
+) -> tuple[Int[Tensor, "batch box match"], Bool[Tensor, "batch box match"]]:
+    """The cells nearest each object's middle, and which of them it gets. The nearest object wins a cell.
 
     Cells must lie in the box, or else next to its middle, so that an object smaller than a cell has some too.
     """
-    if len(boxes) == 0:
-        return (nothing := boxes.new_zeros(0, dtype=torch.long)), nothing
-    middles, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
-    distances, cells = torch.cdist(middles, centres, compute_mode="donot_use_mm_for_euclid_dist").topk(
-        min(_CELLS_AN_OBJECT, len(centres)), dim=1, largest=False
-    )
-    is_near = ((centres[cells] - middles[:, None]).abs() <= halves.clamp(min=cell_size)[:, None]).all(dim=2)
-    claims = boxes.new_full((len(boxes), len(centres)), _FAR).scatter_(1, cells, distances.masked_fill(~is_near, _FAR))
-    nearest, objects = claims.min(dim=0)
-    (matched,) = (nearest < _FAR).nonzero(as_tuple=True)
-    return matched, objects[matched]
+    middles, halves = (boxes[..., 2:] + boxes[..., :2]) / 2, (boxes[..., 2:] - boxes[..., :2]) / 2
+    apart = torch.cdist(middles, centres, compute_mode="donot_use_mm_for_euclid_dist")
+    distances, cells = apart.topk(min(_CELLS_AN_OBJECT, centres.shape[1]), dim=2, largest=False)
+    images, own = (torch.arange(count, device=cells.device)[:, None] for count in cells.shape[:2])
+    offsets = (centres[images[..., None], cells] - middles[:, :, None]).abs()
+    is_near = (offsets <= halves.clamp(min=cell_size)[:, :, None]).all(dim=3) & is_object[..., None]
+    owners = apart.fill_(_FAR).scatter_(2, cells, distances.masked_fill(~is_near, _FAR)).min(dim=1).indices
+    return cells, is_near & (owners[images[..., None], cells] == own)
 
 
 def aligned_iou(first: Float[Tensor, "*box 4"], second: Float[Tensor, "*box 4"]) -> tuple[Tensor, Tensor]:

@@ -167,8 +167,9 @@ CENTRES = torch.cartesian_prod(*[torch.arange(4.0, 32, 8)] * 2)
 
 
 def test_tiny_objects_in_one_token_each_get_a_cell():
-    cells, objects = assign(CENTRES, torch.tensor([[1.0, 1, 3, 3], [13, 1, 15, 3], [9, 13, 11, 15]]), 8)
-    owners = {tuple(CENTRES[cell].tolist()): each for cell, each in zip(cells, objects.tolist(), strict=True)}
+    boxes = torch.tensor([[[1.0, 1, 3, 3], [13, 1, 15, 3], [9, 13, 11, 15], [3, 3, 5, 5]]])
+    (cells,), (is_match,) = assign(CENTRES[None], boxes, torch.tensor([[True, True, True, False]]), 8)
+    owners = {tuple(CENTRES[cells[box, n]].tolist()): box for box, n in is_match.nonzero().tolist()}
     assert (owners[4, 4], owners[12, 4], owners[12, 12]) == (0, 1, 2)
 
 

@@ -15,7 +15,7 @@ from haltwise.interfaces.network import Network
 from haltwise.interfaces.samples import Batch, scaled
 from haltwise.model.continuation import Continuation
 from haltwise.model.state import State
-from haltwise.model.stopping import Running, Scorer, Scores, forced_depths
+from haltwise.model.stopping import Running, Scorer, Scores, Step, forced_depths
 from haltwise.model.tokens import Tokens
 from haltwise_runtime.policy import Finished, Outcome, Request
 from haltwise_runtime.ranking import trailing
@@ -102,7 +102,9 @@ class Runner:
 
 
 def _trailing(scorer: Callable[[Running], Scores], top_k: int | None, running: Running) -> Scores:
-    gaps = trailing(scorer(running).values.numpy(force=True), running.inputs.numpy(force=True), top_k)
+    step = running._surroundings
+    assert isinstance(step, Step)
+    gaps = trailing(scorer(running).values.numpy(force=True), step.active.inputs, top_k)
     return Scores(torch.from_numpy(gaps), _are_logits=True)
 
 

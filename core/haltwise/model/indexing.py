@@ -30,7 +30,11 @@ class PaddedIndex(base.PaddedIndex):
 
 
 def to_device(array: NDArray[Any], like: Tensor) -> Tensor:
-    return torch.from_numpy(array) if like.is_cpu else torch.from_numpy(array).to(like.device)
+    """A copy from pinned memory joins a GPU's queue. Any other would wait until that queue is empty."""
+    tensor = torch.from_numpy(array)
+    if like.is_cuda:
+        return tensor.pin_memory().to(like.device, non_blocking=True)
+    return tensor if like.is_cpu else tensor.to(like.device)
 
 
 def upload(like: Tensor, *indices: Indices) -> Sequence[Tensor]:

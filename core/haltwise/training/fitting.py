@@ -17,10 +17,10 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from haltwise.inference.loaded import choose_device
 from haltwise.progress import say
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
+from haltwise.training.launching import own_device
 from haltwise.training.module import HaltingModule
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.reporting import Reporter
@@ -64,8 +64,10 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
         max_time=None,
         limit_train_batches=None,
     )
+    place = own_device(options, device, group)
+    if options.accelerator == "auto" and place.type == "cpu":
+        arguments["accelerator"] = "cpu"
     if options.precision == "auto":
-        place = device or choose_device("cpu" if options.accelerator == "cpu" else None)
         arguments["precision"] = "bf16-mixed" if _has_bfloat16(place) else "32-true"
         say(f"Training in {arguments['precision']}, which suits this {place.type}.")
     if device is not None:

@@ -26,6 +26,7 @@ import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from haltwise.config.schema import Trainer
+from haltwise.inference.loaded import choose_device
 from haltwise.progress import say, silence
 from haltwise.training.process_group import ProcessGroup
 from haltwise_runtime.errors import HaltwiseError, describe, diverted_notices
@@ -42,7 +43,8 @@ def launch(work: Callable[[ProcessGroup], _Result], options: Trainer, device: to
     """Do `work` in every process that the settings ask for, and return this one's result."""
     kind = options.accelerator if device is None else device.type
     is_cuda = kind in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-    backend, count = "cpu:gloo,cuda:nccl" if is_cuda else "gloo", _count_devices(options, device, is_cuda=is_cuda)
+    backend = "cpu:gloo,cuda:nccl" if is_cuda and dist.is_nccl_available() else "gloo"  # Windows has no NCCL.
+    count = _count_devices(options, device, is_cuda=is_cuda)
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() and _number("WORLD_SIZE") > 1:
         return _join_torchrun(work, backend, count, options.num_nodes)
     if count * options.num_nodes == 1:
@@ -53,6 +55,17 @@ def launch(work: Callable[[ProcessGroup], _Result], options: Trainer, device: to
         rendezvous = None if options.num_nodes > 1 else str(Path(scratch, "rendezvous"))
         with _workers(work, group, backend, rendezvous, Path(scratch)) as workers:
             return join_group(work, group, backend, rendezvous, workers)
+
+
+def own_device(options: Trainer, device: torch.device | None, group: ProcessGroup) -> torch.device:
+    """That of this process. Only CUDA has one for each, so elsewhere, as on a Mac, several processes take the CPU."""
+    place = device or choose_device("cpu" if options.accelerator == "cpu" else None)
+    if place.type != "cuda":
+        return place if group.size == 1 or device else torch.device("cpu")
+    if place.index is not None:
+        return place
+    is_listed = isinstance(options.devices, list) and len(options.devices) == group.node_size
+    return torch.device("cuda", options.devices[group.local_rank] if is_listed else group.local_rank)  # type: ignore[index]
 
 
 def join_group(

@@ -97,7 +97,8 @@ def make_optimizer(
             kind = "decayed"
         groups[kind].setdefault("params", []).append(weight)
     used = [{**group, "lr": group["peak_lr"]} for group in groups.values() if "params" in group]
-    return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=is_fused)
+    fused = is_fused or None  # False would also switch off torch's `foreach` path.
+    return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=fused)
 
 
 def training_progress(updates: int, total_updates: float, seconds: float, max_seconds: float | None) -> float:

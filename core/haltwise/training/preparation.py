@@ -79,13 +79,13 @@ def prepare(
     inits: Sequence[InitCheckpoint] = (),
     stream: str = ALONE,
     like: RunFingerprint | None = None,
+    device: torch.device | None = None,
 ) -> Prepared:
-    """With `like`, the data and the settings must be the ones that it was made from."""
+    """With `like`, the data and the settings must be the ones that it was made from. A teacher runs on `device`."""
     own = next((each for each in inits if each.stream == stream), inits[0] if inits else None)
     with reporting():
-        found = _prepare(
-            layers if own is None else with_task_of(own, layers, registry), data, registry, inits, stream, like
-        )
+        its_layers = layers if own is None else with_task_of(own, layers, registry)
+        found = _prepare(its_layers, data, registry, inits, stream, like, device)
     modality = found.loaded.config.modality.name or ""
     hint = None if inits or stream else layers.given("auto", modality, "init")
     given = {**(layers.given("task") or {}), **(layers.given("by_modality", modality, "task") or {})}
@@ -99,13 +99,14 @@ def _prepare(
     inits: Sequence[InitCheckpoint],
     stream: str,
     like: RunFingerprint | None,
+    device: torch.device | None,
 ) -> Prepared:
     """Each stage goes on without the examples that failed in the one before, to find the rest of the problems."""
     for requirement in layers.resolve().requires:
         registry.require(requirement)
     choose_objective(layers.resolve(), registry)  # A mistake here should not wait for the data.
     if layers.resolve().data.labels == "model":
-        config, examples = labelled_by(inits, stream, layers, data, registry)
+        config, examples = labelled_by(inits, stream, layers, data, registry, device)
     else:
         finds_pairs = like is None or "modality.pairs" in like.settings  # A run of format 1 goes on with one text.
         config, examples = recognise(layers, data, registry, finds_pairs=finds_pairs)
@@ -205,7 +206,11 @@ def _encode(loaded: LoadedModel, sample: Sample) -> Tokens:
 
 
 def prepare_streams(
-    layers: Layers, data: DataSource, registry: Registry, like: Mapping[str, RunFingerprint] | None = None
+    layers: Layers,
+    data: DataSource,
+    registry: Registry,
+    like: Mapping[str, RunFingerprint] | None = None,
+    device: torch.device | None = None,
 ) -> dict[str, Prepared]:
     sources, prepared = data_by_stream(layers.streams(), data), {}
     if like is not None and list(like) != list(sources):
@@ -222,7 +227,8 @@ def prepare_streams(
                 its_layers.resolve()
         for name, its_layers in streams.items():
             with located(f"stream {name}") if name else nullcontext():
-                prepared[name] = prepare(its_layers, sources[name], registry, inits, name, like[name] if like else None)
+                its_like = like[name] if like else None
+                prepared[name] = prepare(its_layers, sources[name], registry, inits, name, its_like, device)
     share(each.loaded for each in prepared.values())
     for loaded in (each.loaded for each in prepared.values()):
         for weight in (weight for part in loaded.config.freeze for weight in loaded.network.part(part)):

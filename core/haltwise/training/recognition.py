@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from haltwise.config.layers import Layers
 from haltwise.config.schema import Config
 from haltwise.data.datasets import source_of
@@ -14,7 +16,6 @@ from haltwise.evaluation.scoring import run_depth
 from haltwise.inference.assembly import build
 from haltwise.inference.datasets import unlabelled_examples
 from haltwise.inference.folder import check_stream
-from haltwise.inference.loaded import choose_device
 from haltwise.inference.predictor import Model
 from haltwise.interfaces.fusion import FUSED, part_of
 from haltwise.interfaces.modality import Modality
@@ -22,6 +23,8 @@ from haltwise.interfaces.task import Task
 from haltwise.progress import say
 from haltwise.registry.registry import Registry
 from haltwise.training.init_checkpoint import InitCheckpoint
+from haltwise.training.launching import own_device
+from haltwise.training.process_group import ProcessGroup
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.examples import Example
 from haltwise_runtime.options import Component, options_of
@@ -137,7 +140,12 @@ def _infer_modality(
 
 
 def labelled_by(
-    inits: Sequence[InitCheckpoint], stream: str, layers: Layers, data: DataSource, registry: Registry
+    inits: Sequence[InitCheckpoint],
+    stream: str,
+    layers: Layers,
+    data: DataSource,
+    registry: Registry,
+    device: torch.device | None,
 ) -> tuple[Config, list[Example]]:
     """At its full depth. Labels that the data may have are not read, and nor is its test split."""
     if not inits:
@@ -148,7 +156,7 @@ def labelled_by(
     if config.task.name != init.config.task.name:
         raise HaltwiseError(f"{init.name} answers the task {init.config.task.name!r}, not {config.task.name!r}.")
     teacher = replace(teacher, config=teacher.config.model_copy(update={"data": config.data}))  # For its columns.
-    teacher.network.to(choose_device(None if config.trainer.accelerator != "cpu" else "cpu"))
+    teacher.network.to(own_device(config.trainer, device, ProcessGroup()))
     examples = unlabelled_examples(Model({init.stream: teacher}, init.folder), data)
     examples = [each for each in examples if each.split != "test"]
     store = SampleStore(examples, teacher.modality, teacher.task, channels=teacher.channels, is_labelled=False)

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +21,7 @@ from haltwise.outputs import claiming
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins, Registry
 from haltwise.training.checkpoint import Checkpoint, checkpoint_to_resume
-from haltwise.training.launching import launch
+from haltwise.training.launching import launch, own_device
 from haltwise.training.preparation import Prepared, data_by_stream, prepare_streams
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.summary import closing, opening, warn_about_choice
@@ -131,16 +131,17 @@ class TrainingRun:
 
     def _prepare(self, group: ProcessGroup) -> tuple[dict[str, Prepared], Checkpoint]:
         """First rank 0, and then the others to match it, so that only its disk need hold the checkpoint."""
-        first = group.on_rank_zero(self._prepare_first)
+        place = own_device(self.layers.trainer(), self.device, group)
+        prepare = partial(prepare_streams, self.layers, self.data, self.registry, device=place)
+        first = group.on_rank_zero(partial(self._prepare_first, prepare))
         checkpoint = group.broadcast(first and first[1])
         assert checkpoint is not None
-        prepare = partial(prepare_streams, self.layers, self.data, self.registry, checkpoint.fingerprints)
-        streams = group.each(lambda: first[0] if first else prepare())
+        streams = group.each(lambda: first[0] if first else prepare(checkpoint.fingerprints))
         return streams, checkpoint
 
-    def _prepare_first(self) -> tuple[dict[str, Prepared], Checkpoint]:
+    def _prepare_first(self, prepare: Callable[..., dict[str, Prepared]]) -> tuple[dict[str, Prepared], Checkpoint]:
         earlier = checkpoint_to_resume(self.folder, resume=self.resume, overwrite=self.overwrite)
-        streams = prepare_streams(self.layers, self.data, self.registry, earlier and earlier.fingerprints)
+        streams = prepare(earlier and earlier.fingerprints)
         if self.same_as is not None and any(each.record["train"] != self.same_as["train"] for each in streams.values()):
             raise HaltwiseError("a baseline needs the data that the model was trained on. Give that as --data.")
         fingerprints = {name: each.fingerprint for name, each in streams.items()}
