@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DATA ?= $(HALTWISE_DATA)
+BENCH = $(BIN)/python tests/benchmarks/run.py "$(or $(DATA),$(error set DATA; see docs/benchmarks.md))" runs/bench $(if $(ONLY),--only $(ONLY))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo quick test lint format docs
+.PHONY: install demo quick test lint format docs bench gpu
 
 install: $(INSTALLED)
 
@@ -26,9 +28,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
 
 docs: install
 	$(BIN)/haltwise plugins list --markdown > docs/options.md
+	$(BIN)/mkdocs build
+
+bench: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
+	$(BENCH)
+
+gpu: test
+	$(BENCH) --device cuda
 
 format: install
 	$(BIN)/ruff format .

@@ -62,9 +62,9 @@ def with_overrides(real, more):
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_run(run):
+def test_the_first_tutorials_commands_run(run):
     toys.write_csv(Path("reviews.csv"), [("text", "label"), *toys.texts(20)])
-    train, predict, evaluate, calibrate, bench, compare = commands("README.md")
+    train, predict, evaluate, calibrate, bench, compare = commands("docs/start.md")
     run(train)
     results = haltwise.load("runs/reviews").predict(["Arrived broken", "Works a treat"])
     assert [each[:2] for each in cells(run(predict))] == [[each.input, f"label={each.label}"] for each in results]
@@ -78,9 +78,9 @@ def test_the_readmes_commands_run(run):
 
 
 @pytest.mark.slow
-def test_the_readmes_python_runs():
+def test_the_first_tutorials_python_runs():
     names = {}
-    exec(toys.blocks("README.md", "python")[0], names)
+    exec(toys.blocks("docs/start.md", "python")[0], names)
     assert names["result"].label in toys.WORDS
 
 

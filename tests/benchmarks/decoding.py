@@ -1,29 +1,41 @@
-"""A language model's tokens a second as it writes: halting, beside full depth and every fixed depth.
-
-python tests/benchmarks/decoding.py MODEL
-"""
+"""A language model's characters a second as it writes: halting, beside every fixed depth."""
 
 import random
 import statistics
-import sys
 import time
+
+from harness import ratio
 
 import haltwise
 
-TOKENS, ROUNDS = 256, 5
+TOKENS, ROUNDS = 256, 7
 NAMES, WORDS = ("KING", "QUEEN", "ROMEO", "Nurse"), ("O", "I", "A", "My", "No", "Why", "How", "The")
 PROMPTS = [f"{name}:\n{word}" for name in NAMES for word in WORDS]
 
-model = haltwise.load(sys.argv[1], overrides={"task.max_tokens": TOKENS, "task.seed": 0})
-for batch in (1, 32):
-    prompts = PROMPTS[: max(batch, 4)]
-    seconds, depths = {steps: [] for steps in (None, *range(1, model.max_steps + 1))}, {}
+
+def generation(harness):
+    data, trained = harness.data / "tinyshakespeare", harness.trained("shakespeare", *["tinyshakespeare"] * 2)
+    overrides = {"task.max_tokens": TOKENS, "task.seed": 0}
+    model = haltwise.load(trained._folder, device=harness.device, precision=harness.precision, overrides=overrides)
+    depths = {"halting": None, "full": model.max_steps, "fixed": model._loaded.calibration.validation["fixed_steps"]}
+    scores = {name: haltwise.evaluate(model, data, steps=steps) for name, steps in depths.items()}
+    return {
+        "metric": "loss",
+        "rows": {
+            name: {"quality": {"value": e["metrics"]["loss"]}, "steps": e["mean_steps"]} for name, e in scores.items()
+        },
+        "speeds": {size: _speeds(model, depths, size) for size in (32, 1)},
+    }
+
+
+def _speeds(model, depths, batch_size):
+    prompts, seconds = PROMPTS[: max(batch_size, 4)], {name: [] for name in depths}
     for turn in range(ROUNDS + 1):  # Each round has a new order, and the first is a warm-up.
-        for steps in random.Random(turn).sample(list(seconds), len(seconds)):
+        for name in random.Random(turn).sample(list(depths), len(depths)):
             start = time.perf_counter()
-            results = model.predict(prompts, batch_size=batch, steps=steps)
-            seconds[steps] += [time.perf_counter() - start] * bool(turn)
-            depths[steps] = statistics.fmean(depth for each in results for depth in each.steps)
-    rates = {steps: len(prompts) * TOKENS / statistics.median(each) for steps, each in seconds.items()}
-    fixed = ", ".join(f"{rates[steps]:,.0f} at {steps}" for steps in range(1, model.max_steps + 1))
-    print(f"batch {batch}: halting {rates[None]:,.0f} at {depths[None]:.2f} steps; fixed {fixed}", flush=True)
+            model.predict(prompts, batch_size=batch_size, steps=depths[name])
+            seconds[name] += [time.perf_counter() - start] * bool(turn)
+    return {
+        "ms": {name: 1000 * statistics.median(each) / (len(prompts) * TOKENS) for name, each in seconds.items()},
+        "against": {name: ratio(seconds[name], seconds["halting"]) for name in ("full", "fixed")},
+    }

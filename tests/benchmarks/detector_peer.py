@@ -1,38 +1,36 @@
-"""A detector of ours beside one of torchvision's on timm's pretrained ResNet-18, trained as long.
+"""Our detector from DINOv2 beside torchvision's FCOS on timm's pretrained ResNet-18, trained as long.
 
-Run on an idle machine:
-
-    python tests/benchmarks/detector_peer.py MODEL DATA FOLDER [--kind fcos|faster] [--minutes 30] [--split test]
-
-The peer is trained into FOLDER, or found there. It has our splits, our augmentation, our scoring, bfloat16
-where ours trains in that, and the images' own resolution.
-Both are timed from decoded images to boxes, taking turns, and each at its best batch size.
+The peer has our splits, our augmentation, our scoring, bfloat16 where ours trains in that, and the images' own
+resolution. In trials of four minutes, Faster R-CNN was level with it on validation.
+Both are timed in float32, from decoded images to boxes, taking turns.
 """
 
-import argparse
 import random
 import time
 from collections import OrderedDict
 from itertools import pairwise
-from pathlib import Path
 
 import timm
 import torch
-from torchvision.models.detection import FCOS, FasterRCNN
+from detectors import dinov2
+from harness import ratio
+from racing import quality
+from torchvision.models.detection import FCOS
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops import FeaturePyramidNetwork
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-import haltwise
 from haltwise.config.layers import read_layers
+from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.timing import time_runs
 from haltwise.inference.datasets import split_store
 from haltwise.registry.registry import Registry
 from haltwise.training.optimizer import learning_rate_factor
 from haltwise.training.preparation import prepare
+from haltwise_runtime.policy import Outcome
 
-STRIDES, CHANNELS, BATCH = (8, 16, 32), 96, 4
+STRIDES, CHANNELS, BATCH, RATE = (8, 16, 32), 96, 4, 6e-4
 
 
 class Backbone(torch.nn.Module):
@@ -50,24 +48,11 @@ class Backbone(torch.nn.Module):
         return OrderedDict((name, each.float()) for name, each in maps.items())
 
 
-def detector(kind, classes, size):
-    """With light heads and few proposals, which on a CPU buy more in updates than they lose."""
-    sizes = {"min_size": size, "max_size": size}
-    if kind == "fcos":
-        anchors = AnchorGenerator([(each,) for each in STRIDES], [(1.0,)] * len(STRIDES))
-        head = FCOSHead(CHANNELS, 1, classes + 1, num_convs=2)
-        return FCOS(Backbone(), classes + 1, anchor_generator=anchors, head=head, score_thresh=0.05, **sizes)
-    return FasterRCNN(
-        Backbone(),
-        classes + 1,
-        rpn_anchor_generator=AnchorGenerator([(2 * s, 3 * s) for s in STRIDES], [(0.5, 1, 2)] * len(STRIDES)),
-        box_roi_pool=MultiScaleRoIAlign(list(map(str, STRIDES)), 7, 2),
-        rpn_post_nms_top_n_train=300,
-        rpn_post_nms_top_n_test=50,
-        box_batch_size_per_image=64,
-        box_score_thresh=0.01,
-        **sizes,
-    )
+def detector(classes, size):
+    """With a light head, which on a CPU buys more in updates than it loses."""
+    anchors = AnchorGenerator([(each,) for each in STRIDES], [(1.0,)] * len(STRIDES))
+    head, sizes = FCOSHead(CHANNELS, 1, classes + 1, num_convs=2), {"min_size": size, "max_size": size}
+    return FCOS(Backbone(), classes + 1, anchor_generator=anchors, head=head, score_thresh=0.05, **sizes)
 
 
 def train(peer, stream, seconds, rate):
@@ -98,26 +83,19 @@ def folded(peer):
     return peer.to(memory_format=torch.channels_last)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("model", "data", "folder"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--kind", choices=("fcos", "faster"), default="fcos")
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--rate", type=float, default=6e-4)
-    parser.add_argument("--split", default="test")
-    arguments = parser.parse_args()
+def detection_peer(harness):
+    """Each side's time is at its best batch size."""
+    ours, data = dinov2(harness), harness.data / "roadsigns"
     random.seed(0)
     torch.manual_seed(0)
-    stream = prepare(read_layers("detect", {"modality.size_limits": [128, 640]}), arguments.data, Registry(()))
+    stream = prepare(read_layers("detect", {"modality.size_limits": [128, 640]}), data, Registry(()))
     labels, size = stream.loaded.states["task"]["labels"], stream.loaded.states["modality"]["size"]
-    peer = detector(arguments.kind, len(labels), size).to(memory_format=torch.channels_last)
-    if not (weights := arguments.folder / f"{arguments.kind}.pt").exists():
-        train(peer, stream, 60 * arguments.minutes, arguments.rate)
-        arguments.folder.mkdir(parents=True, exist_ok=True)
+    peer, loaded = detector(len(labels), size).to(memory_format=torch.channels_last), ours._loaded
+    if not (weights := harness.folder / "fcos.pt").exists():
+        train(peer, stream, loaded.config.trainer.max_time, RATE)
         torch.save(peer.state_dict(), weights)
     peer.load_state_dict(torch.load(weights))
-    peer, ours = folded(peer), haltwise.load(arguments.model, device="cpu")
+    peer = folded(peer)
 
     @torch.inference_mode()
     def answers(images):
@@ -125,16 +103,18 @@ def main():
         plain = ({key: value.tolist() for key, value in each.items()} for each in found)
         return [each | {"labels": [labels[index - 1] for index in each["labels"]]} for each in plain]
 
-    loaded, store = ours._loaded, split_store(ours, arguments.data, arguments.split)
-    theirs = [answers([loaded.modality.decode(each.source)])[0] for each in store.examples]
-    metrics = {"haltwise": haltwise.evaluate(ours, arguments.data, split=arguments.split)["metrics"]}
-    metrics[arguments.kind] = loaded.task.metrics(theirs, store.targets)
-    runs = {"haltwise": (loaded, loaded.policy), arguments.kind: answers}
-    times = {each: time_runs(runs, store, range(len(store)), each, 1)[0] for each in (1, 8, 32)}
-    for name, found in metrics.items():
-        speeds = ", ".join(f"{1000 * each[name].seconds / len(store):.1f} ms at {n}" for n, each in times.items())
-        print(f"{name:10} mAP50 {found['map50']:.3f}, mAP {found['map']:.3f}; {speeds}")
-
-
-if __name__ == "__main__":
-    main()
+    store = split_store(ours, data, "test")
+    theirs = [Outcome(answers([loaded.modality.decode(each.source)])[0], [1], [1], None) for each in store.examples]
+    outcomes = {"peer": theirs, "halting": run_depth(loaded, store, loaded.policy, 32, "Scoring")}
+    runs, seconds = {"peer": answers, "halting": (loaded, loaded.policy)}, {"peer": [], "halting": []}
+    for start in range(0, len(store), 32):
+        tries = [time_runs(runs, store, range(len(store))[start : start + 32], each, 1)[0] for each in (1, 8, 32)]
+        for name, taken in seconds.items():
+            taken.append(min(each[name].seconds for each in tries))
+    ms = {name: 1000 * sum(each) / len(store) for name, each in seconds.items()}
+    return {
+        "metric": loaded.task.metric,
+        "examples": len(store),
+        "rows": {name: quality(loaded.task, each, theirs, store.targets) for name, each in outcomes.items()},
+        "speeds": {"best": {"ms": ms, "against": {"peer": ratio(seconds["peer"], seconds["halting"])}}},
+    }

@@ -1,12 +1,6 @@
-"""How closely each family matches its own library, and whether wav2vec2 gives its source's transcripts.
-
-python tests/benchmarks/families.py DATA, where DATA holds banking77, flowers and librispeech. It downloads 2.5 GB.
-"""
+"""How closely each family's last states match those of its own library. It downloads 2.5 GB."""
 
 import csv
-import sys
-import tempfile
-from pathlib import Path
 
 import soundfile
 import torch
@@ -14,8 +8,6 @@ import transformers
 from PIL import Image
 
 import haltwise
-
-sys.path.append(str(Path(__file__).parents[1]))
 import originals
 
 TEXT = [
@@ -29,7 +21,8 @@ SPEECH = "facebook/wav2vec2-base-960h"
 
 
 @torch.no_grad()
-def main(data, scratch):
+def families(harness):
+    data, scratch, errors = harness.data, harness.folder / "families", {}
     with (data / "banking77/test.csv").open(newline="") as file:
         texts = [row["text"] for row in csv.DictReader(file)][::200]
     images = [Image.open(path).convert("RGB") for path in sorted(data.glob("flowers/test/*/*"))[::200]]
@@ -38,15 +31,10 @@ def main(data, scratch):
     for name, sources in (dict.fromkeys(TEXT, texts) | dict.fromkeys(IMAGE, images) | {SPEECH: clips[:4]}).items():
         original = originals.write(name, scratch / name, {}) if name in originals.IN_TIMM else name
         model = haltwise.convert(original, scratch / "ours", overwrite=True)
-        print(f"{name}: {max(originals.errors(model, original, sources)):.1e}", flush=True)
+        errors[name] = float(max(originals.errors(model, original, sources)))
     theirs = transformers.AutoModelForCTC.from_pretrained(SPEECH)
     processor, same = transformers.AutoProcessor.from_pretrained(SPEECH), 0
     for (wave, rate_hz), ours in zip(clips, model.predict(paths), strict=True):
         logits = theirs(**processor(wave, sampling_rate=rate_hz, return_tensors="pt")).logits
         same += processor.decode(logits[0].argmax(dim=1)) == ours.text
-    print(f"{same} of {len(paths)} transcripts are the source's.")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+    return {"relative_errors": errors, "transcripts": len(paths), "same_transcripts": same}

@@ -1,12 +1,11 @@
-"""Every objective on a task of known difficulty: python tests/benchmarks/objectives.py [OBJECTIVE ...] [key=value ...]
+"""Every objective on a task of known difficulty.
 
 An input holds two games of 20 squares, and each game is a segment. A square holds a colour, or a jump of one to five
 squares to the right, and is to be tagged with the colour on which its jumps end. A segment's difficulty is its longest
-chain of jumps. With `segment=1`, each square halts on its own. The settings were chosen with `seeds=9`.
+chain of jumps. The settings were chosen on another seed.
 """
 
 import random
-import sys
 import tempfile
 from dataclasses import replace
 
@@ -45,7 +44,7 @@ def make_game(generator):
     return squares[::-1]
 
 
-def measure(objective, seed, segment, overrides):
+def measure(objective, seed=0):
     generator = random.Random(seed)
     games = {
         name: np.array([make_game(generator) for _ in range(count * GAMES)]).reshape(count, -1, 3)
@@ -54,10 +53,9 @@ def measure(objective, seed, segment, overrides):
     data = {
         name: (np.eye(COLOURS + JUMPS, dtype="float32")[each[..., 0]], each[..., 1]) for name, each in games.items()
     }
-    chosen = {**SETTINGS, "halting.objective": objective, "modality.segment": segment}
-    settings = [*(f"{key}={value}" for key, value in chosen.items()), *overrides]
+    chosen = {**SETTINGS, "halting.objective": objective, "modality.segment": SQUARES, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
-        model = haltwise.train("tag", data, folder, overrides=[*settings, f"seed={seed}"])
+        model = haltwise.train("tag", data, folder, overrides=chosen)
         loaded, store = model._loaded, split_store(model, data, "test")
 
     def run(**how):
@@ -67,22 +65,14 @@ def measure(objective, seed, segment, overrides):
         scores = score(loaded.task, outcomes, store.targets)
         return [each.depths for each in outcomes], scores["metrics"]["accuracy"], scores["mean_steps"]
 
-    line = f"{objective}, seed {seed}: full depth {run()[1]:.4f}"
+    found = {"accuracy_at_full_depth": run()[1], "max_steps": model.max_steps}
     if model.threshold is None:
-        return line
+        return found
     depths, accuracy, steps = run(threshold=model.threshold)
-    rank = spearmanr(np.ravel(depths), games["test"][..., 2].reshape(-1, segment).max(axis=1)).statistic
-    line += f", adaptive {accuracy:.4f} at {steps:.2f} steps ({steps / model.max_steps:.0%})"
-    line += f", shuffled {run(forced=shuffle_depths(depths))[1]:.4f}, Spearman {rank:.2f}"
-    usual = loaded.registry.find("objective", objective).load().usual_threshold
-    return f"{line}; threshold {model.threshold:.4g}; at {usual}, {run(threshold=usual)[2]:.2f} steps"
+    rank = spearmanr(np.ravel(depths), games["test"][..., 2].reshape(-1, SQUARES).max(axis=1)).statistic
+    shuffled = run(forced=shuffle_depths(depths))[1]
+    return found | {"accuracy": accuracy, "steps": steps, "shuffled": shuffled, "spearman": float(rank)}
 
 
-if __name__ == "__main__":
-    given = dict(each.split("=", 1) for each in sys.argv[1:] if "=" in each)
-    seeds = map(int, given.pop("seeds", "0,1,2").split(","))
-    segment = int(given.pop("segment", SQUARES))
-    objectives = [each for each in sys.argv[1:] if "=" not in each]
-    for seed in seeds:
-        for objective in objectives or ["fixed", "supervised", "act", "ponder", "reinforce"]:
-            print(measure(objective, seed, segment, [f"{key}={value}" for key, value in given.items()]), flush=True)
+def objectives(harness):
+    return {name: measure(name) for name in ("fixed", "supervised", "act", "ponder", "reinforce")}

@@ -1,49 +1,51 @@
-"""Exports in haltwise-runtime beside their source in ONNX Runtime, in float32 and in int8, all in one run.
-
-Run on an idle machine: python tests/benchmarks/peers.py MODEL DATA EXPORT... [--batch-size 32 1]
+"""Exports in int8 beside their source in ONNX Runtime.
 
 Every row runs from decoded inputs to answers on the test split, in length-sorted batches. The rows take turns on
 stretches of inputs, with a pause between them in which a runtime's threads stop spinning.
 
 The source is exported with the attention operator, and again for ONNX Runtime's own transformer optimiser. Each then
 goes through the stock dynamic quantiser, but for its convolutions. It gets our modality's preprocessing, or for text
-the batched tokenizer, and stops at its logits. The peer is the fastest that is within a point of float32. Where the
-model was fine-tuned, the source has other weights and no head: then all are timed, and none is scored.
+the batched tokenizer, and stops at its logits. The peer is the fastest that is within a point of float32.
 """
 
-import argparse
-import os
 import random
-import statistics
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from harness import ratio
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
+from pretrained import classifier, tagger
+from racing import quality, timed_inputs
 
 import haltwise
 import haltwise_runtime
 from haltwise.data.datasets import source_of
-from haltwise.evaluation.scoring import paired_interval, run_depth, score
+from haltwise.evaluation.scoring import run_depth
 from haltwise.evaluation.timing import batches_of
 from haltwise.inference.datasets import split_store
 from haltwise_classification.tagging_head import Tags
 from haltwise_runtime.policy import Outcome
 
-STRETCH = {"text": 128, "image": 16}
-HEADS = {
-    (True, "text"): "AutoModelForTokenClassification",
-    (False, "text"): "AutoModelForSequenceClassification",
-    (False, "image"): "AutoModelForImageClassification",
-}
+STRETCH = {"text": 32, "image": 8}
+HEADS = {"text": "AutoModelForTokenClassification", "image": "AutoModelForImageClassification"}
 POINT = 0.01
+
+
+def tagging_int8(harness):
+    return beside_peer(harness, tagger(harness), "wikigold", "wikigold", batches=9)
+
+
+def vit_int8(harness):
+    return beside_peer(harness, classifier(harness), "imagenet/validation", "imagenet", batches=4)
+
+
+def export_of(harness, model, data):
+    return harness.made(f"{model._folder.name}-int8", haltwise.export, model, data=harness.data / data, int8=True)
 
 
 class Source(torch.nn.Module):
@@ -76,25 +78,28 @@ def preprocessing(loaded):
     return scale
 
 
-def source_files(loaded, example, folder, has_head):
-    """By name. Those that the folder has are used again."""
-    for name in ("attention operator", "optimiser"):
-        exact, small = (folder / f"{name.split()[0]}-{each}.onnx" for each in ("float32", "int8"))
+def source_folder(harness, model):
+    """With the source's graphs, and its tokenizer if it has one."""
+    loaded, folder = model._loaded, harness.folder / f"{model._folder.name}-source"
+    folder.mkdir(exist_ok=True)
+    example = preprocessing(loaded)([loaded.modality.decode(each) for each in loaded.modality.toy_sources()[:2]])
+    if is_text := "input_ids" in example:
+        haltwise.Pretrained(loaded.source["model"]).load("AutoTokenizer").save_pretrained(folder)
+    for name in ("attention", "optimiser"):
+        exact, small = (folder / f"{name}-{each}.onnx" for each in ("float32", "int8"))
         if not small.exists():
-            export_source(loaded, example, exact, has_head, is_fused=name != "optimiser")
+            export_source(loaded, example, exact, is_fused=name == "attention")
             if name == "optimiser":
-                kind = "bert" if "input_ids" in example else "vit"
-                fused = optimize_model(str(exact), kind, loaded.core.heads, loaded.core.dim)
+                fused = optimize_model(str(exact), "bert" if is_text else "vit", loaded.core.heads, loaded.core.dim)
                 fused.save_model_to_file(str(exact))
-                print("fused:", {op: count for op, count in fused.get_fused_operator_statistics().items() if count})
             del (graph := onnx.load(exact)).graph.value_info[:]
             kinds = ["MatMul", "Gather"] + ["Attention", "EmbedLayerNormalization"] * (name == "optimiser")
             quantize_dynamic(graph, small, kinds, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
-        yield from ((f"source, {name}, float32", exact), (f"source, {name}, int8", small))
+    return folder
 
 
-def export_source(loaded, example, path, has_head, *, is_fused):
-    kind = HEADS[loaded.names["task"] == "tagging", loaded.names["modality"]] if has_head else "AutoModel"
+def export_source(loaded, example, path, *, is_fused):
+    kind = HEADS[loaded.names["modality"]]
     model = haltwise.Pretrained(loaded.source["model"]).load(kind, attn_implementation="sdpa" if is_fused else "eager")
     module, inputs = Source(model, list(example)).eval(), tuple(map(torch.from_numpy, example.values()))
     axes = (0, 1) if "input_ids" in example else (0,)
@@ -126,83 +131,42 @@ def source_outcomes(loaded, run, store, decoded):
     return [found[index] for index in range(len(store))]
 
 
-def shown_gap(name, task, found, full, targets):
-    """It prints the metric, its gap to full depth's, the agreement and the steps."""
-    gap, scores = paired_interval(task, found, full, targets), score(task, found, targets)
-    agreement = task.agreement(*([each.answer for each in side] for side in (found, full)))
-    quality = "{:.4f} | {value:+.4f} ({low:+.4f}, {high:+.4f})".format(scores["metrics"][task.metric], **gap)
-    print(f"| {name} | {quality} | {agreement:.3f} | {scores['mean_steps']:.2f} |", flush=True)
-    return gap["value"]
-
-
-def seconds_of(runs, batches, rounds, inputs):
-    generator, seconds, stretch = random.Random(0), dict.fromkeys(runs, 0.0), max(1, inputs // len(batches[0]))
+def turns_of(runs, batches, inputs):
+    """The seconds of each run on each stretch of so many `inputs`."""
+    generator, seconds, stretch = random.Random(0), {name: [] for name in runs}, max(1, inputs // len(batches[0]))
     for start in range(0, len(batches), stretch):
-        taken = {name: [] for name in runs}
-        for name in (name for _ in range(rounds) for name in generator.sample(list(runs), len(runs))):
+        for name in generator.sample(list(runs), len(runs)):
             time.sleep(0.1)
             runs[name](batches[start][:1])  # Wakes its threads.
             started = time.perf_counter()
             for batch in batches[start : start + stretch]:
                 runs[name](batch)
-            taken[name].append(time.perf_counter() - started)
-        seconds = {name: total + statistics.median(taken[name]) for name, total in seconds.items()}
+            seconds[name].append(time.perf_counter() - started)
     return seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("data")
-    parser.add_argument("exports", nargs="+", type=Path)
-    parser.add_argument("--batch-size", type=int, nargs="+", default=[32, 1])
-    parser.add_argument("--every", type=int, default=1, help="time only every Nth batch of 32")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--keep", type=Path, metavar="DIR", help="keep the source's graphs here, and use any that it has"
-    )
-    parser.add_argument("--no-scores", action="store_true")
-    arguments = parser.parse_args()
-    model = haltwise.load(arguments.model, device="cpu")
-    loaded, store = model._loaded, split_store(model, arguments.data, None)
+def beside_peer(harness, model, fitting, data, batches):
+    loaded, store = model._loaded, split_store(model, harness.data / data, "test")
     store = store.part([index for index in range(len(store)) if isinstance(store[index], haltwise.Sample)])
-    decoded = [loaded.modality.decode(source_of(each)) for each in store.examples]
-    prepare, has_head = preprocessing(loaded), "speedup" in loaded.calibration.report and loaded.source["has_head"]
-    with tempfile.TemporaryDirectory() as scratch:
-        files = source_files(loaded, prepare(decoded[:2]), arguments.keep or Path(scratch), has_head)
-        sources = {name: in_session(path, prepare) for name, path in files}
-    runs, scored = dict(sources), {}
-    for folder in arguments.exports:
-        export, in_haltwise = (
-            haltwise_runtime.load(folder, threads=torch.get_num_threads()),
-            haltwise.load(folder)._loaded,
-        )
-        for name, steps in ((folder.name, None), (f"{folder.name}, full depth", model.max_steps)):
-            runs[name] = partial(export.predict, steps=steps)
-            scored[name] = partial(run_depth, in_haltwise, store, in_haltwise.policy_for(None, steps), 32, "Scoring")
-    scored |= {
-        name: partial(source_outcomes, loaded, run, store, decoded)
-        for name, run in sources.items()
-        if has_head and "int8" in name
-    }
-    if not arguments.no_scores:
-        full = run_depth(loaded, store, loaded.halting.fixed(model.max_steps), 32, "Scoring")
-        for name, outcomes in {"float32 at full depth": lambda: full, **scored}.items():
-            if shown_gap(name, loaded.task, outcomes(), full, store.targets) < -POINT:
-                sources.pop(name, None)
-    every = batches_of(store, range(len(store)), 32)[arguments.every // 2 :: arguments.every]
-    print(f"{torch.get_num_threads()} threads, ONNX Runtime {onnxruntime.__version__}")
-    for size in arguments.batch_size:
-        indices = [index for batch in every for index in batch][:: 1 if size > 1 else 2]
-        batches = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
-        seconds = seconds_of(runs, batches, arguments.rounds, STRETCH[loaded.names["modality"]])
-        print(f"| Batch {size}, {len(indices)} inputs | ms an input | Against the peer |")
-        for name, each in seconds.items():
-            print(
-                f"| {name} | {1000 * each / len(indices):.2f} | {min(map(seconds.get, sources)) / each:.2f}x |",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+    decoded, folder = [loaded.modality.decode(source_of(e)) for e in store.examples], export_of(harness, model, fitting)
+    graphs = sorted(source_folder(harness, model).glob("*.onnx"))
+    sources = {path.stem: in_session(path, preprocessing(loaded)) for path in graphs}
+    export, exported = haltwise_runtime.load(folder, threads=torch.get_num_threads()), haltwise.load(folder)._loaded
+    full = run_depth(loaded, store, loaded.halting.fixed(model.max_steps), 32, "Scoring")
+    outcomes = {name: source_outcomes(loaded, run, store, decoded) for name, run in sources.items() if "int8" in name}
+    outcomes["halting"] = run_depth(exported, store, exported.policy, 32, "Scoring")
+    rows = {name: quality(loaded.task, outcomes.get(name, full), full, store.targets) for name in (*sources, "halting")}
+    sound = [name for name in sources if rows[name]["difference"]["value"] >= -POINT]
+    runs = {name: sources[name] for name in [name for name in sound if "int8" in name] or sound}
+    runs |= {"halting": export.predict, "full": partial(export.predict, steps=model.max_steps)}
+    speeds = {}
+    for size, indices in timed_inputs(loaded, store, full, batches).items():
+        given = [[decoded[index] for index in batch] for batch in batches_of(store, indices, size)]
+        seconds = turns_of(runs, given, STRETCH[loaded.names["modality"]])
+        peer = min(seconds.keys() & sound, key=lambda name: sum(seconds[name]))
+        rows.setdefault("peer", rows[peer])
+        speeds[size] = {
+            "ms": {name: 1000 * sum(each) / len(indices) for name, each in (seconds | {"peer": seconds[peer]}).items()},
+            "against": {key: ratio(seconds[name], seconds["halting"]) for key, name in (("peer", peer), ("full",) * 2)},
+        }
+    return {"metric": loaded.task.metric, "examples": len(store), "rows": rows, "speeds": speeds}

@@ -1,57 +1,78 @@
-"""An epoch's time and the whole command's peak memory, with some examples and with ten times as many.
+"""Reading, predicting and training with some examples, and with ten times as many."""
 
-python tests/benchmarks/scaling.py
-"""
-
-import os
+import gc
 import random
-import subprocess
-import sys
 import tempfile
+import time
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
+import pandas as pd
+import torch
+from harness import cost
 
 import toys
 from processes import HALTWISE
+from reading import read
+
+MODEL = Path(__file__).parents[1] / "released/format-1/classification"
+WORDS = ["".join(each) for each in product("bdgkmp", "aeiou", "lnst")]
+WRITERS = {
+    "csv": lambda frame, path: frame.to_csv(path, index=False),
+    "jsonl.gz": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "json": lambda frame, path: frame.to_json(path),
+    "parquet": lambda frame, path: frame.to_parquet(path),
+    "xlsx": lambda frame, path: frame.to_excel(path, index=False),
+    "conll": lambda frame, path: path.write_text("".join(e.replace(" ", " O\n") + " B-X\n\n" for e in frame.text)),
+}
 
 
-def write_texts(folder, count):
+def write_texts(folder, count, ending="csv"):
     """From one list of words, so that more texts are not also longer ones, with a larger vocabulary."""
-    generator, words = random.Random(0), ["".join(each) for each in product("bdgkmp", "aeiou", "lnst")]
-    rows = [(" ".join(chosen := generator.choices(words, k=6)), chosen[0][0]) for _ in range(count)]
-    return toys.write_csv(folder / "texts.csv", [("text", "label"), *rows])
+    generator = random.Random(0)
+    texts = [" ".join(generator.choices(WORDS, k=6)) for _ in range(count)]
+    WRITERS[ending](pd.DataFrame({"text": texts, "label": [e[0] for e in texts]}), path := folder / f"a.{ending}")
+    return path
 
 
 def write_pictures(folder, count):
     generator = np.random.default_rng(0)
     for label in ("red", "green"):
-        (folder / label).mkdir(parents=True)
+        (folder / "data" / label).mkdir(parents=True)
         for index in range(count // 2):
-            toys.picture(label, generator, 64).save(folder / label / f"{index}.jpg")
-    return folder
+            toys.picture(label, generator, 64).save(folder / "data" / label / f"{index}.jpg")
+    return folder / "data"
 
 
-def measure(write, count):
-    with tempfile.TemporaryDirectory() as scratch:
-        data, out = write(Path(scratch, "data"), count), Path(scratch, "model")
-        command = [*HALTWISE, "train", "classify", "--data", data, "--out", out, "trainer.max_epochs=1", "core.dim=32"]
-        process = subprocess.Popen(command, env={**os.environ, "HALTWISE_HOME": scratch}, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        position = torch.load(out / "checkpoint.pt", weights_only=True)["position"]
-    return position["seconds"], usage.ru_maxrss / 1024
+def reading(ending, folder, count):
+    task = "tagging" if ending == "conll" else "classification"
+    read(write_texts(folder, 100, ending), task)  # Loads the libraries.
+    path = write_texts(folder, count, ending)
+    gc.collect()
+    start = time.process_time()
+    read(path, task)
+    return {"seconds": time.process_time() - start}
 
 
-for name, write, count in (("text", write_texts, 5000), ("JPEG files", write_pictures, 2000)):
-    (seconds, memory), (more_seconds, more_memory) = (measure(write, each) for each in (count, 10 * count))
-    print(
-        f"{name}, {count:,} to {10 * count:,}: "
-        f"an epoch {seconds:.1f} to {more_seconds:.1f} s ({more_seconds / seconds:.1f}x), "
-        f"peak memory {memory:,.0f} to {more_memory:,.0f} MB ({more_memory / memory - 1:+.0%})",
-        flush=True,
-    )
+def predicting(folder, count):
+    return cost(*HALTWISE, "predict", MODEL, "--from", write_texts(folder, count))
+
+
+def an_epoch(write, folder, count):
+    """The memory is the whole command's."""
+    settings, out = ("trainer.max_epochs=1", "core.dim=32"), folder / "model"
+    spent = cost(*HALTWISE, "train", "classify", "--data", write(folder, count), "--out", out, *settings)
+    return spent | {"seconds": torch.load(out / "checkpoint.pt", weights_only=True)["position"]["seconds"]}
+
+
+def scaling(harness):
+    works = {f"reading {ending}": (partial(reading, ending), 5000) for ending in WRITERS}
+    works |= {"predicting": (predicting, 10_000), "an epoch of text": (partial(an_epoch, write_texts), 5000)}
+    works |= {"an epoch of JPEG files": (partial(an_epoch, write_pictures), 2000)}
+    found = {name: [] for name in works}
+    for (name, (work, count)), factor in product(works.items(), (1, 10)):
+        with tempfile.TemporaryDirectory() as scratch:
+            found[name].append({"examples": factor * count, **work(Path(scratch), factor * count)})
+    return found

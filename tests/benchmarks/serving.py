@@ -1,50 +1,38 @@
 """Depth-wise batching against packed batches that are not refilled, over HTTP on loopback.
 
-Run on an idle machine: python tests/benchmarks/serving.py MODEL DATA [--soak]
-
-Each request holds one input of the test split. The model gets one thread; HTTP and the clients share the other core.
+The tagger in int8 gets one thread, and HTTP and the clients share the other core. A request holds one sentence.
 Throughput is that of 64 clients who each send a request as soon as their last is answered. Latency is taken there, and
-under random arrivals at shares of the whole batches' throughput. The two servers take turns, on the same arrivals,
+under random arrivals at a share of the whole batches' throughput. The two servers take turns, on the same arrivals,
 and their rounds are pooled.
 
-With --soak, one server gets 10,000 requests from more clients than its queue holds, a fifth of them bad or dropped.
+In the soak, one server gets 10,000 requests from more clients than its queue holds, a fifth of them bad or dropped.
 """
 
-import argparse
 import asyncio
 import gc
 import json
-import os
 import random
 import re
-import sys
 import time
 import urllib.request
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
+from peers import export_of
+from pretrained import tagger
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 import haltwise
 from approximate import approximately
 from haltwise.inference.datasets import split_store
 from processes import HALTWISE, running
 
-CLIENTS = 64
+CLIENTS, INPUTS, ROUNDS, ROUND_SECONDS, LOAD = 64, 300, 6, 5, 0.8
 
 
 def message(body, kind="application/json"):
     head = f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
     return head.encode() + body
-
-
-def request_for(source):
-    if isinstance(source, str):
-        return message(json.dumps({"text": source}).encode())
-    head = f'--b0undary\r\nContent-Disposition: form-data; name="files"; filename="{source}"\r\n\r\n'.encode()
-    return message(head + source.read_bytes() + b"\r\n--b0undary--\r\n", "multipart/form-data; boundary=b0undary")
 
 
 class Client:
@@ -102,45 +90,35 @@ async def open_loop(port, requests, rate, seed):
 
 
 def start(stack, model, *flags):
-    command = [*HALTWISE, "serve", model, "--port", 0, "--json", *flags]
-    process = stack.enter_context(
-        running(command, {"OMP_NUM_THREADS": os.environ.get("MODEL_THREADS", "1")}, stderr=None)
-    )
+    process = stack.enter_context(running([*HALTWISE, "serve", model, "--port", 0, "--json", *flags], stderr=None))
     return int(json.loads(process.stdout.readline())["url"].rpartition(":")[2])
 
 
-def compare(arguments, requests, wanted):
-    with ExitStack() as stack:
-        ports = {
-            name: start(stack, arguments.model, "--batching", name, "--batch-size", arguments.batch_size)
-            for name in ("whole", "depth")
-        }
-        for port in ports.values():
-            seconds, found = asyncio.run(closed_loop(port, requests))
-            assert [json.loads(body)["predictions"][0] for _, body in found] == wanted
-        print(f"Both gave predict's answers and depths for {len(requests)} inputs.")
-        print("| Load | Batching | Inputs a second | p50 ms | p95 ms |\n|---|---|---|---|---|")
-        count, capacity = round(arguments.seconds * len(requests) / seconds), None
-        for share in (None, *arguments.loads):
-            rounds = {name: [] for name in ports}
-            for seed in range(arguments.rounds):
-                chosen = random.Random(seed).choices(requests, k=round(count * (share or 1)))
-                for name, port in list(ports.items())[:: 1 if seed % 2 else -1]:
-                    load = open_loop(port, chosen, share * capacity, seed) if share else closed_loop(port, chosen)
-                    taken, found = asyncio.run(load)
-                    rounds[name].append((taken, [1000 * each for each, _ in found]))
-            for name, figures in rounds.items():
-                latencies = np.concatenate([each for _, each in figures])
-                rate = len(latencies) / sum(taken for taken, _ in figures)
-                capacity, cells = (
-                    capacity or rate,
-                    " | ".join(f"{n:.1f}" for n in (rate, *np.percentile(latencies, [50, 95]))),
-                )
-                print(f"| {f'{share:.0%}' if share else f'{CLIENTS} clients'} | {name} | {cells} |", flush=True)
+def compare(ports, requests, wanted):
+    for port in ports.values():
+        seconds, found = asyncio.run(closed_loop(port, requests))
+        assert [json.loads(body)["predictions"][0] for _, body in found] == wanted
+    count, figures = round(ROUND_SECONDS * len(requests) / seconds), {}
+    for title, share in (("closed", None), ("open", LOAD)):
+        rounds, rate = {name: [] for name in ports}, share and share * figures["closed"]["whole"]["inputs_a_second"]
+        for seed in range(ROUNDS):
+            chosen = random.Random(seed).choices(requests, k=round(count * (share or 1)))
+            for name, port in list(ports.items())[:: 1 if seed % 2 else -1]:
+                taken, found = asyncio.run(open_loop(port, chosen, rate, seed) if rate else closed_loop(port, chosen))
+                rounds[name].append((taken, [1000 * each for each, _ in found]))
+        figures[title] = {name: summary(each) for name, each in rounds.items()}
+    return figures
+
+
+def summary(rounds):
+    latencies = np.concatenate([each for _, each in rounds])
+    rate = len(latencies) / sum(taken for taken, _ in rounds)
+    return {"inputs_a_second": rate, "p50_ms": np.percentile(latencies, 50), "p95_ms": np.percentile(latencies, 95)}
 
 
 async def soak(port, requests, wanted):
     client, generator, waiting, seen = Client(port), random.Random(0), iter(range(10_000)), Counter()
+    megabytes = []
     bad = [message(b"{"), message(b'{"text": 7}'), message(b"x", "image/png"), message(b'{"text": "a", "steps": 0}')]
 
     async def one():
@@ -164,33 +142,20 @@ async def soak(port, requests, wanted):
             if number % 2000 == 1999:
                 with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
                     memory = re.search(r"^process_resident_memory_bytes (.*)", reply.read().decode(), re.M)[1]
-                print(f"After {number + 1:,}: {float(memory) / 1e6:.0f} MB", flush=True)
+                megabytes.append(float(memory) / 1e6)
 
     await asyncio.gather(*(one() for _ in range(CLIENTS)))
-    print(*(f"{kind} {status or ''}: {count:,}" for (kind, status), count in sorted(seen.items())), sep="\n")
+    return {"megabytes": megabytes, "replies": {f"{kind} {status}": count for (kind, status), count in seen.items()}}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("data")
-    parser.add_argument("--soak", action="store_true")
-    parser.add_argument("--inputs", type=int, default=1000, help="the most different ones")
-    parser.add_argument("--seconds", type=float, default=2, help="of one round")
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.8])
-    arguments = parser.parse_args()
-    model = haltwise.load(arguments.model, device="cpu")
-    sources = [each.source for each in split_store(model, arguments.data, None).examples]
-    sources = random.Random(0).sample(sources, min(len(sources), arguments.inputs))
-    requests, wanted = list(map(request_for, sources)), approximately([vars(each) for each in model.predict(sources)])
+def serving(harness):
+    model = haltwise.load(folder := export_of(harness, tagger(harness), "wikigold"))
+    texts = [each.source for each in split_store(model, harness.data / "wikigold", "test").examples]
+    texts = list(map(str, random.Random(0).sample(texts, INPUTS)))
+    requests = [message(json.dumps({"text": each}).encode()) for each in texts]
+    wanted = approximately([vars(each) for each in model.predict(texts)])
     gc.freeze()
-    if not arguments.soak:
-        return compare(arguments, requests, wanted)
     with ExitStack() as stack:
-        return asyncio.run(soak(start(stack, arguments.model, "--max-queue", 48), requests, wanted))
-
-
-if __name__ == "__main__":
-    main()
+        ports = {name: start(stack, folder, "--batching", name) for name in ("whole", "depth")}
+        figures = compare(ports, requests, wanted)
+        return figures | {"soak": asyncio.run(soak(start(stack, folder, "--max-queue", 48), requests, wanted))}

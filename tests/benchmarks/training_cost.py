@@ -1,12 +1,7 @@
-"""What sampled depth, truncation and checkpointing save in one update, under a large cap.
-
-Run on an idle machine: python tests/benchmarks/training_cost.py
-"""
+"""What sampled depth, truncation and checkpointing save in one update, under a large cap."""
 
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import torch
 
@@ -14,8 +9,6 @@ import haltwise
 from haltwise.evaluation.timing import LiveTensors
 from haltwise.halting.rollouts import at_depths
 from haltwise.halting.supervised import Supervised
-
-sys.path.append(str(Path(__file__).parents[1]))
 from networks import ClassHead, TextEmbedding
 
 DIM, BATCH, TOKENS, CAP = 192, 16, 100, 12
@@ -41,11 +34,13 @@ def measure(losses, **options):
         started = time.perf_counter()
         losses(network, tokens).task.backward()
         seconds.append(time.perf_counter() - started)
-    return f"{1000 * statistics.median(seconds):.0f} ms, {live.peak / 1e6:.0f} MB"
+    return {"ms": 1000 * statistics.median(seconds), "megabytes": live.peak / 1e6}
 
 
-if __name__ == "__main__":
-    print("every exit:", measure(every_exit))
-    print("a sampled depth:", measure(sampled))
-    print("backprop_steps=2:", measure(every_exit, backprop_steps=2))
-    print("checkpointing:", measure(every_exit, checkpointing=True))
+def training_cost(harness):
+    return {
+        "every exit": measure(every_exit),
+        "sampled_depth": measure(sampled),
+        "backprop_steps": measure(every_exit, backprop_steps=2),
+        "checkpointing": measure(every_exit, checkpointing=True),
+    }

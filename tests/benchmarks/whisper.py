@@ -1,44 +1,32 @@
-"""Whisper beside transformers and faster-whisper, all in one run.
+"""whisper-base beside transformers, and in int8 beside faster-whisper.
 
-Run on an idle machine, with the `benchmark` extra:
-
-    python tests/benchmarks/whisper.py DATA FOLDER [--size base tiny small] [--only librispeech an4 ...]
-
-DATA holds `librispeech`, `an4` and `longform`. Models are made in FOLDER, or found there.
-
-All run greedily from decoded samples to text, with equal threads, the language given and no word times. Each side
+All run greedily from decoded samples to text, with equal threads, the language given and no word times. Each rival
 first tries its settings on validation clips, and keeps the fastest; for faster-whisper, of those whose WER is within
 a point of its best. Then the sides take turns on stretches of the test set, with pauses for spinning threads.
 """
 
-import argparse
 import json
-import os
 import random
-import sys
 import time
 from functools import cached_property, partial
-from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import ctranslate2
-import faster_whisper
 import jiwer
 import numpy as np
 import torch
 import transformers
+from harness import ratio
 
 import haltwise
 import haltwise_runtime
+from haltwise.evaluation.flops import Flops
+from haltwise.evaluation.scoring import run_depth
+from haltwise.inference.datasets import split_store
 from haltwise_runtime.decoding.speech.spoken import as_scored
 from haltwise_runtime.preprocessing.sound.decoding import open_audio
 from haltwise_runtime.preprocessing.sound.resampling import resampled
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from speechless import RATE_HZ, speechless
 
-POINT, WINDOW = 0.01, 30 * RATE_HZ
-ROWS = ("librispeech", "an4", "longform", "speechless", "updates")
+SOURCE, POINT, WINDOW = "openai/whisper-base", 0.01, 30 * RATE_HZ
 
 
 def wave(path):
@@ -70,32 +58,35 @@ def wer(clips, texts):
 class Sides:
     """Each method takes waves to texts."""
 
-    def __init__(self, size, folder):
-        self.name, self.folder, self.threads = f"openai/whisper-{size}", folder / size, torch.get_num_threads()
+    def __init__(self, harness):
+        self.harness, self.threads = harness, torch.get_num_threads()
+        transformers.logging.set_verbosity_error()
 
     @cached_property
     def in_torch(self):
-        if not (path := self.folder / "torch").exists():
-            haltwise.convert(self.name, path)
-        return haltwise.load(path, device="cpu")
+        return self.harness.load(self.harness.made("whisper", haltwise.convert, SOURCE))
 
     @cached_property
     def in_int8(self):
-        if not (path := self.folder / "int8").exists():
-            haltwise.export(self.in_torch, path, int8=True)
-        return haltwise_runtime.load(path, threads=self.threads)
+        export = self.harness.made("whisper-int8", haltwise.export, self.in_torch, int8=True)
+        return haltwise_runtime.load(export, threads=self.threads)
 
     @cached_property
     def source(self):
-        model = transformers.WhisperForConditionalGeneration.from_pretrained(self.name, dtype=torch.float32)
-        return model, transformers.AutoProcessor.from_pretrained(self.name)
+        dtype = self.in_torch._loaded.autocast or torch.float32
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(SOURCE, dtype=dtype)
+        return model.to(self.harness.device), transformers.AutoProcessor.from_pretrained(SOURCE)
 
     @cached_property
     def peer(self):
-        if not (path := self.folder / "peer").exists():
-            converter = ctranslate2.converters.TransformersConverter(self.name, copy_files=["tokenizer.json"])
+        import ctranslate2
+        import faster_whisper
+
+        if not (path := self.harness.folder / "faster-whisper").exists():
+            converter = ctranslate2.converters.TransformersConverter(SOURCE, copy_files=["tokenizer.json"])
             converter.convert(str(path), quantization="int8")
-        return faster_whisper.WhisperModel(str(path), "cpu", compute_type="int8", cpu_threads=self.threads)
+        plain = faster_whisper.WhisperModel(str(path), "cpu", compute_type="int8", cpu_threads=self.threads)
+        return plain, faster_whisper.BatchedInferencePipeline(plain)
 
     def ours(self, model, waves, **options):
         found = model.predict([(each, RATE_HZ) for each in waves], language="en", word_times=False, **options)
@@ -106,15 +97,15 @@ class Sides:
         order = sorted(range(len(waves)), key=lambda index: len(waves[index]))
         for batch in (order[start : start + batch_size] for start in range(0, len(order), batch_size)):
             frames = processor([waves[index] for index in batch], sampling_rate=RATE_HZ, return_tensors="pt")
-            written = model.generate(frames.input_features, language="en", task="transcribe")
+            written = model.generate(
+                frames.input_features.to(model.device, model.dtype), language="en", task="transcribe"
+            )
             texts |= zip(batch, processor.batch_decode(written, skip_special_tokens=True), strict=True)
         return [texts[index].strip() for index in range(len(waves))]
 
     def faster_whisper(self, waves, batch_size=0, **options):
         options |= {"language": "en", "beam_size": 1, "temperature": 0}
-        run = self.peer.transcribe
-        if batch_size:
-            run = partial(faster_whisper.BatchedInferencePipeline(self.peer).transcribe, batch_size=batch_size)
+        run = partial(self.peer[1].transcribe, batch_size=batch_size) if batch_size else self.peer[0].transcribe
         if batch_size and not options["vad_filter"]:  # It batches stretches of one recording, so all become one.
             windows = [
                 (n, each[at : at + WINDOW]) for n, each in enumerate(waves) for at in range(0, len(each), WINDOW)
@@ -137,27 +128,32 @@ def best(run, settings, clips, *, weighs_wer=False):
     run([clips[0][0][: 3 * RATE_HZ]], **settings[0])
     tries = [(*timed(partial(run, **each), clips), each) for each in settings]
     tries = [(seconds, wer(clips, texts), each) for seconds, texts, each in tries]
-    for seconds, rate, each in tries:
-        print(f"    tried {each}: {seconds:.1f} s, WER {rate:.3f}", file=sys.stderr)
     bar = min(rate for _, rate, _ in tries) + POINT if weighs_wer else np.inf
     return partial(run, **min((each for each in tries if each[1] <= bar), key=lambda each: each[0])[2])
 
 
-def race(title, runs, rivals, clips, stretch):
-    """`rivals` names the row against which each of ours is set."""
-    seconds, texts = dict.fromkeys(runs, 0.0), {name: [] for name in runs}
+def race(runs, clips, stretch):
+    seconds, texts = {name: [] for name in runs}, {name: [] for name in runs}
     for start in range(0, len(clips), stretch):
         for name, run in runs.items():
             took, found = timed(run, clips[start : start + stretch])
-            seconds[name], texts[name] = seconds[name] + took, texts[name] + found
-    print(f"{title}: {len(clips)} inputs, {sum(len(each) for each, _ in clips) / RATE_HZ:.0f} s")
-    for name, run in runs.items():
-        gain = f"{seconds[rivals[name]] / seconds[name]:.2f}x {rivals[name]}" if name in rivals else ""
-        print(
-            f"  {name:18} WER {wer(clips, texts[name]):.3f} {seconds[name]:7.1f} s  {gain:22} {run.keywords}",
-            flush=True,
-        )
-    return texts
+            seconds[name].append(took)
+            texts[name] += found
+    ms = {name: 1000 * sum(each) / len(clips) for name, each in seconds.items()}
+    against = {name: ratio(each, seconds["halting"]) for name, each in seconds.items() if name != "halting"}
+    return {
+        "metric": "wer",
+        "examples": len(clips),
+        "rows": {name: {"quality": wer_interval(clips, texts[name]), "settings": runs[name].keywords} for name in runs},
+        "speeds": {"best": {"ms": ms, "against": against}},
+    }
+
+
+def wer_interval(clips, texts):
+    """With a 95% bootstrap interval over the clips."""
+    words = np.array([len(as_scored(text, is_english=True).split()) for _, text in clips])
+    errors = words * [wer([clip], [text]) for clip, text in zip(clips, texts, strict=True)]
+    return ratio(errors, words)
 
 
 def peer_settings(*batch_sizes):
@@ -165,92 +161,46 @@ def peer_settings(*batch_sizes):
     return plain + [{"vad_filter": vad, "batch_size": size} for size in batch_sizes for vad in (False, True)]
 
 
-def int8_rows(sides, peer, **options):
-    ours = partial(sides.ours, sides.in_int8, **options)
-    ours([np.zeros(RATE_HZ, np.float32)])
-    runs = {"faster-whisper": peer, "int8": ours, "int8, unhalted": partial(ours, threshold=1.0)}
-    return runs, dict.fromkeys(("int8", "int8, unhalted"), "faster-whisper")
+def our_rows(sides, model, **options):
+    (ours := partial(sides.ours, model, **options))([np.zeros(RATE_HZ, np.float32)])
+    return {"halting": ours, "full": partial(ours, threshold=1.0)}
 
 
-def on_librispeech(sides, data, every):
-    tried = decoded(librispeech(data / "librispeech/train-clean-5"), max(32 // every, 2))
-    runs, rivals = int8_rows(
-        sides,
-        best(sides.faster_whisper, [e for e in peer_settings(8, 32) if not e["vad_filter"]], tried, weighs_wer=True),
-    )
-    runs["transformers"] = best(sides.transformers, [{"batch_size": each} for each in (1, 8, 32)], tried)
-    runs["torch"] = partial(sides.ours, sides.in_torch, batch_size=32)
-    timed(runs["torch"], tried[:2])
-    clips = decoded(librispeech(data / "librispeech/test-other")[::every])
-    texts = race("librispeech", runs, rivals | {"torch": "transformers"}, clips, 34)
-    some = [each for each, _ in clips[::5]]
-    same = sum(map(str.__eq__, sides.ours(sides.in_torch, some, threshold=1.0), texts["transformers"][::5]))
-    print(f"  At threshold 1, torch gives the transcript of transformers for {same} of {len(some)} clips.")
+def whisper(harness):
+    sides, data = Sides(harness), harness.data / "librispeech"
+    tried, clips = decoded(librispeech(data / "train-clean-5"), 32), decoded(librispeech(data / "test-other"))
+    source = best(sides.transformers, [{"batch_size": each} for each in (1, 8, 32)], tried)
+    found = race({"source": source} | our_rows(sides, sides.in_torch, batch_size=32), clips, 34)
+    share, speeds = flops_share(sides.in_torch, data / "test-other"), found["speeds"]["best"]
+    speeds |= {"flops_share": share, "efficiency": speeds["against"]["full"]["value"] * share}
+    noises = [each for each, _ in speechless(50, seed=0)]  # The guards were set on the clips of other seeds.
+    invented = {"source": source(noises), "halting": sides.ours(sides.in_torch, noises)}
+    return found | {"words_from_50_noises": {name: len(" ".join(each).split()) for name, each in invented.items()}}
 
 
-def on_an4(sides, data, every):
-    peer = best(sides.faster_whisper, peer_settings(), decoded(manifest(data / "an4/train.jsonl"), 8))
-    runs, rivals = int8_rows(sides, peer, batch_size=1)
-    race("an4, one at a time", runs, rivals, decoded(manifest(data / "an4/test.jsonl")[::every]), 26)
+def flops_share(model, data):
+    loaded, store = model._loaded.asking(language="en"), split_store(model, data, None)
+    flops, policies = Flops(loaded, store), (loaded.policy, loaded.policy_for(1.0, None))
+    ours, full = (flops.under(each, run_depth(loaded, store, each, 32, "Counting")) for each in policies)
+    return ours / full
 
 
-def on_longform(sides, data, _):
-    read = decoded(librispeech(data / "librispeech/train-clean-5")[:12])
-    tried = [(np.concatenate([each for each, _ in read]), " ".join(text for _, text in read))]
-    settings = [{"vad_filter": False}, {"vad_filter": True}, *peer_settings(8)[2:]]
-    runs, rivals = int8_rows(sides, best(sides.faster_whisper, settings, tried, weighs_wer=True))
-    race("longform", runs, rivals, decoded(manifest(data / "longform/test.jsonl")), 1)
-
-
-def on_speechless(sides, *_):
-    """The guards were set on the clips of other seeds."""
-    waves = [each for each, _ in speechless(50, seed=0)]
-    runs = {"transformers": partial(sides.transformers, batch_size=8)}
-    runs |= {"torch": partial(sides.ours, sides.in_torch), "int8": partial(sides.ours, sides.in_int8)}
-    print("50 clips without speech")
-    for name, run in runs.items():
-        texts = run(waves)
-        print(
-            f"  {name:18} text for {sum(map(bool, texts))} clips, {sum(len(e.split()) for e in texts)} words",
-            flush=True,
-        )
-
-
-def on_updates(sides, data, _):
-    """With AdamW, on the same batches of eight training clips."""
-    loaded = haltwise.load(sides.in_torch._folder, device="cpu", overrides={"task.language": "en"})._loaded
-    network, seconds = loaded.network.train(), {"halted": 0.0, "padded": 0.0}
-    optimizer = torch.optim.AdamW(network.parameters(), 1e-6, fused=True)
-    clips = decoded(manifest(data / "an4/train.jsonl"), 32)
-    for start in range(0, len(clips), 8):
-        batch = haltwise.Batch.of([loaded.read((each, RATE_HZ)) for each, _ in clips[start : start + 8]])
-        targets = [loaded.task.encode(text, None) for _, text in clips[start : start + 8]]
-        for name in seconds:
-            started = time.perf_counter()
-            tokens = network.tokens(batch, targets) if name == "halted" else network.encoder(batch)
-            network.head.loss(network.head(network.core(tokens)), targets).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            seconds[name] += (time.perf_counter() - started) / 3 * bool(start)  # The first warms up.
-    halted, padded = seconds.values()
-    print(f"An update on an4: {halted:.2f} s, and padded {padded:.2f} s, {padded / halted:.1f}x")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--size", nargs="+", default=["base"])
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth clip")
-    arguments = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    for size in arguments.size:
-        print(f"== whisper-{size}, {torch.get_num_threads()} threads", flush=True)
-        sides = Sides(size, arguments.folder)
-        for row in arguments.only:
-            globals()[f"on_{row}"](sides, arguments.data, arguments.every)
-
-
-if __name__ == "__main__":
-    main()
+def whisper_int8(harness):
+    sides, data = Sides(harness), harness.data
+    read, peer = librispeech(data / "librispeech/train-clean-5"), partial(best, sides.faster_whisper, weighs_wer=True)
+    some = decoded(read[:12])
+    joined = [(np.concatenate([each for each, _ in some]), " ".join(text for _, text in some))]
+    peers = {
+        "librispeech": peer([each for each in peer_settings(8, 32) if not each["vad_filter"]], decoded(read, 32)),
+        "an4": best(sides.faster_whisper, peer_settings(), decoded(manifest(data / "an4/train.jsonl"), 8)),
+        "longform": peer([{"vad_filter": False}, {"vad_filter": True}, *peer_settings(8)[2:]], joined),
+    }
+    works = {
+        "librispeech": (librispeech(data / "librispeech/test-other"), 34, {}),
+        "an4": (manifest(data / "an4/test.jsonl"), 26, {"batch_size": 1}),
+        "longform": (manifest(data / "longform/test.jsonl"), 1, {}),
+    }
+    return {
+        name: race({"peer": peers[name]} | our_rows(sides, sides.in_int8, **options), decoded(rows), stretch)
+        for name, (rows, stretch, options) in works.items()
+    }

@@ -65,7 +65,7 @@ def own_device(options: Trainer, device: torch.device | None, group: ProcessGrou
     if place.index is not None:
         return place
     is_listed = isinstance(options.devices, list) and len(options.devices) == group.node_size
-    return torch.device("cuda", options.devices[group.local_rank] if is_listed else group.local_rank)  # type: ignore[index]
+    return torch.device("cuda", options.devices[group.local_rank] if is_listed else group.local_rank)
 
 
 def join_group(
