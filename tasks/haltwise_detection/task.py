@@ -34,6 +34,7 @@ _LEAST_IN_VIEW = 0.3  # Of an object that augmentation has pushed over the edge.
 _SMALLEST_PLACES = 4
 _DICT_KEYS = frozenset({"boxes", "labels", "iscrowd", "difficult", "area", "image_id"})
 _COLLAPSED_MAP50 = 0.02
+_CAPTION_SHARE = 0.05  # Of a picture's height.
 _COLOURS = ("#0072b2", "#b34700", "#000000", "#882255", "#117733", "#332288")  # Apart for colour-blind readers too.
 
 
@@ -224,7 +225,8 @@ class Detection(haltwise.Task):
                 axes.add_patch(Rectangle((x, y), width, height, fill=False, edgecolor=colour, linewidth=1.5))
                 tag = label[:30] if score is None else f"{label[:30]} {score:.2f}"
                 plate = {"facecolor": colour, "linewidth": 0, "pad": 1}
-                axes.text(x, y, tag, va="top", color="white", fontsize=7, bbox=plate, clip_on=True, parse_math=False)
+                side = "bottom" if y > _CAPTION_SHARE * max(axes.get_ylim()) else "top"  # Or it would hide a small box.
+                axes.text(x, y, tag, va=side, color="white", fontsize=7, bbox=plate, clip_on=True, parse_math=False)
 
     def summarise(self, answer: Mapping[str, Any]) -> list[str]:
         return self._decoder.summarise(answer)

@@ -26,5 +26,5 @@ def detection_from_scratch(harness):
 def detection_untuned(harness):
     """Also the score of its export in int8."""
     data, model = harness.data / "bccd", harness.trained("bccd-auto", "detect", "bccd", "--init=auto")
-    export = harness.made("bccd-auto-int8", haltwise.export, model, data=data, int8=True)
+    export = harness.made("bccd-auto-int8", haltwise.export, model, int8=True)
     return race(model, data, batches=1) | {"int8": haltwise.evaluate(export, data)["metrics"]}

@@ -45,7 +45,10 @@ def compare(
     )
     given = {name: value for name, value in options.items() if value is not None}
     if given and data is None:
-        raise HaltwiseError(f"--{next(iter(given)).replace('_', '-')} runs the models again, so it needs --data.")
+        flag = f"--{next(iter(given)).replace('_', '-')}"
+        raise HaltwiseError(
+            f"{flag} runs the models again, so it needs --data. For a trace, give it to `haltwise trace`."
+        )
     retrace = None if data is None else partial(_retrace, data, given, {"device": device, "plugins": plugins})
     return write_report(read_profiles(sources, tracking_uri, retrace), path, figures, track, tracking_uri)
 

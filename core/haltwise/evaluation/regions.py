@@ -111,7 +111,8 @@ def by_example(marked: Sequence[Marked], examples: Sequence[Example]) -> dict[in
         )
     if unknown:
         notice(
-            f"{len(unknown):,} region(s) are for inputs that were not traced, as of another split.",
+            f"{len(unknown):,} region(s), such as this one, are for inputs that were not traced, and are left out. "
+            f"{sum(map(len, found.values())):,} are used. For another split, give --split.",
             where=unknown[0].where,
         )
     return found

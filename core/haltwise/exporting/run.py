@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from haltwise.acceleration.inputs import TooFew
 from haltwise.config.layers import ALONE
 from haltwise.data.discovery import DataSource
 from haltwise.data.problems import reporting
@@ -72,7 +73,10 @@ def export(
     record = read_record(model._folder, model._stream) if has_record else {"train": [], "validation": []}
     with _refusing():
         _check_exportable(loaded)
-    goal = read_goal(loaded, data, record, max_drop, agreement) if int8 and data is not None else None
+    try:
+        goal = read_goal(loaded, data, record, max_drop, agreement) if int8 and data is not None else None
+    except TooFew as error:
+        raise HaltwiseError(f"{error} Or leave out --data, and check the export with `haltwise eval`.") from error
     with diverted_notices() if goal else nullcontext():  # Or they would be given twice.
         own = [] if data is None else _samples(model, data)
     with _refusing():

@@ -51,7 +51,9 @@ def quality(profile: Profile, everyone: _Everyone) -> Chart | None:
     _legend(figure)
     points = (point for kind in curves for point in getattr(profile.details, kind))
     rows = zip(_numbers(curves, "share_of_cap"), points, strict=True)
-    return Chart(figure, [row | {"metric": metric, "setting": point.setting} for row, point in rows])
+    return Chart(
+        figure, [row | {"metric": metric, "setting": None if profile.members else point.setting} for row, point in rows]
+    )
 
 
 def _qualities(profile: Profile) -> dict[str, _Curve]:
@@ -68,7 +70,11 @@ def _qualities(profile: Profile) -> dict[str, _Curve]:
 def regions(profile: Profile, everyone: _Everyone) -> Chart | None:
     shown = dict(list(profile.by_region.items())[:_REGIONS])
     series = {"on": [each.on for each in shown.values()], "off": [each.off for each in shown.values()]}
-    return _rows(profile.name, _STEPS, list(shown), series, (1, _deepest(everyone))) if shown else None
+    if not shown:
+        return None
+    figure, numbers = _rows(profile.name, _STEPS, list(shown), series, (1, _deepest(everyone)))
+    leads = [{"name": kind, "series": "difference", **asdict(each.difference)} for kind, each in shown.items()]
+    return Chart(figure, numbers + leads)
 
 
 def errors(profile: Profile, everyone: _Everyone) -> Chart | None:
@@ -148,7 +154,9 @@ def overview(everyone: _Everyone, contrasts: Sequence[Contrast]) -> dict[str, Ch
         found["regions"] = _rows("Depth on regions", _SHARE, kinds, series, (0, 1))
     if contrasts:
         pairs = [f"{each.deeper.name}\nless {each.shallower.name}" for each in contrasts]
-        found["differences"] = _rows("Differences", "steps", pairs, {"steps": [each.steps for each in contrasts]}, None)
+        has_one_cap = all(each.has_one_cap for each in contrasts)
+        unit, gaps = "steps" if has_one_cap else _SHARE, [e.steps if has_one_cap else e.share_of_cap for e in contrasts]
+        found["differences"] = _rows("Differences", unit, pairs, {unit: gaps}, None)
     return found
 
 

@@ -134,7 +134,7 @@ def _summary(profile: Profile) -> dict[str, Any]:
         "explained_by_class": profile.from_class,
         "explained_by_position": profile.from_position,
     }
-    steps, overall = profile.steps.estimate(), profile.details and profile.details.overall
+    steps, overall = profile.steps_interval, profile.details and profile.details.overall
     return {
         "name": profile.name,
         "modality": profile.modality,

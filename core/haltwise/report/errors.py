@@ -38,7 +38,7 @@ def section(loaded: LoadedModel, store: SampleStore, outcomes: Sequence[Outcome]
     curves = task.precision_curves(answers, store.targets)
     mistaken = sorted(((count, *pair) for pair, count in confusions.items() if pair[0] != pair[1]), reverse=True)
     return {
-        "counted": "Labelled" if task.counted == "classes" else task.counted.capitalize(),
+        "counted": "Labelled" if task.counted.startswith("classes") else task.counted.capitalize(),
         "unit": "Pixels" if task._has_masks else "Times",
         "columns": columns,
         "classes": [(label, counts.get(label), by_class[label]) for label in labels],

@@ -14,6 +14,7 @@ from haltwise.report.statistics import FEWEST_EXAMPLES, Estimate, cliffs_delta
 _LEAST_STEPS, _LEAST_CORRELATION, _LEAST_SHARE = 0.05, 0.1, 0.02  # Smaller effects are not worth a sentence.
 _SIZES = ((0.147, "negligible"), (0.33, "small"), (0.474, "medium"), (2, "large"))  # Of Cliff's delta, as is usual.
 _MISS = 0.03  # Of the cap. A model that is further from its budget was not matched.
+_SEEDS_APART = 0.15  # Of the cap. Beyond it, their mean describes none of them.
 _TOLD_CONTRASTS, _TOLD_REGIONS, _LISTED_SETTINGS = 3, 4, 12
 
 
@@ -66,8 +67,11 @@ def across(profiles: Sequence[Profile], found: Sequence[Contrast]) -> list[str]:
     clear = [each for each in found if each.is_clear]
     sentences = list(map(_headline, clear[:_TOLD_CONTRASTS]))
     if found and not clear:
-        lone = "" if all(each.compares_seeds for each in found) else " Seeds were not compared."
-        sentences.append(f"No difference in depth is clear: each is within chance, or under 0.05 steps.{lone}")
+        are_seeded = all(each.compares_seeds for each in found)
+        but = "With few seeds, even a large one can be." if are_seeded else "Seeds were not compared."
+        sentences.append(
+            f"No difference in depth is clear between the groups: each is under 0.05 steps, or within chance. {but}"
+        )
     elif len(found) > len(sentences):
         sentences.append(f"In all, {len(clear)} of the {len(found)} pairs clearly differ.")
     if len(goals := {each.settings.get("matched") for each in profiles}) == 1 and (goal := goals.pop()):
@@ -101,12 +105,18 @@ def _headline(contrast: Contrast) -> str:
 
 def _differing(profiles: Sequence[Profile]) -> dict[str, dict[str, str]]:
     """Each setting that differs, by profile. Under one goal, thresholds are meant to."""
-    found = {key: {e.name: setting(e.settings[key]) for e in profiles if key in e.settings} for key in SETTINGS}
+    found = {key: {e.name: _of_seeds(e, key) for e in profiles if key in e.settings} for key in SETTINGS}
     if len(found["matched"]) == len(profiles) and len({*found["matched"].values()}) == 1:
         del found["threshold"]
     elif found["matched"]:
         found["matched"] = {each.name: each.settings.get("matched", "none") for each in profiles}
     return {key: values for key, values in found.items() if len({*values.values()}) > 1}
+
+
+def _of_seeds(profile: Profile, key: str) -> str:
+    if key != "threshold" or not profile.members:
+        return setting(profile.settings[key])
+    return " and ".join(map(setting, sorted({each.settings.get(key, 1) for each in profile.members})))
 
 
 def within(profile: Profile) -> list[str]:
@@ -131,10 +141,15 @@ def _on_regions(profile: Profile) -> Iterator[str]:
         name, lead = kind if kind == ANY_REGION else f"“{kind[:60]}”", each.difference
         verdict = f"{_way(lead)} by {abs(lead.value):.2f}" if lead.is_beyond(_LEAST_STEPS) else "no clear difference"
         verdict += f" {'within an input' if each.is_within else 'between inputs'} ({lead.low:+.2f} to {lead.high:+.2f})"
+        if profile.members and not lead.is_beyond(_LEAST_STEPS):
+            deeper = np.count_nonzero(each.lead.values >= _LEAST_STEPS)
+            verdict += f", though it is deeper there in {deeper} of {len(profile.members)} seeds" * bool(deeper)
         verdict = verdict if each.examples >= FEWEST_EXAMPLES else "too few examples to tell"
         depths = f"it takes {each.on.value:.2f} steps, and elsewhere {each.off.value:.2f}"
         yield f"On {name}{whose} {depths}: {verdict}{lone}."
         lone = ""
+    if more := len(list(profile.by_region)[_TOLD_REGIONS:]):
+        yield f"The report has {more} more kind{'s' * (more > 1)} of region."
 
 
 def _against_baselines(profile: Profile) -> Iterator[str]:
@@ -143,8 +158,10 @@ def _against_baselines(profile: Profile) -> Iterator[str]:
     for own, dealt in product(details.adaptive, details.shuffled):
         if profile.uses(own) and profile.uses(dealt):
             nearest = min(details.fixed, key=lambda each: abs(each.mean_steps - own.mean_steps))
+            count = details.curve_examples
+            whose = f"On a sample of {count:,} examples, its" if 0 < count < len(profile.keys) else "Its"
             yield (
-                f"Its {details.metric} is {own.quality:.3f}, against {dealt.quality:.3f} with shuffled depths, "
+                f"{whose} {details.metric} is {own.quality:.3f}, against {dealt.quality:.3f} with shuffled depths, "
                 f"{nearest.quality:.3f} at a fixed depth of {nearest.setting:g}"
                 + (f" and {details.fixed[-1].quality:.3f} at full depth." if nearest is not details.fixed[-1] else ".")
             )
@@ -184,7 +201,10 @@ def warnings(profiles: Sequence[Profile]) -> list[str]:
     if found:
         other = "modality" if len({each.modality for each in profiles}) > 1 else "data or the weights"
         found.append(f"So a difference in depth may come from these settings, rather than from the {other}.")
-    for each in profiles:
+    for each in (each for each in profiles if np.ptp(each.share_of_cap.values) > _SEEDS_APART):
+        depths = ", ".join(f"{steps:.2f}" for steps in each.steps.values)
+        found.append(f"The seeds of {each.name} take {depths} steps. To set them alike, give --data and --budget.")
+    for each in (member for group in profiles for member in group.members or [group]):
         least = int(each.settings.get("min_steps", 1))
         if each.halts and not each.is_part and (collapse := depth_collapse(each.shares, least, each.cap)):
             found.append(f"In {each.name}, {collapse}")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -44,6 +45,7 @@ def _joined(members: Sequence[Profile]) -> Profile:
     return replace(
         first,
         name=_common_name(of("name")),
+        members=tuple(members),
         seeds=sum(of("seeds"), ()),
         details=_details(members),
         settings=first.settings | ({} if len(caps) == 1 else {"max_steps": f"{caps[0]} to {caps[-1]}"}),
@@ -56,7 +58,7 @@ def _joined(members: Sequence[Profile]) -> Profile:
         saved_by_inputs=over_seeds(of("saved_by_inputs")),
         saved_by_segments=over_seeds(of("saved_by_segments")),
         **claims,
-        by_region=_by_key(of("by_region"), _on_region),
+        by_region=_by_key(of("by_region"), partial(_on_region, longest)),
         by_outcome=_by_key(of("by_outcome"), _counted),
         by_class=dict(sorted(by_class.items(), key=lambda each: each[1][1].value)),
         by_place=_by_key(of("by_place"), _counted),
@@ -80,9 +82,10 @@ def _counted(rows: Sequence[tuple[int, Estimate]]) -> tuple[int, Estimate]:
     return round(fmean(count for count, _ in rows)), over_seeds([each for _, each in rows])
 
 
-def _on_region(rows: Sequence[OnRegion]) -> OnRegion:
-    on, off, leads, are_within = zip(*rows, strict=True)
-    return OnRegion(over_seeds(on), over_seeds(off), Measure.over_seeds(leads), all(are_within))
+def _on_region(most_steps: int, rows: Sequence[OnRegion]) -> OnRegion:
+    on, off, leads, are_within, _ = zip(*rows, strict=True)
+    inside, outside = (over_seeds(each).clipped(0, most_steps) for each in (on, off))
+    return OnRegion(inside, outside, Measure.over_seeds(leads), all(are_within), most_steps)
 
 
 def _details(members: Sequence[Profile]) -> StreamDetails | None:

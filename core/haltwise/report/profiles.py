@@ -42,6 +42,7 @@ class OnRegion(NamedTuple):
     off: Estimate
     lead: Measure
     is_within: bool  # Whether the lead is within inputs. If regions cover whole inputs, it can only be between them.
+    most_steps: float = np.inf
 
     @property
     def examples(self) -> int:
@@ -49,7 +50,7 @@ class OnRegion(NamedTuple):
 
     @property
     def difference(self) -> Estimate:
-        return self.lead.estimate(CONFIDENCE)
+        return self.lead.estimate(CONFIDENCE).clipped(-self.most_steps, self.most_steps)
 
 
 @final
@@ -88,6 +89,7 @@ class Profile:
     place_shape: tuple[int, ...]
     by_place: dict[int, tuple[int, Estimate]]  # By the cell of a row or a grid.
     from_position: Estimate | None
+    members: tuple["Profile", ...] = ()  # Each seed's own, if there are several.
 
     @property
     def most_steps(self) -> int:
@@ -96,6 +98,11 @@ class Profile:
     @property
     def mean_steps(self) -> float:
         return self.steps.value
+
+    @property
+    def steps_interval(self) -> Estimate:
+        """Few seeds would stretch it past what is possible."""
+        return self.steps.estimate().clipped(0, self.most_steps)
 
     @property
     def halts(self) -> bool:

@@ -42,7 +42,7 @@ def read_profiles(
             if retrace and not (path and path.is_dir()):
                 raise HaltwiseError(
                     f"{name or 'a DataFrame'} is a trace, which cannot be run on --data. Give its model; or give only "
-                    "traces, each from `haltwise trace` with the same --budget or --max-drop."
+                    "traces, each from `haltwise trace` with the --regions, --budget or --max-drop that you want."
                 )
             frame, details = _read(retrace(name, source) if retrace else source)
             name = name or (str(frame["modality"].iloc[0]) if frame["modality"].nunique() == 1 else "trace")

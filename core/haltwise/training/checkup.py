@@ -149,6 +149,7 @@ def _preview(store: SampleStore, index: int) -> dict[str, Any]:
     with diverted_notices():  # They were given at the first reading.
         answer = store.task.as_answer(store.targets[index])
         target = next(iter(answer.values())) if len(answer) == 1 else answer
+        target = store.task.caption(answer) if store.task._has_masks else target
         preview = {"input": shown(store.modality, source_of(example)), "target": target}
     if store.unit == "second":
         preview["seconds"] = round(store.extents[index][0], 2)

@@ -39,6 +39,8 @@ def facts_in(description: Mapping[str, Any]) -> tuple[tuple[int, ...] | None, di
 
 def read_description(folder: Path, made_by: str) -> Any:
     if not (folder / DESCRIPTION).is_file():
+        if seeds := sorted(folder.glob(f"seed-*/{DESCRIPTION}")):
+            raise HaltwiseError(f"{folder} holds a model for each seed. Give one of them, such as {seeds[0].parent}.")
         cause = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
         raise HaltwiseError(f"{folder} is not a model folder: {cause}. Give the --out of `haltwise {made_by}`.")
     description = read_json(folder / DESCRIPTION)

@@ -39,7 +39,7 @@ class Segmentation(haltwise.Task):
     target_kind = "pixel_classes"
     only_modality = "image"
     axes = 2
-    counted = "images with each class"
+    counted = "classes, by the images that have them"
     risk_meaning = "1 less the mean IoU of the classes in its two masks"
     _has_masks = True
 
@@ -188,11 +188,15 @@ class Segmentation(haltwise.Task):
 
         mask, colours = answer["mask"], np.zeros((VOID + 1, 4))
         height, width = mask.shape if isinstance(mask, Mask) else (len(mask), len(mask[0]))
-        colours[: len(self._labels)] = np.c_[palette(len(self._labels) + 1)[1:] / 255, [0.55] * len(self._labels)]
+        colours[: len(self._labels)] = np.c_[palette(len(self._labels) + 1)[1:] / 255, [0.35] * len(self._labels)]
         colours[self._background] = 0
         classes = at_shape(mask, (min(height, _DRAWN_PX), min(width, _DRAWN_PX)))
         axes.imshow(colours[classes], extent=(0, width, height, 0), interpolation="nearest", zorder=2)
         if shown := [index for index in np.unique(classes).tolist() if colours[index, 3]][:10]:
+            places = np.linspace(0, width, classes.shape[1]), np.linspace(0, height, classes.shape[0])
+            if min(classes.shape) > 1:  # An outline tells a class's tint from that of the depths beneath it.
+                for index in shown:
+                    axes.contour(*places, classes == index, [0.5], colors="white", linewidths=0.8, zorder=3)
             names = [self._labels[index][:30].replace("$", r"\$").lstrip("_") for index in shown]
             axes.legend(
                 [Patch(color=tuple(colours[index, :3])) for index in shown], names, fontsize=7, loc="upper right"

@@ -137,5 +137,8 @@ def test_a_promise_that_int8_cannot_keep_is_refused(lopsided, monkeypatch):
 
 
 def test_a_tolerance_needs_int8_and_data(tmp_path):
+    with pytest.raises(haltwise.HaltwiseError, match=r"needs at least \d+ inputs.* Or leave out --data"):
+        few = toys.write_csv(tmp_path / "few.csv", [("text", "label"), *toys.texts(2)])
+        haltwise.export(STORED / "classification", tmp_path / "few", int8=True, data=few)
     with pytest.raises(haltwise.HaltwiseError, match="go with --int8 and --data"):
         haltwise.export(STORED / "classification", tmp_path, int8=True, max_drop=0.02)

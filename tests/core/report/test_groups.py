@@ -72,6 +72,18 @@ def test_only_seeds_of_one_setup_make_a_group():
     ]  # fmt: skip
 
 
+def test_a_group_does_not_hide_what_its_seeds_did():
+    def run(seed, steps, lead, threshold):
+        frame = planted(40, 4, seed=0).assign(seed=seed, setup="s", threshold=threshold)
+        is_on = frame.segment == 1
+        return profile(f"a-s{seed}", frame.assign(steps=steps + lead * is_on, region=np.where(is_on, "name", "")))
+
+    ((group, _),) = grouped([run(1, 8, 0, 1.0), run(2, 1, 6, 0.9)])
+    told = " ".join(findings.warnings([group, profile("b")]))
+    assert all(each in told for each in ("0.9 and 1 for a", "In a-s1, nothing halts", "The seeds of a take 8.00, 2."))
+    assert "(-8.00 to +8.00), though it is deeper there in 1 of 2 seeds" in " ".join(findings.within(group))
+
+
 def test_a_headline_names_the_settings_that_differ():
     deep, plain = planted(shift=1).assign(max_steps=9, gates="input"), planted().assign(gates="both")
     groups = [profile("deep", deep), profile("plain", plain)]
