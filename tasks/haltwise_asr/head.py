@@ -45,10 +45,8 @@ class CtcHead(haltwise.Head):
         logs = output.log_probabilities.transpose(0, 1)
         logs = logs.cpu() if logs.is_mps else logs  # MPS has no CTC in torch 2.11.
         ids = torch.tensor(list(chain.from_iterable(targets)), dtype=torch.long, device=logs.device)
-        counts, lengths = (
-            torch.tensor([len(each) for each in targets], device=logs.device),
-            output.lengths.to(logs.device),
-        )
+        counts = torch.tensor([len(each) for each in targets], device=logs.device)
+        lengths = output.lengths.to(logs.device)
         nats = F.ctc_loss(logs, ids, lengths, counts, BLANK, reduction="none", zero_infinity=self.training)
         return (nats / counts.clamp(min=1)).to(output.log_probabilities.device)
 

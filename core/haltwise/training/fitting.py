@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from haltwise.progress import say
 from haltwise.tracking.tracker import Tracker
 from haltwise.training.checkpoint import Checkpoint, write_checkpoint
-from haltwise.training.launching import own_device
+from haltwise.training.launching import listed_devices, own_device
 from haltwise.training.module import HaltingModule
 from haltwise.training.process_group import ProcessGroup
 from haltwise.training.reporting import Reporter
@@ -53,9 +53,9 @@ def make_trainer(module: HaltingModule, device: torch.device | None) -> Trainer:
         raise HaltwiseError(f"unknown config key 'trainer.{key}'. {suggest(key, known)}")
     if not (options.max_epochs or options.max_steps or options.max_time):
         raise HaltwiseError("training would never end. Set trainer.max_epochs, trainer.max_steps or trainer.max_time.")
-    is_listed = isinstance(options.devices, list) and len(options.devices) == group.node_size
+    listed = listed_devices(options, group)
     arguments.update(
-        devices=options.devices if is_listed and (device is None or device.type != "cpu") else group.node_size,
+        devices=listed if listed and (device is None or device.type != "cpu") else group.node_size,
         num_nodes=group.size // group.node_size,
         # Which weights a batch reaches depends on its depths and its stream, and so differs between processes.
         strategy=DDPStrategy(find_unused_parameters=True) if group.size > 1 else "auto",

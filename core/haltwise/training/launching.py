@@ -64,8 +64,12 @@ def own_device(options: Trainer, device: torch.device | None, group: ProcessGrou
         return place if group.size == 1 or device else torch.device("cpu")
     if place.index is not None:
         return place
-    is_listed = isinstance(options.devices, list) and len(options.devices) == group.node_size
-    return torch.device("cuda", options.devices[group.local_rank] if is_listed else group.local_rank)
+    return torch.device("cuda", (listed_devices(options, group) or range(group.node_size))[group.local_rank])
+
+
+def listed_devices(options: Trainer, group: ProcessGroup) -> list[int] | None:
+    """If `trainer.devices` names one for each process of this node."""
+    return options.devices if isinstance(options.devices, list) and len(options.devices) == group.node_size else None
 
 
 def join_group(
