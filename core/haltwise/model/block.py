@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from haltwise.model.lab import attention_weights, rounded
+from haltwise.model.linear import Linear
 from haltwise.model.positions import rotated
 from haltwise_runtime.architecture import CoreOptions
 
@@ -97,12 +98,12 @@ class TransformerBlock(Block):
         self.is_pre_norm, self.bits, is_hard = core.norm == "before", core.bits, core.attention == "average_hard"
         self._weigh = partial(attention_weights, is_hard=is_hard, bits=core.bits) if is_hard or core.bits else None
         self.attention_norm = nn.LayerNorm(dim, core.norm_eps)
-        self.attention_in = _linear(dim, 3 * dim)
-        self.attention_out = _linear(dim, dim)
+        self.attention_in = Linear(dim, 3 * dim)
+        self.attention_out = Linear(dim, dim)
         activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[core.activation]
         self._activation = core.activation
         norm = nn.LayerNorm(dim, core.norm_eps)
-        self.feed_forward = nn.Sequential(norm, _linear(dim, hidden), activation, _linear(hidden, dim))
+        self.feed_forward = nn.Sequential(norm, Linear(dim, hidden), activation, Linear(hidden, dim))
         self.attention_scale, self.feed_forward_scale = (
             nn.Parameter(torch.ones(dim)) if core.layer_scale else None for _ in range(2)
         )
@@ -137,8 +138,7 @@ class TransformerBlock(Block):
         return projected[:, : self.dim], projected[:, self.dim :]
 
     def _kv(self, rows: Float[Tensor, "row dim"], rotation: Tensor | None) -> Float[Tensor, "row 2*dim"]:
-        rows, layer = self.attention_norm(rows) if self.is_pre_norm else rows, self.attention_in
-        kv = F.linear(rows, layer.weight[self.dim :], layer.bias[self.dim :])
+        kv = self.attention_in(self.attention_norm(rows) if self.is_pre_norm else rows, self.dim)
         return rounded(kv if rotation is None else rotated(kv, self.dim, rotation), self.bits)
 
     def update(
@@ -174,10 +174,3 @@ def _activated_(hidden: Tensor, activation: str) -> Tensor:
     is_small = activation == "gelu" and hidden.numel() < _SMALL_ACTIVATION and hidden.numel() % 2 == 0
     _IN_PLACE[activation](hidden.view(2, -1).T if is_small else hidden)
     return hidden
-
-
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    """Stored transposed: on the few dozen rows of a late step, CPU kernels are then up to twice as fast."""
-    layer = nn.Linear(inputs, outputs)
-    layer.weight.data = layer.weight.data.T.contiguous().T
-    return layer

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from haltwise.model.linear import Linear, linear
 from haltwise_runtime.writing.stack import DecoderShape
 
 Store = Float[Tensor, "row head token channel"]
@@ -19,9 +20,9 @@ class _Layer(nn.Module):
         super().__init__()
         dim, self._heads = shape.dim, shape.heads
         self.attention_norm, self.cross_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.attention_in, self.attention_out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        self.cross_in, self.cross_out = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        widen, narrow = nn.Linear(dim, shape.hidden), nn.Linear(shape.hidden, dim)
+        self.attention_in, self.attention_out = Linear(dim, 3 * dim), Linear(dim, dim)
+        self.cross_in, self.cross_out = Linear(dim, dim), Linear(dim, dim)
+        widen, narrow = Linear(dim, shape.hidden), Linear(shape.hidden, dim)
         self.feed_forward = nn.Sequential(nn.LayerNorm(dim), widen, nn.GELU(), narrow)
 
     def forward(
@@ -88,4 +89,4 @@ class Decoder(nn.Module):
         return rows.unflatten(0, ids.shape), weights, fresh
 
     def logits(self, states: Float[Tensor, "row dim"]) -> Float[Tensor, "row vocabulary"]:
-        return F.linear(self.norm(states), self.embedding)
+        return linear(self.norm(states), self.embedding, None, is_training=self.training)

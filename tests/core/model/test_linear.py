@@ -1,0 +1,66 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from haltwise.model import linear
+
+pytestmark = pytest.mark.skipif(not linear._CAN_PACK, reason="oneDNN packs weights only on x86")
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    return linear.Linear(256, 768).eval()
+
+
+@torch.no_grad()
+def is_packed(layer, rows, first=0):
+    """Also checks the result."""
+    with profile() as seen:
+        found = layer(rows, first)
+    expected = F.linear(rows.double(), layer.weight.double(), layer.bias.double())[..., first:]
+    torch.testing.assert_close(found, expected.float())
+    return any(each.name == "mkldnn::_linear_pointwise" for each in seen.events())
+
+
+@pytest.mark.parametrize("first", [0, 256])
+@pytest.mark.parametrize(("shape", "packs"), [((0,), False), ((1,), True), ((3, 5), True), ((500,), False)])
+def test_few_rows_are_multiplied_by_a_packed_copy(layer, shape, packs, first):
+    assert is_packed(layer, torch.randn(*shape, 512)[..., ::2], first) == packs
+
+
+def take_an_update(layer):
+    layer(torch.randn(4, 256)).sum().backward()
+    torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        take_an_update,
+        lambda layer: layer.load_state_dict(linear.Linear(256, 768).state_dict()),
+        lambda layer: layer.load_state_dict(linear.Linear(256, 768).state_dict(), assign=True),
+        lambda layer: layer.half().float(),
+    ],
+)
+def test_the_copy_follows_its_weight(layer, change):
+    rows = torch.randn(4, 256)
+    assert is_packed(layer, rows)
+    change(layer)
+    assert is_packed(layer, rows)
+    assert is_packed(copy.deepcopy(layer), rows)
+
+
+def test_the_copy_can_be_done_without(layer, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert not is_packed(layer, torch.randn(4, 256))
+
+
+def test_flops_are_still_counted(layer):
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        layer(torch.randn(4, 256))
+    assert counter.get_total_flops() == 2 * 4 * 256 * 768
