@@ -196,7 +196,9 @@ def test_the_command_takes_a_query_and_then_its_passages(capsys):
     assert json.loads(capsys.readouterr().out)["ranking"] == haltwise.load(HALTING).rank(QUERY, PASSAGES, 2)
 
 
-def test_an_export_halts_the_same_passages(exported):
+@pytest.mark.parametrize("rows_a_call", [1024, 20])
+def test_an_export_halts_the_same_passages(exported, monkeypatch, rows_a_call):
+    monkeypatch.setattr("haltwise_runtime.engine.driver._ROWS_A_CALL", rows_a_call)
     ours, runtime = haltwise.load(HALTING), haltwise_runtime.load(exported("format-2/accelerated-reranker")[0])
     (wanted,), (found,) = (each.predict([(QUERY, PASSAGES)], threshold=0.55) for each in (ours, runtime))
     assert found.steps == wanted.steps

@@ -17,6 +17,7 @@ from haltwise.pretrained.family import Conversion, Family, Layers, Outputs, labe
 from haltwise.pretrained.sentences import SentenceSettings, cross_encoder_activation, read_sentence_settings
 from haltwise_runtime.errors import HaltwiseError, notice
 from haltwise_runtime.pairs import has_passages
+from haltwise_runtime.ranking import MOST_RIVALS
 from haltwise_runtime.running import length_batches
 
 _POSITIONS = "embeddings.position_embeddings.weight"
@@ -26,7 +27,7 @@ _AUTO_CLASSES["question_answering"] = "AutoModelForQuestionAnswering"
 _SEGMENTS = {"tagging": "spaced", "question_answering": "sentence"}
 _QUESTION_TOKENS = 384  # The length at which SQuAD's models are fine-tuned.
 _OF_PAIRS = ("ranking", "question_answering")
-_PAIRS_A_BATCH = 8
+_CHARACTERS_A_BATCH = 5000  # A CPU is fastest on batches that fit its caches.
 _TYPES = "embeddings.token_type_embeddings.weight"
 
 
@@ -179,7 +180,7 @@ class Bert(Family):
 
         def run(sources: Sequence[Any]) -> Outputs:
             if any(map(has_passages, sources)):
-                return _by_batch(run, [(query, each) for query, passages in sources for each in passages])
+                return _by_batch(run, [(query, each) for query, passages in sources for each in passages], device)
             texts = [_prompted(each, sentences) for each in sources]
             cut = "only_second" if task == "question_answering" else True
             inputs = tokenizer(texts, padding=True, truncation=cut, max_length=limit, return_tensors="pt").to(device)
@@ -202,10 +203,13 @@ def _prompted(source: str | tuple[str, str], sentences: SentenceSettings) -> Any
     return tuple(texts) if others else texts[0]
 
 
-def _by_batch(run: Callable[[Sequence[Any]], Outputs], pairs: Sequence[tuple[str, str]]) -> Outputs:
+def _by_batch(
+    run: Callable[[Sequence[Any]], Outputs], pairs: Sequence[tuple[str, str]], device: torch.device
+) -> Outputs:
     """The scores of all, from batches of like lengths. Only the last batch's states are kept."""
-    scores = dict[int, Tensor]()
-    for batch in length_batches([len(query + passage) for query, passage in pairs], _PAIRS_A_BATCH):
+    scores, lengths = dict[int, Tensor](), [len(query + passage) for query, passage in pairs]
+    size = 1 + _CHARACTERS_A_BATCH * len(pairs) // sum(lengths) if device.type == "cpu" else MOST_RIVALS
+    for batch in length_batches(lengths, size):
         outputs = run([pairs[index] for index in batch])
         scores.update(zip(batch, outputs.scores, strict=True))
     return Outputs(outputs.states, scores=[scores[index] for index in range(len(pairs))])

@@ -22,6 +22,8 @@ from haltwise_runtime.policy import Finished, Request, count_pinned_tokens
 from haltwise_runtime.ranking import trailing
 from haltwise_runtime.samples import scaled
 
+_ROWS_A_CALL = 1024
+
 
 @final
 class Driver:
@@ -33,6 +35,7 @@ class Driver:
         self.sessions, self.manifest = sessions, sessions.manifest
         self._block, self._routes = BlockPass(options, self.manifest, step_weights), self.manifest.routes
         self._reads = "states" if self._routes[0].read == NONE else "reads"
+        self._scores = "logits" if self.manifest.has_logits else "scores"
         self._gate_inputs = {*sessions.inputs("gate")} if any(e.gate != NONE for e in self._routes) else set()
         self._head_inputs = {*sessions.inputs("head")}
         self._admission = Admission(options, self.manifest, self._gate_inputs | self._head_inputs)
@@ -63,7 +66,10 @@ class Driver:
         batch = RunningBatch.concat(batches)
         batch.inputs["steps"] += 1
         finished, left = [], []
-        for part, route, found, is_due in self._step(batch):
+        stepped = [each for part in _cache_sized(batch) for each in self._step(part)]
+        if self.manifest.ranks and (scored := [(e[0], e[2]) for e in stepped if e[1].gate != NONE]):
+            _rank(scored, self._scores)
+        for part, route, found, is_due in stepped:
             halts = is_due if route.gate == NONE else is_due | self._enough(part, found, is_due)
             if not np.count_nonzero(halts):
                 left.append(part)
@@ -126,9 +132,8 @@ class Driver:
     def _enough(self, batch: RunningBatch, found: Arrays, is_due: Flags) -> Flags:
         """The running segments that the gate and the window let halt. It notes what the rule keeps, and mixes."""
         owners, segments, window = batch.running_owners, batch.segments, batch.requests[0].policy.window
-        bars, scores = batch.inputs["bars"][owners], found["logits" if self.manifest.has_logits else "scores"]
-        scores = trailing(scores, owners, batch.requests[0].policy.top_k) if self.manifest.ranks else scores
-        is_sure: Flags = scores >= bars
+        bars = batch.inputs["bars"][owners]
+        is_sure: Flags = found[self._scores] >= bars
         if window and 0 < np.count_nonzero(is_sure) < len(is_sure):
             if window == "input":
                 is_sure = wholly_sure(owners, is_sure)
@@ -168,6 +173,25 @@ class Driver:
         tokens = batch.tokens
         reads = tokens[self._reads].take(batch.hosts, 0) if "to_host" in tokens else tokens[self._reads]
         return tokens["mixed"] + (1 - tokens["shares"]) * reads if "mixed" in tokens else reads
+
+
+def _cache_sized(batch: RunningBatch) -> list[RunningBatch]:
+    """A graph passes over its rows many times, and pads their attention to the longest input."""
+    if len(batch.rows) <= _ROWS_A_CALL:
+        return [batch]
+    return batch.split(starts_of(batch.row_index.lengths) // _ROWS_A_CALL)
+
+
+def _rank(scored: Sequence[tuple[RunningBatch, Arrays]], name: str) -> None:
+    """Turns each part's scores into how far they trail the best of all parts."""
+    firsts = starts_of(np.array([len(part.requests) for part, _ in scored]))
+    owners = [part.running_owners + first for (part, _), first in zip(scored, firsts, strict=True)]
+    scores = np.concatenate([found[name] for _, found in scored])
+    gaps = trailing(scores, np.concatenate(owners), scored[0][0].requests[0].policy.top_k)
+    for (_, found), own in zip(
+        scored, np.split(gaps, np.cumsum([len(each) for each in owners[:-1]], dtype=int)), strict=True
+    ):
+        found[name] = own
 
 
 def _needs_gate(requests: Sequence[Request]) -> bool:
