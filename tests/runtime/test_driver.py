@@ -1,6 +1,7 @@
 """The driver against the masked core, on each input alone."""
 
 import inspect
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def logits(output):
 
 
 @settings(max_examples=10)
-@given(st.lists(st.lists(inputs(), min_size=1, max_size=3), min_size=1, max_size=3), inputs(count=1))
+@given(st.lists(st.lists(inputs(), min_size=1, max_size=3), min_size=1, max_size=3), inputs(count=1), st.booleans())
 @pytest.mark.parametrize(
     ("options", "rule"),
     [
@@ -148,7 +149,7 @@ def logits(output):
     ],
 )
 @torch.inference_mode()
-def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options, rule, arrivals, lone):
+def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options, rule, arrivals, lone, is_cut):
     network = make_network(options, rule)
     driver, running, finished = driver_of(network), [], []
     waiting = [[request_for(network, *each) for each in together] for together in arrivals]
@@ -156,7 +157,8 @@ def test_inputs_that_join_at_any_step_get_what_the_core_gives_them_alone(options
         running += [driver.start(waiting.pop())] if waiting else []
         every, running = RunningBatch.concat(running), []
         for batch in every.split(np.array([driver.queue_of(step + 1) for step in every.inputs["steps"]])):
-            ended, left = driver.advance([batch])
+            with patch("haltwise_runtime.engine.driver._ROWS_A_CALL", 6 if is_cut else 1024):
+                ended, left = driver.advance([batch])
             finished, running = finished + ended, running + [each for _, each in left]
     assert sum(len(each.requests) for each in finished) == sum(map(len, arrivals))
     for each in (*finished, *driver.run([request_for(network, *lone)])):
