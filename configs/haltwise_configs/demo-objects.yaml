@@ -1,4 +1,4 @@
-# The demo's shapes.
+# A small detector.
 extends: detect
 modality: {segment_px: 16, shift: 0, zoom: 0, colour: 0}
 encoder: {width: 16}

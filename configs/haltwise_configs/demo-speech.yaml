@@ -1,4 +1,4 @@
-# The demo's words that are tunes.
+# A small transcriber.
 extends: transcribe
 task: {dropout: 0}
 modality: {bands: 32, warp: 0, stretch: 0, band_mask: 0, time_mask: 0}

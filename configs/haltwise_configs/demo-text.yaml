@@ -1,4 +1,4 @@
-# The demo's board game in words. Each word is one token, and none may be dropped or split.
+# A small classifier of short texts. Each word is one token, and none may be dropped or split.
 task: classification
 modality: {name: text, lowercase: false, split_rate: 0, drop_rate: 0}
 encoder: {dropout: 0}

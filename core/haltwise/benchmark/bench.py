@@ -57,6 +57,7 @@ def bench(
     split: str | None = None,
     stream: str | None = None,
     batch_size: int | Sequence[int] = BATCH_SIZE,
+    repeats: int | None = None,
     plot: str | os.PathLike[str] | None = None,
     trained: str | os.PathLike[str] | None = None,
     device: str | None = None,
@@ -64,14 +65,17 @@ def bench(
 ) -> dict[str, Any]:
     """What `haltwise bench --json` prints. `seconds` and `flops` are totals over the examples.
 
+    `repeats` is how often the data is timed: by default 3 to 15 times, by its size.
     `plot` names a PNG file to write. In the folder `trained`, models of a fixed depth are trained, or found.
     """
     sizes = list(dict.fromkeys(batch_size)) if isinstance(batch_size, Sequence) else [batch_size]
     if not sizes or not all(isinstance(size, int) and size >= 1 for size in sizes):
         raise HaltwiseError(f"the batch size is {batch_size!r}; it must be a whole number of at least 1.")
+    if repeats is not None and not (isinstance(repeats, int) and repeats >= _FEWEST_REPEATS):
+        raise HaltwiseError(f"repeats is {repeats!r}; it must be a whole number of at least {_FEWEST_REPEATS}.")
     picture = None if plot is None else check_output(plot, ".png", unlike=data)
     folder = None if trained is None else Path(trained).expanduser()
-    work = partial(_bench, split=split, sizes=sizes, trained=folder)
+    work = partial(_bench, split=split, sizes=sizes, rounds=repeats, trained=folder)
     report = by_stream(open_model(model, stream, device, plugins), data, work)
     if picture is not None:
         from haltwise.report.plots import save_plot
@@ -81,7 +85,7 @@ def bench(
 
 
 def _bench(
-    model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], trained: Path | None
+    model: Model, data: DataSource, *, split: str | None, sizes: Sequence[int], rounds: int | None, trained: Path | None
 ) -> dict[str, Any]:
     loaded, cap, sweep = model._loaded, model.max_steps, sweep_of(model, data, split)
     store, goal = sweep.store, loaded.calibration.validation.get("goal", {})
@@ -110,7 +114,8 @@ def _bench(
     of_source = source and source_quality(source, loaded, store, full.outcomes)
     rows, curve = [], []
     for size in sizes:
-        repeats = min(max(min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store), _FEWEST_REPEATS), _MOST_REPEATS)
+        wanted = min(_TIMED_BATCHES * size, _TIMED_EXAMPLES) // len(store)
+        repeats = rounds or min(max(wanted, _FEWEST_REPEATS), _MOST_REPEATS)
         timed: dict[object, Timed] = {run: (run.loaded, run.policy) for run in runs.values()}
         times, read_seconds = time_runs(
             timed | ({"source": source} if source else {}), store, range(len(store)), size, repeats

@@ -90,6 +90,7 @@ def add_bench(parser: ArgumentParser) -> None:
     add_data(parser)
     add_split(parser)
     parser.add_argument("--batch-size", type=int, nargs="+", action="extend", metavar="N", help="default: 32")
+    parser.add_argument("--repeats", type=int, metavar="N", help="how often to time the data; default: 3 to 15")
     parser.add_argument("--plot", metavar="FILE.png", help="also draw quality against time")
     parser.add_argument(
         "--trained",
@@ -100,7 +101,7 @@ def add_bench(parser: ArgumentParser) -> None:
 
 def bench(arguments: Namespace) -> None:
     """Time adaptive depth against the best fixed depth and other baselines."""
-    options = passed(arguments, "split", "plot", "trained")
+    options = passed(arguments, "split", "repeats", "plot", "trained")
     options["batch_size"] = arguments.batch_size or 32
     show(arguments, haltwise.bench(load_model(arguments), given_data(arguments), **options), _print_timings)
 

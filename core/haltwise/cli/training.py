@@ -17,7 +17,7 @@ def add_demo(parser: ArgumentParser) -> None:
 
 
 def demo(arguments: Namespace) -> None:
-    """Train three classifiers, a transcriber and a detector on data made here, and time their halting."""
+    """Train a tagger, a detector, a transcriber and two classifiers on data made here, and time their halting."""
     from haltwise.demo.tour import REPORT, run_demo
 
     folder, reports = run_demo(arguments.out and Path(arguments.out), arguments.device, arguments.plugin)

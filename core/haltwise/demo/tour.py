@@ -2,23 +2,40 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import haltwise
-from haltwise.demo.files import write_audio_boards, write_digits, write_scenes, write_speech, write_text_boards
+from haltwise.demo import files
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins
 
 REPORT = "report.html"
-_STOPS: dict[str, tuple[Callable[[Path], None], str]] = {
-    "image": (write_digits, "handwritten digits"),
-    "text": (write_text_boards, "a board game in words: follow the jumps until they end on a colour"),
-    "audio": (write_audio_boards, "the same game, played as beeps"),
-    "speech": (write_speech, "transcribing words that are little tunes, some of them faint"),
-    "objects": (write_scenes, "finding discs, squares and triangles"),
+_REPEATS = 4
+
+
+class _Stop(NamedTuple):
+    preset: str
+    write: Callable[[Path], None]
+    about: str
+
+
+_STOPS = {
+    "text": _Stop("demo-stories", files.write_stories, "tagging each jump of a board game, amid prose, with its end"),
+    "objects": _Stop(
+        "demo-outlines",
+        partial(files.write_scenes, make=partial(files.make_scene, is_sparse=True)),
+        "finding a few thin outlines in a large picture",
+    ),
+    "speech": _Stop(
+        "demo-dialogues",
+        partial(files.write_speech, make=files.make_dialogue),
+        "transcribing words that are little tunes, between long pauses",
+    ),
+    "image": _Stop("demo-image", files.write_digits, "for contrast, handwritten digits, which have no background"),
+    "audio": _Stop("demo-audio", files.write_tunes, "for contrast, naming a single tune, which takes little depth"),
 }
-_BATCH_SIZE = 256  # These models are tiny: in small batches Python's overhead, not depth, would set their time.
 
 
 def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Path, dict[str, dict[str, Any]]]:
@@ -29,11 +46,11 @@ def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Pa
     for taken in (out / name for name in ("data", REPORT, *_STOPS) if (out / name).exists()):
         raise haltwise.HaltwiseError(f"{taken} is already there. Choose another --out.")
     reports = {}
-    for number, (name, (write, about)) in enumerate(_STOPS.items(), start=1):
+    for number, (name, (preset, write, about)) in enumerate(_STOPS.items(), start=1):
         say(f"\n[{number}/{len(_STOPS)}] {name}: {about}")
         data = out / "data" / name
         write(data)
-        model = haltwise.train(f"demo-{name}", data, out / name, device=device, plugins=plugins)
-        reports[name] = haltwise.bench(model, data, batch_size=_BATCH_SIZE)
+        model = haltwise.train(preset, data, out / name, device=device, plugins=plugins)
+        reports[name] = haltwise.bench(model, data, repeats=_REPEATS)
     haltwise.compare([out / name for name in _STOPS], out / REPORT)
     return out, reports

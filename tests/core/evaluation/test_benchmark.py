@@ -180,3 +180,8 @@ def test_trained_baselines_and_the_plot(trained, tmp_path, hasty):
     assert len(Image.open(tmp_path / "plot.png").getcolors(99_999)) > 50
     with pytest.raises(haltwise.HaltwiseError, match="the data that the model was trained on"):
         haltwise.bench(model, toys.texts(20, seed=5), trained=tmp_path / "other")
+
+
+def test_too_few_repeats_are_refused_before_any_work():
+    with pytest.raises(haltwise.HaltwiseError, match="repeats is 1"):
+        haltwise.bench("absent", "absent.csv", repeats=1)
