@@ -102,10 +102,8 @@ def make_story(generator: random.Random) -> list[tuple[str, str]]:
         word, tag = board[(jump := generator.randrange(len(JUMPS)))]
         square = JUMPS[jump], f"B-{word}" if tag == "O" else tag
         board.insert(0, square if generator.random() < _JUMP_SHARE else (generator.choice(COLOURS), "O"))
-    prose, place = (
-        [(each, "O") for each in generator.choices(_PROSE, k=_PROSE_WORDS)],
-        generator.randint(0, _PROSE_WORDS),
-    )
+    prose = [(each, "O") for each in generator.choices(_PROSE, k=_PROSE_WORDS)]
+    place = generator.randint(0, _PROSE_WORDS)
     return [*prose[:place], *board, *prose[place:]]
 
 

@@ -188,9 +188,8 @@ def _rank(scored: Sequence[tuple[RunningBatch, Arrays]], name: str) -> None:
     owners = [part.running_owners + first for (part, _), first in zip(scored, firsts, strict=True)]
     scores = np.concatenate([found[name] for _, found in scored])
     gaps = trailing(scores, np.concatenate(owners), scored[0][0].requests[0].policy.top_k)
-    for (_, found), own in zip(
-        scored, np.split(gaps, np.cumsum([len(each) for each in owners[:-1]], dtype=int)), strict=True
-    ):
+    cuts = starts_of(np.array([len(each) for each in owners]))[1:]
+    for (_, found), own in zip(scored, np.split(gaps, cuts), strict=True):
         found[name] = own
 
 
