@@ -4,18 +4,20 @@ BLAS rearranges a matrix at every call, which takes longer than multiplying a fe
 x86 keeps a second copy that oneDNN has rearranged once. `torch.backends.mkldnn.enabled = False` saves that memory.
 """
 
+import threading
 from typing import final
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.weak import WeakIdKeyDictionary
 
 _MOST_ROWS = 192  # With more, BLAS has caught up.
 _LEAST_WEIGHTS = 2**17  # With fewer, oneDNN's call costs more than it saves.
 _CAN_PACK = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_packed = WeakIdKeyDictionary()  # By weight: which values it held, and its copies by their first output.
+_packed = WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]]()
+_packing = threading.Lock()
 
 
 @final
@@ -27,39 +29,44 @@ class Linear(nn.Linear):
         self.weight.data = self.weight.data.T.contiguous().T
 
     def forward(self, input: Tensor, first: int = 0) -> Tensor:
-        return linear(input, self.weight, self.bias, first, is_training=self.training)
+        return linear(input, self.weight, self.bias, first)
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, first: int = 0, *, is_training: bool) -> Tensor:
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, first: int = 0) -> Tensor:
     """The outputs from the `first` on."""
     bias = bias[first:] if first and bias is not None else bias
-    if not torch.compiler.is_compiling() and weight.numel() >= _LEAST_WEIGHTS:
-        if is_training or torch.is_grad_enabled():
-            _packed.pop(weight, None)  # Some optimizers change a weight without counting that as a version.
-        elif _suits_packing(rows, weight):
-            found: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, _copy(weight, first), bias, "none", [], "")
-            return found
-    return F.linear(rows, weight[first:] if first else weight, bias)
+    if torch.compiler.is_compiling() or not _suits_packing(rows, weight):
+        return F.linear(rows, weight[first:] if first else weight, bias)
+    found: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, _copy(weight, first), bias, "none", [], "")
+    return found
 
 
 def _suits_packing(rows: Tensor, weight: Tensor) -> bool:
     return (
         _CAN_PACK
+        and weight.numel() >= _LEAST_WEIGHTS
         and rows.is_cpu
         and 0 < rows.numel() <= _MOST_ROWS * weight.shape[1]
         and rows.dtype == weight.dtype == torch.float32
         and isinstance(weight, nn.Parameter)
         and bool(torch.backends.mkldnn.enabled)
-        and not (weight.is_inference() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode())
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or is_in_torch_dispatch_mode())
+        and (storage := weight.untyped_storage()).resizable()  # Else NumPy or a file owns it, and may write unseen.
+        and not storage.is_shared()
     )
 
 
 def _copy(weight: Tensor, first: int) -> Tensor:
-    version = weight._version, weight.data_ptr()
-    held, copies = _packed.get(weight, (None, {}))
-    if held != version:
-        _packed[weight] = version, (copies := {})
-    if first not in copies:
-        copies[first] = torch.ops.mkldnn._reorder_linear_weight(weight.detach()[first:], _MOST_ROWS // 3)
-    found: Tensor = copies[first]
-    return found
+    """Fused optimizers and edits through `.data` leave a weight's version as it was, and addresses are used again.
+
+    So its memory is marked as copy-on-write: every write takes that mark off, and with no other owner copies nothing.
+    """
+    storage, part = weight.untyped_storage(), (weight.storage_offset(), weight.shape, weight.stride(), first)
+    with _packing:
+        if not torch._C._is_cow_tensor(weight) or storage not in _packed:  # type: ignore[attr-defined]
+            torch._lazy_clone(weight)
+            _packed[storage] = {}
+        copies = _packed[storage]
+        if part not in copies:
+            copies[part] = torch.ops.mkldnn._reorder_linear_weight(weight.detach()[first:], _MOST_ROWS // 3)
+        return copies[part]

@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -45,6 +46,8 @@ def take_an_update(layer):
         lambda layer: layer.load_state_dict(linear.Linear(256, 768).state_dict()),
         lambda layer: layer.load_state_dict(linear.Linear(256, 768).state_dict(), assign=True),
         lambda layer: layer.half().float(),
+        lambda layer: layer.weight.data[300, 7].add_(1),
+        lambda layer: setattr(layer.weight, "data", torch.randn(768, 256) / 16),
     ],
 )
 def test_the_copy_follows_its_weight(layer, change):
@@ -53,6 +56,30 @@ def test_the_copy_follows_its_weight(layer, change):
     change(layer)
     assert is_packed(layer, rows)
     assert is_packed(copy.deepcopy(layer), rows)
+
+
+def test_weights_that_share_one_storage_have_a_copy_each():
+    layers = torch.nn.ModuleList(linear.Linear(256, 768) for _ in range(2))
+    vector = torch.randn(2 * 257 * 768) / 16
+    torch.nn.utils.vector_to_parameters(vector, layers.parameters())
+    for _ in range(2):
+        assert all(is_packed(each, torch.randn(4, 256)) for each in layers)
+        vector.neg_()
+
+
+@pytest.mark.parametrize("lend", [torch.Tensor.share_memory_, lambda weight: weight.detach().numpy()])
+def test_memory_that_others_may_write_is_not_copied(layer, lend):
+    assert is_packed(layer, torch.randn(4, 256))
+    lend(layer.weight)
+    assert not is_packed(layer, torch.randn(4, 256))
+
+
+def test_the_copy_goes_with_its_weight():
+    layer = linear.Linear(256, 768)
+    assert is_packed(layer, torch.randn(4, 256))
+    (held,) = map(weakref.ref, linear._packed[layer.weight.untyped_storage()].values())
+    del layer
+    assert held() is None
 
 
 def test_the_copy_can_be_done_without(layer, monkeypatch):
