@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from haltwise.model.linear import Linear, linear
 from haltwise_runtime.writing.stack import DecoderShape
 
-Store = Float[Tensor, "row head token channel"]
+Store = Float[Tensor, "_row head _token channel"]
 
 
 @final
@@ -59,7 +59,7 @@ class Decoder(nn.Module):
         self,
         ids: Int[Tensor, "input beam new"],
         positions: Int[Tensor, " new"],
-        past_bias: Float[Tensor, "new past+new"],
+        past_bias: Float[Tensor, "new seen"],
         key_bias: Float[Tensor, "input key"],
         *stores: Store,
     ) -> dict[str, Tensor]:

@@ -64,9 +64,9 @@ def _copy(weight: Tensor, first: int) -> Tensor:
     storage, part = weight.untyped_storage(), (weight.storage_offset(), weight.shape, weight.stride(), first)
     with _packing:
         if not torch._C._is_cow_tensor(weight) or storage not in _packed:  # type: ignore[attr-defined]
-            torch._lazy_clone(weight)
             _packed[storage] = {}
         copies = _packed[storage]
         if part not in copies:
             copies[part] = torch.ops.mkldnn._reorder_linear_weight(weight.detach()[first:], _MOST_ROWS // 3)
+            torch._lazy_clone(weight)  # Only now, since packing may itself ask for the right to write.
         return copies[part]

@@ -8,6 +8,8 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.model import linear
+from haltwise.model.decoder import Decoder
+from haltwise_runtime.writing.stack import DecoderShape
 
 pytestmark = pytest.mark.skipif(not linear._CAN_PACK, reason="oneDNN packs weights only on x86")
 
@@ -80,6 +82,20 @@ def test_the_copy_goes_with_its_weight():
     (held,) = map(weakref.ref, linear._packed[layer.weight.untyped_storage()].values())
     del layer
     assert held() is None
+
+
+@torch.no_grad()
+def test_a_decoder_packs_its_weights_once():
+    decoder = Decoder(
+        DecoderShape(dim=256, heads=4, hidden=512, layers=1, vocabulary=600, positions=8, aligned=((0, 0),))
+    )
+    packings = []
+    for rows in (2, 200, 2):
+        ids, stores = torch.ones(rows, 1, 1, dtype=torch.long), torch.randn(4, rows, 4, 3, 64)
+        with profile() as seen:
+            decoder(ids, torch.tensor([3]), torch.zeros(1, 4), torch.zeros(rows, 3), *stores)
+        packings.append(sum(each.name == "mkldnn::_reorder_linear_weight" for each in seen.events()))
+    assert packings == [4, 0, 0]
 
 
 def test_the_copy_can_be_done_without(layer, monkeypatch):
