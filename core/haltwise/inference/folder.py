@@ -22,6 +22,7 @@ from haltwise.inference.assembly import adjust, assemble, components, share
 from haltwise.inference.graphs import Graphs, hollow, in_graphs
 from haltwise.inference.loaded import LoadedModel
 from haltwise.interfaces.network import Network
+from haltwise.model.linear import unfilled
 from haltwise.outputs import check_writable, finish_writing, write_outputs, write_together
 from haltwise.registry.hooks import PROJECT, spoken
 from haltwise.registry.registry import Registry
@@ -206,7 +207,7 @@ def read_folder(
     described, models = read_descriptions(folder), {}
     for name in described if stream is None else [check_stream(stream, described)]:
         description = described[name]
-        with intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]):
+        with intact(folder), located(str(folder)), torch.random.fork_rng(devices=[]), unfilled():
             for needed in description["plugins"]:
                 _require(needed, registry)
             config = adjust(parse_options(Config, description["config"]), registry, overrides)

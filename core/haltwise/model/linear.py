@@ -5,6 +5,9 @@ x86 keeps a second copy that oneDNN has rearranged once. `torch.backends.mkldnn.
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import final
 from weakref import WeakKeyDictionary
 
@@ -18,15 +21,29 @@ _LEAST_WEIGHTS = 2**17  # With fewer, oneDNN's call costs more than it saves.
 _CAN_PACK = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _packed = WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]]()
 _packing = threading.Lock()
+_are_unfilled = ContextVar("are_unfilled", default=False)
+
+
+@contextmanager
+def unfilled() -> Iterator[None]:
+    """For layers whose weights are about to be loaded. Drawing them would take a sixth of a command's start."""
+    token = _are_unfilled.set(True)
+    try:
+        yield
+    finally:
+        _are_unfilled.reset(token)
 
 
 @final
 class Linear(nn.Linear):
     """Stored transposed, which BLAS is faster with."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        self.weight.data = self.weight.data.T.contiguous().T
+    def reset_parameters(self) -> None:
+        if _are_unfilled.get():
+            self.weight.data = self.weight.new_empty(self.weight.shape[::-1]).T
+        else:
+            super().reset_parameters()
+            self.weight.data = self.weight.data.T.contiguous().T
 
     def forward(self, input: Tensor, first: int = 0) -> Tensor:
         return linear(input, self.weight, self.bias, first)

@@ -156,8 +156,7 @@ class HaltingModule(LightningModule):
         return {stream: dict(sorted(pair for each in parts for pair in each[stream].items())) for stream in parts[0]}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
-        is_fused = self.device.type in ("cpu", "cuda") and self.trainer.precision == "32-true"
+        is_fused = self.device.type in ("cpu", "cuda")
         networks = [each.loaded.network for each in self.streams]
         pretrained = {weight for each in self.streams for weight in each.pretrained}
         made = make_optimizer(networks, self.config.optimizer, is_fused=is_fused, pretrained=pretrained)

@@ -98,7 +98,10 @@ def make_optimizer(
         groups[kind].setdefault("params", []).append(weight)
     used = [{**group, "lr": group["peak_lr"]} for group in groups.values() if "params" in group]
     fused = is_fused or None  # False would also switch off torch's `foreach` path.
-    return MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=fused)
+    made = MuonAdamW(used, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=fused)
+    # A fused step offers to undo the loss scale itself, which would come too late for clipping and for Muon.
+    made._step_supports_amp_scaling = False
+    return made
 
 
 def training_progress(updates: int, total_updates: float, seconds: float, max_seconds: float | None) -> float:
