@@ -1,4 +1,4 @@
-"""A language model's characters a second as it writes: halting, beside every fixed depth."""
+"""A language model's characters a second as it writes: halting, beside its full and its best fixed depth."""
 
 import random
 import statistics
@@ -14,7 +14,8 @@ PROMPTS = [f"{name}:\n{word}" for name in NAMES for word in WORDS]
 
 
 def generation(harness):
-    data, trained = harness.data / "tinyshakespeare", harness.trained("shakespeare", *["tinyshakespeare"] * 2)
+    data = harness.data / "tinyshakespeare"
+    trained = harness.trained("shakespeare", "tinyshakespeare", "tinyshakespeare", "core.min_steps=2")
     overrides = {"task.max_tokens": TOKENS, "task.seed": 0}
     model = haltwise.load(trained._folder, device=harness.device, precision=harness.precision, overrides=overrides)
     depths = {"halting": None, "full": model.max_steps, "fixed": model._loaded.calibration.validation["fixed_steps"]}
