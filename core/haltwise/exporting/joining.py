@@ -46,7 +46,10 @@ def _switch(variants: Sequence[GraphProto], selector: str = VARIANT, first: int 
 
 
 def _branch(graphs: Mapping[int, GraphProto], start: int, end: int, selector: str, prefix: str) -> GraphProto:
-    """By halves. A branch reads the inputs of the graph around it."""
+    """By halves. A branch reads the inputs of the graph around it.
+
+    ONNX Runtime copies its weights at each level as it loads, but would not pack them if the outermost held them.
+    """
     if end - start == 1:
         graph = compose.add_prefix_graph(graphs[start], prefix, rename_inputs=False)
         del graph.input[:]
