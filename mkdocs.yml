@@ -33,5 +33,6 @@ nav:
       - halting.md
       - architecture.md
       - results.md
+      - costs.md
       - comparison.md
       - benchmarks.md

@@ -3,23 +3,31 @@
 import json
 from pathlib import Path
 
+import charts
 import jinja2
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from races import tables
 
-from haltwise.report.style import BLUE, GREY, as_image
+from haltwise.report.style import as_image
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-PAGES = ("docs/comparison.md",)
+PAGES = ("README.md", "docs/results.md", "docs/costs.md", "docs/comparison.md")
 
 
 def stored():
     return {each.stem: json.loads(each.read_text()) for each in sorted(HERE.glob("results/*.json"))}
 
 
-def with_interval(estimate, form=".3f"):
-    return "{:{form}} ({:{form}} to {:{form}})".format(*map(estimate.get, ("value", "low", "high")), form=form)
+def with_interval(estimate, form=".3f", unit=""):
+    """Empty for what was not measured."""
+    if not estimate:
+        return ""
+    value = f"{estimate['value']:{form}}{unit}"
+    return f"{value} ({estimate['low']:{form}} to {estimate['high']:{form}})" if "low" in estimate else value
+
+
+def times(estimate):
+    return f"{estimate['value']:.2f}x" if estimate else ""
 
 
 def spread(values, form=".2f"):
@@ -32,36 +40,18 @@ def pages(results):
     options = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
     loader = jinja2.FileSystemLoader(HERE / "templates")
     templates = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, **options)
-    templates.filters |= {"with_interval": with_interval, "spread": spread, "shown": format}
-    return {page: templates.get_template(Path(page).name).render(results) for page in PAGES}
-
-
-def comparison_chart(groups):
-    figure = Figure(figsize=(8, 2.4), layout="constrained")
-    depths, savings = figure.subplots(1, 2, sharey=True)
-    for row, group in enumerate(groups.values()):
-        for side, marker, colour in (("on", "o", BLUE), ("off", "s", GREY)):
-            steps = next(iter(group["regions"].values()))[side]
-            value, low, high = (min(steps[key] / group["max_steps"], 1) for key in ("value", "low", "high"))
-            depths.plot([low, high], [row, row], color=colour)
-            depths.plot(value, row, marker, color=colour, label=None if row else f"{side} names, objects or speech")
-        segments, inputs = group["saved_by_segments"], group["saved_by_inputs"]
-        savings.barh(row, segments, 0.5, color=BLUE, label=None if row else "by segments")
-        savings.barh(row, inputs, 0.5, segments, color=GREY, label=None if row else "by whole inputs")
-    depths.set(title="Depth, as a share of the cap", yticks=range(len(groups)), yticklabels=list(groups))
-    savings.set(title="Steps saved", ylim=(len(groups) - 0.5, -0.5))
-    for axes in (depths, savings):
-        axes.set_xlim(0, 1.03)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, ncols=2, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.17))
-    return figure
+    templates.filters |= {"with_interval": with_interval, "times": times, "spread": spread, "shown": format}
+    given = (
+        results | tables(results) | {"machines": [e["machine"] for e in results.values() if not e["machine"]["gpu"]]}
+    )
+    return {page: templates.get_template(Path(page).name).render(given) for page in PAGES}
 
 
 def write():
     for page, text in pages(results := stored()).items():
         (ROOT / page).write_text(text)
-    (ROOT / "docs/comparison.png").write_bytes(as_image(comparison_chart(results["comparison"]["groups"])))
+    (ROOT / "docs/peers.png").write_bytes(as_image(charts.speed_and_quality(tables(results)["beside_peers"])))
+    (ROOT / "docs/comparison.png").write_bytes(as_image(charts.depths_and_savings(results["comparison"]["groups"])))
 
 
 if __name__ == "__main__":
