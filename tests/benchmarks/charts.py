@@ -1,33 +1,31 @@
 """The charts of the pages, from stored results."""
 
+from itertools import cycle
+
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from haltwise.report.style import BLUE, GREY
+from haltwise.report.style import BLUE, GREY, ORANGE
 
 
 def speed_and_quality(races):
-    figure = Figure(figsize=(8, 3), dpi=120, layout="constrained")
+    figure = Figure(figsize=(8, 2.8), dpi=120, layout="constrained")
     axes = figure.subplots()
     axes.axhline(0, color=GREY, linewidth=0.5)
     axes.axvline(1, color=GREY, linewidth=0.5)
-    points = [("Each peer", 1, 0, GREY)]
-    for race in races:
-        speed, (ours, theirs) = (
-            race["batched"]["against"]["peer"],
-            (race["rows"][e]["quality"] for e in ("halting", "peer")),
-        )
-        gain = (ours["value"] - theirs["value"]) * (-100 if race["metric"] == "WER" else 100)
-        axes.plot([speed["low"], speed["high"]], [gain, gain], color=BLUE)
-        points.append((race["label"], speed["value"], gain, BLUE))
-    for label, speed, gain, colour in points:
-        axes.plot(speed, gain, "o", color=colour)
-        axes.annotate(label, (speed, gain), (4, 4 if gain >= 0 else -11), textcoords="offset points", fontsize=8)
-    axes.set(xscale="log", xlabel="Speed against the peer", ylabel="Points of quality gained")
-    axes.set_xticks(ticks := (0.5, 1, 2, 4, 8, 16), [f"{each:g}x" for each in ticks])
+    axes.plot(1, 0, "*", color=ORANGE, markersize=11, label="Each one's peer")
+    for race, marker in zip(races, cycle("osD^v<P")):
+        speed, rows = race["batched"]["against"]["peer"], race["rows"]
+        sign, theirs = -100 if race["metric"] == "WER" else 100, rows["peer"]["quality"]["value"]
+        gain = {key: sign * (each - theirs) for key, each in rows["halting"]["quality"].items()}
+        axes.plot([speed["low"], speed["high"]], [gain["value"]] * 2, color=BLUE, alpha=0.35)
+        axes.plot([speed["value"]] * 2, [gain["low"], gain["high"]], color=BLUE, alpha=0.35)
+        axes.plot(speed["value"], gain["value"], marker, color=BLUE, label=race["label"])
+    axes.set(xscale="log", xlabel="Speed against the peer, with 95% intervals", ylabel="Points of quality gained")
+    axes.set_xticks(ticks := (0.5, 1, 2, 4, 8), [f"{each:g}x" for each in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, fontsize=9, loc="outside right center")
     return figure
 
 
