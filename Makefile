@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DATA ?= $(HALTWISE_DATA)
-BENCH = $(BIN)/python tests/benchmarks/run.py "$(or $(DATA),$(error set DATA; see docs/benchmarks.md))" runs/bench $(if $(ONLY),--only $(ONLY))
+BENCH = $(BIN)/python tests/benchmarks/run.py "$(or $(DATA),$(error set DATA; see docs/benchmarks.md))"
+CHOSEN = $(if $(ONLY),--only $(ONLY))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install demo quick test lint format docs bench gpu
@@ -36,10 +37,10 @@ docs: install
 
 bench: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
-	$(BENCH)
+	$(BENCH) runs/bench $(CHOSEN)
 
 gpu: test
-	$(BENCH) --device cuda
+	$(BENCH) runs/bench-gpu $(CHOSEN) --device cuda
 
 format: install
 	$(BIN)/ruff format .

@@ -38,8 +38,10 @@ def test_a_ratio_is_of_totals_and_its_interval_is_paired(imported):
 
 def test_a_race_gives_the_figures_of_eval(imported, trained, hasty):
     text = trained("text")
-    found = imported("racing").race(text.model, text.data, batches=1)
-    for name, steps in (("halting", None), ("full", text.model.max_steps)):
+    model = haltwise.load(text.folder)
+    model._loaded.calibration.report["rows"] = [{"name": "static", "policy": {"steps": 1}}]
+    found = imported("racing").race(model, text.data, batches=1)
+    for name, steps in (("halting", None), ("full", model.max_steps), ("static", 1)):
         scores = haltwise.evaluate(text.model, text.data, split="test", steps=steps)
         assert found["rows"][name]["steps"] == pytest.approx(scores["mean_steps"])
         assert found["rows"][name]["metrics"] == pytest.approx(scores["metrics"])

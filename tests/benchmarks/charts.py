@@ -21,7 +21,11 @@ def speed_and_quality(races):
         axes.plot([speed["low"], speed["high"]], [gain["value"]] * 2, color=BLUE, alpha=0.35)
         axes.plot([speed["value"]] * 2, [gain["low"], gain["high"]], color=BLUE, alpha=0.35)
         axes.plot(speed["value"], gain["value"], marker, color=BLUE, label=race["label"])
-    axes.set(xscale="log", xlabel="Speed against the peer, with 95% intervals", ylabel="Points of quality gained")
+    axes.set(
+        xscale="log",
+        xlabel="Speed against the peer. Bars: 95% intervals of our speed and quality",
+        ylabel="Points of quality gained",
+    )
     axes.set_xticks(ticks := (0.5, 1, 2, 4, 8), [f"{each:g}x" for each in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)

@@ -14,13 +14,13 @@ IN_TORCH = {
     "generation": "`tinyshakespeare core.min_steps=2`",
 }
 BESIDE_PEERS = {
-    "tagging_int8": ("bert-base-NER, wikigold", "ONNX Runtime"),
-    "vit_int8": ("ViT-B/16, ImageNet", "ONNX Runtime"),
-    "reranking_int8": ("ms-marco-MiniLM-L6, SciFact", "sentence-transformers"),
-    "whisper_int8/librispeech": ("whisper-base, LibriSpeech", "faster-whisper"),
-    "whisper_int8/an4": ("whisper-base, AN4 clip by clip", "faster-whisper"),
-    "whisper_int8/longform": ("whisper-base, two long recordings", "faster-whisper"),
-    "detection_peer": ("DINOv2, road signs", "FCOS on ResNet-18"),
+    "tagging_int8": ("bert-base-NER, wikigold", "ONNX Runtime, int8"),
+    "vit_int8": ("ViT-B/16, ImageNet", "ONNX Runtime, int8"),
+    "reranking_int8": ("ms-marco-MiniLM-L6, SciFact", "sentence-transformers, float32"),
+    "whisper_int8/librispeech": ("whisper-base, LibriSpeech", "faster-whisper, int8"),
+    "whisper_int8/an4": ("whisper-base, AN4 clip by clip", "faster-whisper, int8"),
+    "whisper_int8/longform": ("whisper-base, two long recordings", "faster-whisper, int8"),
+    "detection_peer": ("DINOv2 in torch, road signs", "FCOS on ResNet-18, float32"),
 }
 
 

@@ -10,8 +10,10 @@ from haltwise.acceleration.inputs import evenly
 from haltwise.evaluation.flops import Flops
 from haltwise.evaluation.scoring import interval, paired_interval, run_depth, score
 from haltwise.evaluation.timing import batches_of, time_runs
+from haltwise.inference.assembly import build_policy
 from haltwise.inference.datasets import split_store
 from haltwise.pretrained.conversion import original
+from haltwise_runtime.calibration import PolicyConfig
 from haltwise_runtime.policy import mean_steps
 
 BATCH_SIZE, REPEATS = 32, 5
@@ -29,11 +31,18 @@ def quality(task, outcomes, reference, targets):
     }
 
 
+def static_policy(loaded):
+    """The best that `accelerate` found, if it tried any: a fixed share of merged tokens, or a lower resolution."""
+    rows = (each for each in loaded.calibration.report.get("rows", ()) if each["name"] == "static")
+    return {each["name"]: build_policy(loaded, PolicyConfig.model_validate(each["policy"])) for each in rows}
+
+
 def race(model, data, batches=None, others=None):
     """On so many `batches`, or on all. `others` names more models, which run as they were saved."""
     loaded, store = model._loaded, split_store(model, data, "test")
     depths = {"full": model.max_steps, "fixed": loaded.calibration.validation["fixed_steps"]}
     policies = {name: loaded.halting.fixed(steps) for name, steps in depths.items()} | {"halting": loaded.policy}
+    policies |= static_policy(loaded)
     found = {each: run_depth(loaded, store, each, BATCH_SIZE, "Scoring") for each in set(policies.values())}
     outcomes = {name: found[policy] for name, policy in policies.items()}
     runs = {name: (loaded, policy) for name, policy in policies.items()}

@@ -89,4 +89,4 @@ class Decoder(nn.Module):
         return rows.unflatten(0, ids.shape), weights, fresh
 
     def logits(self, states: Float[Tensor, "row dim"]) -> Float[Tensor, "row vocabulary"]:
-        return linear(self.norm(states), self.embedding, None)
+        return linear(self.norm(states), self.embedding, None, is_training=self.training)

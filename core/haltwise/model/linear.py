@@ -18,7 +18,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _MOST_ROWS = 192  # With more, BLAS has caught up.
 _LEAST_WEIGHTS = 2**17  # With fewer, oneDNN's call costs more than it saves.
-_CAN_PACK = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+_CAN_PACK = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and all(hasattr(*each) for each in ((torch, "_lazy_clone"), (torch._C, "_is_cow_tensor")))  # Both are private.
+)
 _packed = WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]]()
 _packing = threading.Lock()
 _are_unfilled = ContextVar("are_unfilled", default=False)
@@ -46,13 +50,13 @@ class Linear(nn.Linear):
             self.weight.data = self.weight.data.T.contiguous().T
 
     def forward(self, input: Tensor, first: int = 0) -> Tensor:
-        return linear(input, self.weight, self.bias, first)
+        return linear(input, self.weight, self.bias, first, is_training=self.training)
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, first: int = 0) -> Tensor:
-    """The outputs from the `first` on."""
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, first: int = 0, *, is_training: bool) -> Tensor:
+    """The outputs from the `first` on. In training, a copy would not outlive the next update."""
     bias = bias[first:] if first and bias is not None else bias
-    if torch.compiler.is_compiling() or not _suits_packing(rows, weight):
+    if is_training or torch.compiler.is_compiling() or not _suits_packing(rows, weight):
         return F.linear(rows, weight[first:] if first else weight, bias)
     found: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, _copy(weight, first), bias, "none", [], "")
     return found

@@ -61,7 +61,7 @@ def test_the_copy_follows_its_weight(layer, change):
 
 
 def test_weights_that_share_one_storage_have_a_copy_each():
-    layers = torch.nn.ModuleList(linear.Linear(256, 768) for _ in range(2))
+    layers = torch.nn.ModuleList(linear.Linear(256, 768) for _ in range(2)).eval()
     vector = torch.randn(2 * 257 * 768) / 16
     torch.nn.utils.vector_to_parameters(vector, layers.parameters())
     for _ in range(2):
@@ -77,7 +77,7 @@ def test_memory_that_others_may_write_is_not_copied(layer, lend):
 
 
 def test_the_copy_goes_with_its_weight():
-    layer = linear.Linear(256, 768)
+    layer = linear.Linear(256, 768).eval()
     assert is_packed(layer, torch.randn(4, 256))
     (held,) = map(weakref.ref, linear._packed[layer.weight.untyped_storage()].values())
     del layer
@@ -89,6 +89,7 @@ def test_a_decoder_packs_its_weights_once():
     decoder = Decoder(
         DecoderShape(dim=256, heads=4, hidden=512, layers=1, vocabulary=600, positions=8, aligned=((0, 0),))
     )
+    decoder.eval()
     packings = []
     for rows in (2, 200, 2):
         ids, stores = torch.ones(rows, 1, 1, dtype=torch.long), torch.randn(4, rows, 4, 3, 64)
@@ -96,6 +97,10 @@ def test_a_decoder_packs_its_weights_once():
             decoder(ids, torch.tensor([3]), torch.zeros(1, 4), torch.zeros(rows, 3), *stores)
         packings.append(sum(each.name == "mkldnn::_reorder_linear_weight" for each in seen.events()))
     assert packings == [4, 0, 0]
+
+
+def test_training_makes_no_copy(layer):
+    assert not is_packed(layer.train(), torch.randn(4, 256))
 
 
 def test_the_copy_can_be_done_without(layer, monkeypatch):
