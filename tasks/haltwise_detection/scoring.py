@@ -103,7 +103,7 @@ def best_cut(matches: Collection[ClassMatches]) -> float | None:
     hits = np.concatenate([each.is_hit[0] for each in matches])[order].cumsum()
     misses = np.concatenate([each.is_miss[0] for each in matches])[order].cumsum()
     last = int((hits / (hits + misses + sum(each.objects.sum() for each in matches))).argmax())
-    return float(np.append(scores[order], 0)[last : last + 2].mean())
+    return float(np.append(scores[order], np.float64(0))[last : last + 2].mean())
 
 
 def as_xywh(corners: Sequence[float]) -> list[float]:

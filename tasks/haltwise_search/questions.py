@@ -72,7 +72,7 @@ class QuestionAnswering(haltwise.Task):
         wording = _wording(sample.segments)
         assert wording.pieces
         places = wording.pieces.leads.nonzero()[0]
-        (starts, ends), allowed = (wording.pieces.spans[places] - wording.second).T, np.append(0, places)
+        (starts, ends), allowed = (wording.pieces.spans[places] - wording.second).T, np.append(np.int64(0), places)
         for span in target if len(places) else ():
             inside = places[(ends > span.start) & (starts < span.end)]
             if len(inside) and (not wording.is_window or starts[0] <= span.start < span.end <= ends[-1]):

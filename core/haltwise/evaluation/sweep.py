@@ -271,7 +271,7 @@ class _Watcher:
         if self.window == "input":
             logits = np.minimum.reduceat(logits, starts).repeat(np.diff([*starts, len(logits)]))
         elif self.window:
-            around = np.append(logits, np.inf)[running.neighbours(self.window).numpy(force=True)]
+            around = np.append(logits, np.float64(np.inf))[running.neighbours(self.window).numpy(force=True)]
             logits = np.minimum(logits, around.min(axis=1, initial=np.inf))
         self._noted.append((running.step, running.inputs.numpy(force=True), running.segments.numpy(force=True), logits))
 

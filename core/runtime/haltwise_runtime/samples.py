@@ -80,7 +80,7 @@ class Segments:
         if not (pieces := self.wording and self.wording.pieces):
             return np.ones(self.ids.shape, np.bool_)
         ids = np.where(pieces.spans[:, 0] < 0, -1, np.asarray(self.ids))
-        is_read: Flags = pieces.begins | pieces.leads | ((ids != np.append(-1, ids[:-1])) & (ids >= 0))
+        is_read: Flags = pieces.begins | pieces.leads | ((ids != np.append(np.int64(-1), ids[:-1])) & (ids >= 0))
         return is_read
 
 

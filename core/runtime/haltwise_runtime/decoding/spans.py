@@ -45,7 +45,7 @@ class SpanDecoder(Decoder):
         assert wording and wording.pieces
         places = wording.pieces.leads.nonzero()[0]
         spans, words = wording.pieces.spans[places], wording.pieces.begins[places].cumsum()
-        logits = logits[np.append(0, places)].astype(np.float64)
+        logits = logits[np.append(np.int64(0), places)].astype(np.float64)
         total, (starts, ends) = np.logaddexp.reduce(logits).sum(), logits[1:].T
         reach = min(self.options.max_answer_tokens, len(places))
         sums = starts[:, None] + sliding_window_view(np.append(ends, [-np.inf] * (reach - 1)), reach)

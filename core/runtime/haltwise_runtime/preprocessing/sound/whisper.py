@@ -58,7 +58,7 @@ def as_window(frames: Frames, seconds: float, segment_frames: int | None) -> Sam
     is_blank = is_steady(frames[: -_REACH or None] * np.float32(_NATS))
     idle = np.ones(len(starts)) if is_blank else _pauses(frames, starts)
     if length - heard == PADDING_FRAMES:
-        starts, idle = np.append(starts, heard), np.append(idle, 1)
+        starts, idle = np.append(starts, heard), np.append(idle, np.float64(1))
         edges = np.append(edges, seconds + PADDING_FRAMES * FRAME_MS / 1000)
     ids = np.arange(len(starts), dtype=np.int32).repeat(np.diff(starts, append=length))
     places = sliding_window_view(edges, 2).astype(np.float32)
