@@ -67,7 +67,7 @@ def best_path(scores: Any) -> Indices:
     sums = np.cumsum(scores, axis=1, dtype=np.float64)
     best, entries = sums[0], []
     for own, row in zip(scores[1:], sums[1:], strict=True):
-        diagonal = np.append(np.float64(-np.inf), best[:-1])
+        diagonal = np.append(-np.inf, best[:-1])
         gains = np.maximum(best, diagonal) + own - row  # Of beginning at each column.
         entries.append((gains, diagonal > best))
         best = np.maximum.accumulate(gains) + row
