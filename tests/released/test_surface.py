@@ -16,6 +16,7 @@ from unittest import mock
 
 import pydantic
 import pytest
+import yaml
 
 import haltwise
 
@@ -149,8 +150,14 @@ def config():
 
 
 def presets():
-    files = sorted(each.name for each in resources.files("haltwise_configs").iterdir())
-    return {each.removesuffix(".yaml"): {} for each in files if each.endswith(".yaml")}
+    """With their settings, since a run resumes only under those that it began with."""
+    files = sorted((each for each in resources.files("haltwise_configs").iterdir() if each.suffix == ".yaml"), key=str)
+    return {each.stem: dict(dotted(yaml.safe_load(each.read_text(encoding="utf-8")))) for each in files}
+
+
+def dotted(tree, prefix=""):
+    for key, value in tree.items():
+        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def plugin_hooks():

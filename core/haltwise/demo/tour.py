@@ -33,8 +33,8 @@ _STOPS = {
         partial(files.write_speech, make=files.make_dialogue),
         "transcribing words that are little tunes, between long pauses",
     ),
-    "image": _Stop("demo-image", files.write_digits, "for contrast, handwritten digits, which have no background"),
-    "audio": _Stop("demo-audio", files.write_tunes, "for contrast, naming a single tune, which takes little depth"),
+    "image": _Stop("demo-digits", files.write_digits, "for contrast, handwritten digits, which have no background"),
+    "audio": _Stop("demo-tunes", files.write_tunes, "for contrast, naming a single tune, which takes little depth"),
 }
 
 
