@@ -15,6 +15,7 @@ import haltwise
 
 _MISSING = ("nan", "null", "<na>", "#n/a", "\\n")  # As pandas, SQL and spreadsheets write an empty cell.
 _LONGEST_LIST = 1_000_000
+_SHOWN_CLASSES = 3
 _HEAVIEST = 100.0  # A class with one example would otherwise swamp the update that it is in.
 
 
@@ -75,8 +76,11 @@ class Classes:
 
     def id(self, label: str) -> int:
         if label not in self._ids:
+            shown = sorted(self.labels, key=lambda each: label.casefold() not in each.casefold())[:_SHOWN_CLASSES]
+            more = f" and {len(self.labels) - len(shown):,} more" * (len(shown) < len(self.labels))
             raise haltwise.HaltwiseError(
-                f"the class {label!r} is not in the training split. Correct it, or train with examples of it."
+                f"the class {label!r} is not in the training split: the model knows {', '.join(map(repr, shown))}"
+                f"{more}. Correct it, or train with examples of it."
             )
         return self._ids[label]
 

@@ -344,3 +344,15 @@ def test_labels_that_another_mark_joins_get_a_notice(mark):
     with pytest.warns(haltwise.Notice) as caught:
         fitted(MultiLabel, ["art;sport", f"art{mark}sport"])
     assert [str(each.message).endswith(f"task.separator={mark!r}.") for each in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("labels", "known"),
+    [
+        (["bad", "good"], "'bad', 'good'"),
+        (["ant", "bee", "cow", "dog", "grey Whale, devilfish"], "'grey Whale, devilfish', 'ant', 'bee' and 2 more"),
+    ],
+)
+def test_an_unknown_class_is_answered_with_those_that_the_model_knows(labels, known):
+    with pytest.raises(HaltwiseError, match=f"'whale' is not in the training split: the model knows {known}\\. "):
+        fitted(Classification, labels).encode("whale", None)
