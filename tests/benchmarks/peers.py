@@ -19,7 +19,7 @@ import torch
 from harness import ratio
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
-from pretrained import classifier, tagger
+from pretrained import classifier, imagenet_test, tagger
 from racing import quality, timed_inputs
 
 import haltwise
@@ -37,11 +37,12 @@ POINT = 0.01
 
 
 def tagging_int8(harness):
-    return beside_peer(harness, tagger(harness), "wikigold", "wikigold", batches=9)
+    return beside_peer(harness, tagger(harness), "wikigold", harness.data / "wikigold", batches=9)
 
 
 def vit_int8(harness):
-    return beside_peer(harness, classifier(harness), "imagenet/validation", "imagenet", batches=4)
+    model = classifier(harness)
+    return beside_peer(harness, model, "imagenet/validation", imagenet_test(harness, model), batches=4)
 
 
 def export_of(harness, model, data):
@@ -146,7 +147,7 @@ def turns_of(runs, batches, inputs):
 
 
 def beside_peer(harness, model, fitting, data, batches):
-    loaded, store = model._loaded, split_store(model, harness.data / data, "test")
+    loaded, store = model._loaded, split_store(model, data, "test")
     store = store.part([index for index in range(len(store)) if isinstance(store[index], haltwise.Sample)])
     decoded, folder = [loaded.modality.decode(source_of(e)) for e in store.examples], export_of(harness, model, fitting)
     graphs = sorted(source_folder(harness, model).glob("*.onnx"))

@@ -1,5 +1,7 @@
 """Pretrained taggers and image classifiers: accelerated on validation, or fine-tuned with no settings."""
 
+import csv
+
 from racing import race
 
 
@@ -13,12 +15,20 @@ def classifier(harness):
     return harness.accelerated("vit", source, "imagenet/validation", agreement=0.98, max_time="20m")
 
 
+def imagenet_test(harness, model):
+    """Each picture with the model's own name for its class, since names vary between copies and some repeat."""
+    labels, folder = model._loaded.states["task"]["labels"], harness.data / "imagenet"
+    with (folder / "test.csv").open(encoding="utf-8") as file:
+        return [(folder / row["path"], labels[int(row["index"])]) for row in csv.DictReader(file)]
+
+
 def tagging(harness):
     return race(tagger(harness), harness.data / "wikigold", batches=9)
 
 
 def vit(harness):
-    return race(classifier(harness), harness.data / "imagenet", batches=4)
+    model = classifier(harness)
+    return race(model, imagenet_test(harness, model), batches=4)
 
 
 def flowers(harness):
