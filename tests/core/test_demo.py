@@ -27,6 +27,8 @@ def test_playing_a_story_gives_its_tags_after_uneven_numbers_of_jumps():
 def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, monkeypatch, capsys, hasty):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(haltwise, "train", partial(haltwise.train, overrides={"trainer.max_epochs": 1}))
+    bench, benchmarks = haltwise.bench, []
+    monkeypatch.setattr(haltwise, "bench", lambda *a, **k: benchmarks.append(bench(*a, **k)) or benchmarks[-1])
     for name, count in {"text": 100, "audio": 60, "speech": 40, "objects": 30}.items():
         stop = tour._STOPS[name]
         monkeypatch.setitem(tour._STOPS, name, stop._replace(write=partial(stop.write, count=count)))
@@ -35,5 +37,8 @@ def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, mon
     printed = capsys.readouterr().out
     assert [printed.count(word) for word in (" shuffled ", ": At batch 32, ship")] == [5, 5]
     assert json.loads((tmp_path / "runs/demo-2/audio/model.json").read_text())["config"]["modality"]["name"] == "audio"
-    assert (tmp_path / "runs/demo-2/report.html").read_text().count("It takes ") == 5
+    page = (tmp_path / "runs/demo-2/report.html").read_text()
+    assert [page.count(words) for words in ("It takes ", "<td>At batch 32, ship")] == [5, 5]
+    seconds = {row["name"]: row["seconds"] for row in benchmarks[0]["rows"]}
+    assert f">{seconds['fixed'] / seconds['adaptive']:.2f}x<" in page
     assert main(["demo", "--out", "runs/demo-2"]) == 1

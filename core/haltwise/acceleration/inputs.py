@@ -64,7 +64,7 @@ class Inputs:
             others = f" that are distinct, and new to the model, among {len(usable):,}" if fresh < len(usable) else ""
             raise TooFew(
                 f"this needs at least {needed:,} inputs{parts}, and there are {fresh:,}{others}. "
-                "Give more: several hundred choose well."
+                "Give more: several hundred such inputs choose well."
             )
 
     def deal(self, most: int) -> Dealt[list[int]]:

@@ -37,7 +37,8 @@ def demo(arguments: Namespace) -> None:
         for name, report in reports.items()
         for row in report["rows"]
     ]
-    print("\nOn test data. `fixed` is the shallowest fixed depth that kept the quality on validation.\n")
+    print("\nOn test data. `fixed` is the shallowest fixed depth that kept the quality on validation.")
+    print("`shuffled` deals halting's depths out at random, and `confidence` halts without a gate.\n")
     print_table(["model", "metric", "depth", "quality", "steps", "ms an input", "speed-up"], rows, text_columns=3)
     print()
     for name, report in reports.items():

@@ -26,8 +26,14 @@ _Key = tuple[str, str]  # A kind of chart, and the name of its group, if it has 
 
 
 def write_report(
-    profiles: Sequence[Profile], path: Path, figures: str | os.PathLike[str] | None, track: bool, uri: str | None
+    profiles: Sequence[Profile],
+    path: Path,
+    figures: str | os.PathLike[str] | None = None,
+    track: bool = True,
+    uri: str | None = None,
+    benchmarks: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> dict[str, Any]:
+    """With `benchmarks`, which are those of `bench` by name, the page opens with their times."""
     pairs = grouped(profiles)
     groups = [group for group, _ in pairs]
     contrasts = findings.contrasts(groups)
@@ -36,7 +42,7 @@ def write_report(
     for key, stem, chart in _charts(groups, contrasts, has_panels=track or figures is not None):
         drawn[key] = saved[f"{stem}.png"] = as_image(chart.figure)
         saved |= {} if figures is None else for_print(stem, chart)
-    write_outputs({path: _page(pairs, contrasts, drawn, path, findings=across, warnings=warnings)})
+    write_outputs({path: _page(pairs, contrasts, drawn, path, findings=across, warnings=warnings, timed=benchmarks)})
     if figures is not None:
         write_outputs({Path(figures).expanduser() / name: content for name, content in saved.items()})
     return {

@@ -145,7 +145,8 @@ def read_records(lines: Callable[[], Iterable[str]], path: Path, top: Record, de
         raise HaltwiseError(f"{path}:{odd['unclosed']}: a cell opens with a quote that is not closed. {advice}")
     if joins_rows:
         notice(
-            f"quotes join this line and the next into one row. Are they two? {advice}", where=f"{path}:{odd['rows']}"
+            f"quotes join this line and the next into one row. If they are two, mend the quotes. {advice}",
+            where=f"{path}:{odd['rows']}",
         )
     if "single" in odd:
         notice(f"a cell's outer quotes were kept as text. {advice}", where=f"{path}:{odd['single']}")
