@@ -8,5 +8,4 @@ halting: {max_drop: 0.01, options: {exit_growth: 2.0, full_share: 0.3, lowest_th
 data: {batch_size: 16, validation_share: 0.05, test_share: 0.05}
 optimizer: {matrix_lr: 8.0e-3}
 trainer: {max_epochs: null, max_time: 55s, check_val_every_n_epoch: 10}
-trace: {curves: false}
 tracking: {experiment: haltwise-demo}
