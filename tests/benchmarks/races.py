@@ -20,7 +20,10 @@ BESIDE_PEERS = {
     "whisper_int8/librispeech": ("whisper-base, LibriSpeech", "faster-whisper, int8"),
     "whisper_int8/an4": ("whisper-base, AN4 clip by clip", "faster-whisper, int8"),
     "whisper_int8/longform": ("whisper-base, two long recordings", "faster-whisper, int8"),
-    "detection_peer": ("A DINOv2 detector in torch, road signs", "FCOS on ResNet-18, float32"),
+    "detection_peer": (
+        "A DINOv2 detector in torch, road signs",
+        "FCOS on ResNet-18, float32; each at its best batch size",
+    ),
 }
 
 

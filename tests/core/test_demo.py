@@ -42,3 +42,8 @@ def test_a_shortened_demo_reports_every_row_and_overwrites_nothing(tmp_path, mon
     seconds = {row["name"]: row["seconds"] for row in benchmarks[0]["rows"]}
     assert f">{seconds['fixed'] / seconds['adaptive']:.2f}x<" in page
     assert main(["demo", "--out", "runs/demo-2"]) == 1
+
+
+def test_compare_refuses_benchmarks_that_are_not_by_name(tmp_path):
+    with pytest.raises(haltwise.HaltwiseError, match="each name what `bench` returned"):
+        haltwise.compare([], tmp_path / "report.html", benchmarks={"rows": [], "verdict": "Ship it."})

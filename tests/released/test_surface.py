@@ -152,12 +152,13 @@ def config():
 def presets():
     """With their settings, since a run resumes only under those that it began with."""
     files = sorted((each for each in resources.files("haltwise_configs").iterdir() if each.suffix == ".yaml"), key=str)
-    return {each.stem: dict(dotted(yaml.safe_load(each.read_text(encoding="utf-8")))) for each in files}
+    return {each.stem: in_parts(yaml.safe_load(each.read_text(encoding="utf-8"))) for each in files}
 
 
-def dotted(tree, prefix=""):
-    for key, value in tree.items():
-        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+def in_parts(preset):
+    """Each stays exactly as it is, but a modality may gain a part of its own."""
+    parts = {f"{key}.{name}": each for key in ("by_modality", "auto") for name, each in preset.pop(key, {}).items()}
+    return {"settings": preset, **parts}
 
 
 def plugin_hooks():

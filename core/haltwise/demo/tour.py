@@ -1,4 +1,4 @@
-"""Trains and times the demo's models, and writes their report."""
+"""Runs the demo through the public API, as a user's script would."""
 
 import itertools
 from collections.abc import Callable
@@ -10,8 +10,6 @@ import haltwise
 from haltwise.demo import files
 from haltwise.progress import say
 from haltwise.registry.registry import Plugins
-from haltwise.report.comparison import write_report
-from haltwise.report.sources import read_profiles
 
 REPORT = "report.html"
 _REPEATS = 4
@@ -54,5 +52,5 @@ def run_demo(out: Path | None, device: str | None, plugins: Plugins) -> tuple[Pa
         write(data)
         model = haltwise.train(preset, data, out / name, device=device, plugins=plugins)
         reports[name] = haltwise.bench(model, data, repeats=_REPEATS)
-    write_report(read_profiles([out / name for name in _STOPS], None), out / REPORT, benchmarks=reports)
+    haltwise.compare([out / name for name in _STOPS], out / REPORT, benchmarks=reports)
     return out, reports

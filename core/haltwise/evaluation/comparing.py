@@ -30,6 +30,7 @@ def compare(
     max_drop: float | None = None,
     split: str | None = None,
     regions: str | os.PathLike[str] | None = None,
+    benchmarks: Mapping[str, Mapping[str, Any]] | None = None,
     device: str | None = None,
     plugins: "Plugins" = (),
 ) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def compare(
     A source is a trace, as a CSV file or a DataFrame, or a model, its folder or its MLflow run's id or name, which
     stand for its validation trace. A dict names them. `figures` is a folder for each figure and its numbers.
     With `data`, or a dict of it by source, each model is traced on that, under the other options of `trace`.
+    `benchmarks` names results of `bench`, with whose times and verdicts the page then opens.
     """
     path, options = (
         check_output(out, ".html"),
@@ -49,8 +51,10 @@ def compare(
         raise HaltwiseError(
             f"{flag} runs the models again, so it needs --data. For a trace, give it to `haltwise trace`."
         )
+    if not all(isinstance(each, Mapping) and "verdict" in each for each in (benchmarks or {}).values()):
+        raise HaltwiseError("`benchmarks` must give each name what `bench` returned for one model, or for one stream.")
     retrace = None if data is None else partial(_retrace, data, given, {"device": device, "plugins": plugins})
-    return write_report(read_profiles(sources, tracking_uri, retrace), path, figures, track, tracking_uri)
+    return write_report(read_profiles(sources, tracking_uri, retrace), path, figures, track, tracking_uri, benchmarks)
 
 
 def _retrace(

@@ -28,12 +28,11 @@ _Key = tuple[str, str]  # A kind of chart, and the name of its group, if it has 
 def write_report(
     profiles: Sequence[Profile],
     path: Path,
-    figures: str | os.PathLike[str] | None = None,
-    track: bool = True,
-    uri: str | None = None,
-    benchmarks: Mapping[str, Mapping[str, Any]] | None = None,
+    figures: str | os.PathLike[str] | None,
+    track: bool,
+    uri: str | None,
+    benchmarks: Mapping[str, Mapping[str, Any]] | None,
 ) -> dict[str, Any]:
-    """With `benchmarks`, which are those of `bench` by name, the page opens with their times."""
     pairs = grouped(profiles)
     groups = [group for group, _ in pairs]
     contrasts = findings.contrasts(groups)
